@@ -1,0 +1,48 @@
+"""Start JAX's multi-process runtime on addresses that instep chooses."""
+
+import os
+import urllib.request
+
+import jax
+import jax.extend.backend
+from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax
+
+
+def devices_are_in_use() -> bool:
+    """Whether JAX has made its devices, after which their number and their cluster are fixed."""
+    return bool(xla_bridge.backends_are_initialized())
+
+
+def start_runtime(*, coordinator: str, own_host: str, worker: int, workers: int) -> None:
+    """Join the JAX job whose chief listens at `coordinator`. CPU collectives listen on `own_host` alone."""
+    # JAX's preemption service would swallow SIGTERM.
+    jax.config.update("jax_enable_preemption_service", False)
+    _bypass_proxy(coordinator.rpartition(":")[0].strip("[]"))
+    jax.distributed.initialize(
+        coordinator_address=coordinator,
+        coordinator_bind_address=f"{own_host}:{coordinator.rpartition(':')[2]}",
+        num_processes=workers,
+        process_id=worker,
+        # Detection asks cloud metadata servers.
+        cluster_detection_method="deactivate",
+    )
+    client = distributed.global_state.client
+    assert client is not None
+
+    def cpu_backend() -> _jax.Client:
+        # Left to itself, gloo listens on whatever the machine's name resolves to.
+        collectives = _jax.make_gloo_tcp_collectives(distributed_client=client, hostname=own_host.strip("[]"))
+        return xla_bridge.make_cpu_client(collectives)
+
+    jax.extend.backend.register_backend_factory("cpu", cpu_backend, priority=0, fail_quietly=False)
+    # Making the devices waits for every worker, so do it while they are all here.
+    jax.devices()
+
+
+def _bypass_proxy(host: str) -> None:
+    """gRPC would send the workers' own traffic to the HTTP proxy that the environment names."""
+    proxies = urllib.request.getproxies_environment()
+    if proxies.keys() & {"grpc", "http", "https"}:
+        direct = proxies.get("no_grpc") or proxies.get("no", "")
+        os.environ["no_grpc_proxy"] = f"{direct},{host}".lstrip(",")  # noqa: SIM112

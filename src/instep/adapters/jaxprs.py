@@ -1,0 +1,95 @@
+"""A traced function as a flat list of operations that can be replayed in another order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax.extend import core
+
+# Calls that only group operations, and the parameter that holds the body. Derivative rules no longer matter in a
+# trace of a whole step. Loops, branches and rematerialised blocks stay whole.
+_INLINED = {
+    "jit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """One value of the program. `value` is None until it is computed."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    value: Any = None
+
+
+@dataclass(eq=False, slots=True)
+class Operation:
+    """One primitive with its parameters."""
+
+    equation: core.JaxprEqn
+    inputs: list[Slot]
+    outputs: list[Slot]
+
+    @property
+    def name(self) -> str:
+        return str(self.equation.primitive.name)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.equation.params
+
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.equation.effects)
+
+    def apply(self, *values: Any, **changed_params: Any) -> list[Any]:
+        """The primitive's results for `values`, whose shapes may differ from the traced ones."""
+        primitive = self.equation.primitive
+        results = primitive.bind(*values, **primitive.get_bind_params({**self.params, **changed_params}))
+        return list(results) if primitive.multiple_results else [results]
+
+    def run(self) -> None:
+        """Compute the outputs from the inputs, as traced."""
+        with self.equation.ctx.manager:
+            results = self.apply(*(slot.value for slot in self.inputs))
+        for slot, result in zip(self.outputs, results, strict=True):
+            slot.value = result
+
+
+def flatten(closed: core.ClosedJaxpr, inputs: Sequence[Slot]) -> tuple[list[Operation], list[Slot]]:
+    """The operations that the outputs need, in an order that works, and the outputs."""
+    operations: list[Operation] = []
+    outputs = _inline(closed, inputs, operations)
+    needed = set(outputs)
+    kept = []
+    for operation in reversed(operations):
+        if operation.has_effects or not needed.isdisjoint(operation.outputs):
+            needed.update(operation.inputs)
+            kept.append(operation)
+    return kept[::-1], outputs
+
+
+def _inline(closed: core.ClosedJaxpr, inputs: Sequence[Slot], operations: list[Operation]) -> list[Slot]:
+    jaxpr = closed.jaxpr
+    slots = dict(zip(jaxpr.invars, inputs, strict=True))
+    slots.update((var, _slot(var, value)) for var, value in zip(jaxpr.constvars, closed.consts, strict=True))
+
+    def read(atom: Any) -> Slot:
+        return _slot(atom, atom.val) if isinstance(atom, core.Literal) else slots[atom]
+
+    for equation in jaxpr.eqns:
+        operands = [read(atom) for atom in equation.invars]
+        if equation.primitive.name in _INLINED:
+            results = _inline(equation.params[_INLINED[equation.primitive.name]], operands, operations)
+        else:
+            results = [_slot(var) for var in equation.outvars]
+            operations.append(Operation(equation, operands, results))
+        slots.update(zip(equation.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _slot(atom: Any, value: Any = None) -> Slot:
+    return Slot(tuple(getattr(atom.aval, "shape", ())), getattr(atom.aval, "dtype", None), value)

@@ -1,0 +1,70 @@
+"""Look inside Keras's data adapters, and add one."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from keras.src import tree
+from keras.src.backend.jax.trainer import _keep_64bit_dtypes as keep_wide_types
+from keras.src.trainers import data_adapters
+from keras.src.trainers.data_adapters import array_slicing, data_adapter_utils
+from keras.src.trainers.data_adapters.data_adapter import DataAdapter
+from keras.src.trainers.data_adapters.data_adapter_utils import class_weight_to_sample_weights, super_batch_iterator
+
+__all__ = ["Arrays", "DataAdapter", "class_weight_to_sample_weights", "keep_wide_types", "super_batch_iterator"]
+
+Reader = Callable[[Any], np.ndarray]  # from a slice or an array of indices to those rows
+
+
+class Arrays:
+    """Arrays that were given to Keras, in the order and batches that it would use."""
+
+    def __init__(self, adapter: data_adapters.ArrayDataAdapter) -> None:
+        self._adapter = adapter
+        self.rows = int(adapter._num_samples)
+        self.order = [int(adapter.batch_size), str(adapter._shuffle)]
+
+    @classmethod
+    def inside(cls, adapter: DataAdapter) -> "Arrays | None":
+        """The adapter's arrays, if it holds arrays."""
+        return cls(adapter) if isinstance(adapter, data_adapters.ArrayDataAdapter) else None
+
+    def columns(self, make: Callable[[Reader], Any]) -> Any:
+        """The arrays' structure, with `make(reader)` in place of each."""
+
+        def read(sliceable: Any, indices: Any) -> np.ndarray:
+            return dense(sliceable.convert_to_jax_compatible(sliceable[indices]))
+
+        sliceables = array_slicing.convert_to_sliceable(self._adapter._inputs, target_backend="jax")
+        return tree.map_structure(lambda s: make(functools.partial(read, s)), sliceables, none_is_leaf=False)
+
+    def batches(self, columns: Any, select: Callable[[Any, Any], Any]) -> Iterator[Any]:
+        """This epoch's batches, with `select(column, indices)` in place of each array."""
+        return iter(self._adapter._get_iterator(lambda column, indices: select(column, indices), columns))
+
+
+def dense(value: Any) -> np.ndarray:
+    """One array of a batch, on the host."""
+    return np.asarray(value.todense() if data_adapter_utils.is_jax_sparse(value) else value)
+
+
+def is_endless(adapter: DataAdapter) -> bool:
+    """Whether the source declares that it never ends. A Python generator cannot tell."""
+    if isinstance(adapter, data_adapters.TFDatasetAdapter):
+        return bool(adapter._dataset.cardinality() == -1)
+    if isinstance(adapter, data_adapters.GrainDatasetAdapter):
+        return hasattr(adapter._dataset, "__len__") and len(adapter._dataset) == sys.maxsize
+    return isinstance(adapter, data_adapters.PyDatasetAdapter) and adapter.num_batches is None
+
+
+def accept_input(input_type: type, make_adapter: Callable[..., DataAdapter]) -> None:
+    """Let every Keras model take `input_type`. `make_adapter` gets the arguments of Keras's `get_data_adapter`."""
+    stock = data_adapters.get_data_adapter
+
+    @functools.wraps(stock)
+    def get_data_adapter(x: Any, **arguments: Any) -> DataAdapter:
+        return make_adapter(x, **arguments) if isinstance(x, input_type) else stock(x, **arguments)
+
+    data_adapters.get_data_adapter = get_data_adapter

@@ -1,0 +1,213 @@
+"""Attach a driver to chosen Keras models, beneath any subclass's overrides.
+
+Keras keeps its own loops, so every argument means what it means there. A driver supplies what those loops ask for:
+the batches, the state and the step. A model without a driver runs the stock code.
+"""
+
+import contextvars
+import functools
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import keras
+from keras.src.backend.jax import trainer as jax_trainer
+from keras.src.legacy.saving import legacy_h5_format
+from keras.src.saving import saving_lib
+from keras.src.trainers.trainer import BaseTrainer
+
+# Each method that a driver takes over, and the kind of step that it runs.
+METHODS = {
+    "fit": "train",
+    "evaluate": "test",
+    "predict": "predict",
+    "train_on_batch": "train",
+    "test_on_batch": "test",
+    "predict_on_batch": "predict",
+}
+_GROUPS = ("trainable_variables", "non_trainable_variables", "optimizer_variables", "metrics_variables")
+
+
+class Driver(Protocol):
+    """What the seam asks of the object that distributes one model."""
+
+    def run(self, method: str, stock: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        """Carry out one of METHODS by calling `stock(**arguments)`."""
+
+    def feed(self, adapter: Any, steps: int | None) -> Callable[[], Iterator[Any]]:
+        """A function that starts a pass over the batches of a Keras data adapter."""
+
+    def inspect_batch(self, batch: Any) -> None:
+        """See the batch from which Keras is about to build the model."""
+
+    def make_function(self, kind: str) -> Callable[[Any, Iterator[Any]], Any]:
+        """The function `(state, batches) -> (outputs, state)` for a kind of step."""
+
+    def load(self, groups: Sequence[Sequence[keras.Variable]]) -> tuple[list[Any], ...]:
+        """The variables' values, as a step takes them."""
+
+    def store(self, variables: Sequence[keras.Variable], values: Sequence[Any]) -> None:
+        """Assign a step's results."""
+
+    def write(self, path: str, write: Callable[[], None]) -> None:
+        """Save a file, which `write` does."""
+
+
+_running: contextvars.ContextVar[Driver | None] = contextvars.ContextVar("driver", default=None)
+
+
+def driver_of(model: keras.Model) -> Driver | None:
+    """The model's driver, if it has one."""
+    return getattr(model, "_instep_driver", None)
+
+
+def attach(model: keras.Model, driver: Driver) -> None:
+    """Give the model a driver, and drop the steps that were compiled without it."""
+    for name, value in (("_instep_driver", driver), *((f"{kind}_function", None) for kind in METHODS.values())):
+        object.__setattr__(model, name, value)  # Keras would track the value as part of the model.
+
+
+def step_variables(model: keras.Model, kind: str) -> list[keras.Variable]:
+    """The variables that a kind of step reads."""
+    groups = {"train": _GROUPS, "test": (*_GROUPS[:2], _GROUPS[3]), "predict": _GROUPS[:2]}[kind]
+    return [variable for group in groups for variable in _variables(model, group)]
+
+
+def variables_are_current(model: keras.Model) -> bool:
+    """False between two steps, while the loop holds newer values than the variables do."""
+    return bool(model._jax_state_synced)
+
+
+def settle(model: keras.Model) -> None:
+    """Bring the variables up to date, and forget the loop's copy so that it can never overwrite a later value."""
+    model.state_sync()
+    model._jax_state = None
+    model._jax_state_synced = True
+
+
+def is_validation(arguments: dict[str, Any]) -> bool:
+    """Whether these are the arguments with which `fit` calls `evaluate`."""
+    return bool(arguments.get("_use_cached_eval_dataset"))
+
+
+def all_layers(model: keras.Model) -> list[keras.Layer]:
+    """The model and its layers at any depth."""
+    return list(model._flatten_layers())
+
+
+def install(in_scope: Callable[[], bool], claim: Callable[[keras.Model], None]) -> None:
+    """Patch Keras, once. `claim` sees each model that is made or compiled, and may attach a driver."""
+    trainer = jax_trainer.Trainer
+
+    def claiming(stock: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(stock)
+        def method(self: keras.Model, *args: Any, **kwargs: Any) -> None:
+            stock(self, *args, **kwargs)
+            claim(self)
+
+        return method
+
+    trainer.__init__ = claiming(trainer.__init__)
+    # Keras takes a `compile` that differs from the base class's for a user's override, and then skips it on loading.
+    BaseTrainer.compile = claiming(BaseTrainer.compile)
+    for name in METHODS:
+        setattr(trainer, name, _entry(getattr(trainer, name), name, in_scope))
+    for kind in set(METHODS.values()):
+        _divert(trainer, f"make_{kind}_function", functools.partial(_make_function, kind))
+    _divert(trainer, "_symbolic_build", _symbolic_build)
+    _divert(trainer, "_get_jax_state", _get_state)
+    _divert(trainer, "state_sync", _state_sync)
+    _divert(saving_lib, "save_model", _save)
+    _divert(saving_lib, "save_weights_only", _save)
+    _divert(legacy_h5_format, "save_model_to_hdf5", _save)
+    jax_trainer.JAXEpochIterator = _EpochIterator
+
+
+def _entry(stock: Callable[..., Any], name: str, in_scope: Callable[[], bool]) -> Callable[..., Any]:
+    signature = inspect.signature(stock)
+
+    @functools.wraps(stock)
+    def method(self: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        driver = driver_of(self)
+        token = _running.set(driver)
+        try:
+            if driver is None:
+                if name == "fit" and in_scope():
+                    warnings.warn(
+                        f"{self.name} was made and compiled outside this strategy's scope, so it trains on one device. "
+                        "Make it inside the scope, or call instep.distribute(model, strategy).",
+                        stacklevel=2,
+                    )
+                return stock(self, *args, **kwargs)
+            bound = signature.bind(self, *args, **kwargs)
+            bound.apply_defaults()
+            arguments = dict(bound.arguments)
+            arguments.update(arguments.pop("kwargs", {}))
+            return driver.run(name, functools.partial(stock, arguments.pop("self")), arguments)
+        finally:
+            _running.reset(token)
+
+    return method
+
+
+def _divert(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """For a model with a driver, call `replacement(driver, stock, model, ...)` in place of `owner.name(model, ...)`."""
+    stock = getattr(owner, name)
+
+    @functools.wraps(stock)
+    def function(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        driver = driver_of(model)
+        return stock(model, *args, **kwargs) if driver is None else replacement(driver, stock, model, *args, **kwargs)
+
+    setattr(owner, name, function)
+
+
+def _variables(model: keras.Model, group: str) -> list[keras.Variable]:
+    return list(model.optimizer.variables if group == "optimizer_variables" else getattr(model, group))
+
+
+def _make_function(kind: str, driver: Driver, _: Any, model: keras.Model, force: bool = False) -> None:
+    if force or getattr(model, f"{kind}_function") is None:
+        setattr(model, f"{kind}_function", driver.make_function(kind))
+
+
+def _symbolic_build(
+    driver: Driver, stock: Any, model: keras.Model, iterator: Any = None, data_batch: Any = None
+) -> None:
+    if data_batch is not None:
+        driver.inspect_batch(data_batch)
+    stock(model, iterator=iterator, data_batch=data_batch)
+
+
+def _get_state(driver: Driver, _: Any, model: keras.Model, **wanted: bool) -> tuple[list[Any], ...]:
+    # Keras would also blank the variables here, which loses the weights if the step then fails to trace.
+    return driver.load([_variables(model, group) for group in _GROUPS if wanted.get(group)])
+
+
+def _state_sync(driver: Driver, _: Any, model: keras.Model) -> None:
+    if getattr(model, "_jax_state", None) and not model._jax_state_synced:
+        for group, values in model._jax_state.items():
+            driver.store(_variables(model, group), values)
+        model._jax_state_synced = True
+
+
+def _save(driver: Driver, stock: Any, model: keras.Model, filepath: Any, *args: Any, **kwargs: Any) -> None:
+    write = functools.partial(stock, model, filepath, *args, **kwargs)
+    if not isinstance(filepath, str | os.PathLike):
+        write()
+    else:
+        driver.write(os.fspath(filepath), write)
+
+
+class _EpochIterator(jax_trainer.JAXEpochIterator):
+    """Keras's count of steps and epochs, over the running driver's batches."""
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        driver = _running.get()
+        self._start_pass = driver and driver.feed(self.data_adapter, self.steps_per_epoch)
+
+    def _get_iterator(self) -> Any:
+        return self._start_pass() if self._start_pass else super()._get_iterator()

@@ -1,0 +1,1 @@
+"""The `instep` command. It imports JAX and Keras only when it trains."""

@@ -1,0 +1,80 @@
+"""The `instep` command. It imports JAX and Keras only in a process that trains."""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from instep import __version__
+from instep.errors import ClusterError, InputError
+from instep.launch.supervisor import MAX_WORKERS, launch
+from instep.zoo.config import RECIPES, STRATEGIES, Config
+
+import click
+
+_WORKERS = click.IntRange(1, MAX_WORKERS)
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (InputError, ClusterError) as error:
+            click.echo(f"instep: {error}", err=True)
+            ctx.exit(2 if isinstance(error, InputError) else 1)
+        except KeyboardInterrupt:
+            ctx.exit(130)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="instep")
+def main() -> None:
+    """Train on one device, many devices or many processes, and get the same numbers.
+
+    Exit codes: 0 for success, 2 for bad usage or input, 1 for a run that failed.
+    """
+
+
+@main.command("launch", context_settings={"allow_interspersed_args": False})
+@click.option("--workers", type=_WORKERS, metavar="N", required=True, help="The number of processes.")
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def launch_command(workers: int, script: str, args: tuple[str, ...]) -> None:
+    """Run a Python script as N workers on this machine.
+
+    Each worker gets its own cores and GPUs, and a TF_CONFIG on loopback. Everything after SCRIPT goes to the script.
+    If one worker fails, the job ends with that worker's error and exit code.
+    """
+    if not Path(script).is_file():
+        found = "is a folder" if Path(script).is_dir() else "does not exist"
+        raise InputError(f"The script {script} {found}. Give a Python file, as in: instep launch --workers 2 train.py")
+    sys.exit(launch([script if script != "-m" else "./-m", *args], workers))
+
+
+@main.command()
+@click.argument("recipe", type=click.Choice(list(RECIPES)))
+@click.option("--workers", type=_WORKERS, metavar="N", default=1, help="Train in N processes on this machine.")
+@click.option("--data-dir", metavar="DIR", help="For mnist: four IDX files, gzipped or not. [default: download]")
+@click.option("--model-dir", metavar="DIR", help="Where model.keras and result.json go. [default: runs/RECIPE]")
+@click.option("--train-epochs", type=int, metavar="N", help="Passes over the data. [default: digits 30, mnist 5]")
+@click.option("--batch-size", type=int, metavar="N", help="Rows a step, over all replicas. [default: 64]")
+@click.option("--seed", type=int, metavar="N", default=0, show_default=True, help="Sets weights, order and dropout.")
+@click.option("--distribution-strategy", type=click.Choice(STRATEGIES, False), default="auto", show_default=True)
+def train(workers: int, **settings: Any) -> None:
+    """Train a ready-made image classifier, and score it on the test split.
+
+    digits ships with instep. mnist takes MNIST, or any set in its format.
+    """
+    config = Config(**settings)
+    if workers == 1:
+        from instep.zoo import run
+
+        run(config)
+    elif config.distribution_strategy in ("auto", "multi_worker_mirrored"):
+        sys.exit(launch(["-m", "instep.cli.train_worker", json.dumps(dataclasses.asdict(config))], workers))
+    else:
+        raise InputError(
+            f"--distribution-strategy {config.distribution_strategy} trains in one process, not {workers}. "
+            "Use multi_worker_mirrored, or leave out --workers."
+        )

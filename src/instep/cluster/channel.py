@@ -1,0 +1,74 @@
+"""Ordered messages between the workers' hosts, beside the devices' own collectives.
+
+A message is JSON with optional raw bytes, so reading one never runs code.
+"""
+
+import collections
+import contextlib
+import json
+import os
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple
+
+GONE = "gone"  # the kind of the message that stands for a closed connection
+
+
+class Message(NamedTuple):
+    kind: str
+    body: Any = None
+    data: bytes = b""
+
+
+class Channel:
+    """An inbox for each other worker, filled by one thread so that sending never waits on a busy peer."""
+
+    def __init__(self, links: Mapping[int, socket.socket], on_arrival: Callable[[int, Message], None]) -> None:
+        self._links = {rank: Connection(link.detach()) for rank, link in links.items()}
+        self._inboxes: dict[int, collections.deque[Message]] = {rank: collections.deque() for rank in links}
+        self._arrived = threading.Condition()
+        self._on_arrival = on_arrival
+        # A forked data loader must not keep a dead worker's connections open.
+        os.register_at_fork(after_in_child=self._close)
+        threading.Thread(target=self._receive, name="instep-channel", daemon=True).start()
+
+    def send(self, message: Message) -> None:
+        """Send to every other worker. One that has gone shows as GONE in its inbox."""
+        frame = json.dumps([message.kind, message.body]).encode() + b"\n" + message.data
+        for link in self._links.values():
+            with contextlib.suppress(OSError):
+                link.send_bytes(frame)
+
+    def peek(self, rank: int, timeout: float | None = None) -> Message | None:
+        """Wait for a worker's next message and leave it in the inbox. None means that the time ran out."""
+        inbox = self._inboxes[rank]
+        with self._arrived:
+            return inbox[0] if self._arrived.wait_for(lambda: inbox, timeout) else None
+
+    def drop(self, rank: int) -> None:
+        """Discard the message that `peek` returned. GONE stays for ever."""
+        if self._inboxes[rank][0].kind != GONE:
+            self._inboxes[rank].popleft()
+
+    def _receive(self) -> None:
+        ranks: dict[Any, int] = {link: rank for rank, link in self._links.items()}
+        while ranks:
+            for link in wait(list(ranks)):
+                rank = ranks[link]
+                try:
+                    header, _, data = self._links[rank].recv_bytes().partition(b"\n")
+                    kind, body = json.loads(header)
+                    message = Message(kind, body, data)
+                except (EOFError, OSError):
+                    message = Message(GONE)
+                    del ranks[link]
+                self._on_arrival(rank, message)
+                with self._arrived:
+                    self._inboxes[rank].append(message)
+                    self._arrived.notify_all()
+
+    def _close(self) -> None:
+        for link in self._links.values():
+            link.close()

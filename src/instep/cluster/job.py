@@ -1,0 +1,50 @@
+"""Join this process to its job, once."""
+
+import atexit
+import random
+
+from instep.adapters import jax_runtime
+from instep.cluster import links
+from instep.cluster.membership import Membership
+from instep.cluster.peers import ConnectedPeers
+from instep.errors import ClusterError
+
+START_TIMEOUT_SECONDS = 120.0
+
+_joined: dict[Membership, ConnectedPeers] = {}
+
+
+def join(members: Membership, timeout: float | None) -> ConnectedPeers:
+    """Connect to the other workers and start JAX across them. `timeout` bounds each wait on another worker's host."""
+    if members not in _joined:
+        if _joined:
+            raise ClusterError("This process already belongs to another cluster. Start a new process for each cluster.")
+        _joined[members] = _start(members, timeout or START_TIMEOUT_SECONDS)
+    _joined[members].timeout = timeout
+    return _joined[members]
+
+
+def _start(members: Membership, timeout: float) -> ConnectedPeers:
+    if jax_runtime.devices_are_in_use():
+        raise ClusterError(
+            "The cluster cannot start, because this process has already used its devices: making a Keras model, layer, "
+            "optimizer or metric, a JAX array or another strategy does that. Create the multi-worker strategy first, "
+            "straight after the imports."
+        )
+    sockets = links.connect(members, timeout)
+    # A connection that works shows which of this machine's addresses the others can reach.
+    link = sockets[min(sockets)]
+    own_host = links.host_of(link.getsockname())
+    chief_host = own_host if members.rank == 0 else links.host_of(link.getpeername())
+    peers = ConnectedPeers(members.names, members.rank, sockets)
+
+    offer = [links.free_port(own_host), random.getstate()] if peers.is_chief else None
+    port, (version, words, gaussian) = peers.gather("the start of the cluster", offer)[0]
+    # Keras draws every seed that it is not given from this generator, so the workers build the same model.
+    random.setstate((version, tuple(words), gaussian))
+    with peers.joint_work():
+        jax_runtime.start_runtime(
+            coordinator=f"{chief_host}:{port}", own_host=own_host, worker=members.rank, workers=peers.count
+        )
+    atexit.register(peers.leave)
+    return peers

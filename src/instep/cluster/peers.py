@@ -1,0 +1,207 @@
+"""Keep the workers of a job in step, and turn a missing one into an error.
+
+The workers talk in rounds. Each gives one message to a round, saying where it is in the program. A worker that fails
+gives its error instead, so the others raise at once and the next round starts level.
+"""
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+from instep.cluster.channel import GONE, Channel, Message
+from instep.errors import ClusterError, PeerError
+
+_ROUND, _FAILED, _WROTE = "round", "failed", "wrote"
+_EXIT = "the end of the program"
+_GRACE_SECONDS = 15.0
+
+
+class Peers:
+    """A job of one worker, which agrees with itself. `ConnectedPeers` is the job of many."""
+
+    names: Sequence[str] = ("worker 0",)
+    rank = 0
+
+    @property
+    def count(self) -> int:
+        """The number of workers."""
+        return len(self.names)
+
+    @property
+    def is_chief(self) -> bool:
+        """Whether this worker writes the files and draws the progress."""
+        return self.rank == 0
+
+    def gather(self, place: str, value: Any = None) -> list[Any]:
+        """Every worker's JSON `value`, in rank order. All must be at the same `place` in the program."""
+        return [value]
+
+    def broadcast(self, place: str, data: bytes) -> bytes:
+        """The chief's `data`."""
+        return data
+
+    def all_came(self, place: str) -> bool:
+        """Whether all workers are at `place`. If not, the others wait while this one does that work alone."""
+        return True
+
+    @contextlib.contextmanager
+    def joint_work(self) -> Iterator[None]:
+        """A stretch in which the others depend on this worker, and must hear of its error."""
+        yield
+
+    def announce_file(self, path: str) -> None:
+        """On the chief: tell the others that `path` is complete."""
+
+    def chief_wrote(self, path: str) -> bool:
+        """On another worker: wait for the chief's next move, and say whether it was to write `path`."""
+        return False
+
+
+class ConnectedPeers(Peers):
+    """The workers at the other ends of `links`."""
+
+    def __init__(self, names: Sequence[str], rank: int, links: Mapping[int, socket.socket]) -> None:
+        self.names = names
+        self.rank = rank
+        self.timeout: float | None = None
+        self._others = sorted(links)
+        self._round = 0
+        self._depth = 0
+        self._told: BaseException | None = None  # the error that needs no further announcement
+        self._broken = False
+        self._pid = os.getpid()
+        self._channel = Channel(links, self._watch)
+
+    def gather(self, place: str, value: Any = None) -> list[Any]:
+        return [message.body["value"] for message in self._meet(place, value)]
+
+    def broadcast(self, place: str, data: bytes) -> bytes:
+        return self._meet(place, data=data if self.is_chief else b"")[0].data
+
+    def all_came(self, place: str) -> bool:
+        return all(message.body["place"] == place for message in self._exchange(place, optional=True))
+
+    @contextlib.contextmanager
+    def joint_work(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        except BaseException as error:
+            if error is not self._told:
+                self._told = error
+                self._round += 1
+                summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+                self._channel.send(Message(_FAILED, {"round": self._round, "error": summary}))
+            raise
+        finally:
+            self._depth -= 1
+
+    def announce_file(self, path: str) -> None:
+        self._channel.send(Message(_WROTE, {"round": self._round, "path": path}))
+
+    def chief_wrote(self, path: str) -> bool:
+        while True:
+            message = self._wait_for(0)
+            if message.kind == _WROTE and message.body["round"] == self._round:
+                self._channel.drop(0)
+                if message.body["path"] == path:
+                    return True
+            elif message.kind == GONE or message.body["round"] > self._round:
+                return False
+            else:
+                self._channel.drop(0)
+
+    def leave(self) -> None:
+        """At exit, stay until all are done, since JAX ends a job that loses a process. A failed worker goes at once."""
+        if os.getpid() != self._pid:
+            return
+        crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+        self.timeout = None
+        while not (crashed or self._broken):
+            try:
+                if all(message.body["place"] == _EXIT for message in self._exchange(_EXIT)):
+                    return
+            except PeerError as error:
+                if self._broken:
+                    print(f"instep: {error}", file=sys.stderr)
+        _exit_now()
+
+    def _meet(self, place: str, value: Any = None, data: bytes = b"") -> list[Message]:
+        while True:
+            messages = self._exchange(place, value, data)
+            if any(message.body["optional"] for message in messages):
+                continue  # Someone is doing work alone, and comes here afterwards.
+            for name, message in zip(self.names, messages, strict=True):
+                if message.body["place"] != place:
+                    self._raise(
+                        ClusterError(
+                            f"The workers are out of step: {self.names[self.rank]} is at {place}, and {name} is at "
+                            f"{message.body['place']}. Every worker must make the same training calls, with the same "
+                            "arguments, in the same order; do not put them under `if strategy.is_chief`."
+                        )
+                    )
+            return messages
+
+    def _exchange(self, place: str, value: Any = None, data: bytes = b"", optional: bool = False) -> list[Message]:
+        self._round += 1
+        own = Message(_ROUND, {"round": self._round, "place": place, "value": value, "optional": optional}, data)
+        self._channel.send(own)
+        messages = [own if rank == self.rank else self._take(rank) for rank in range(self.count)]
+        for rank, message in enumerate(messages):
+            if message.kind != _ROUND:
+                self._broken |= message.kind == GONE
+                self._raise(PeerError(self._describe(rank, message)))
+        return messages
+
+    def _take(self, rank: int) -> Message:
+        while True:
+            message = self._wait_for(rank)
+            self._channel.drop(rank)
+            if message.kind == GONE or (message.kind != _WROTE and message.body["round"] == self._round):
+                return message
+
+    def _wait_for(self, rank: int) -> Message:
+        message = self._channel.peek(rank, self.timeout)
+        if message is None:
+            self._broken = True
+            raise ClusterError(
+                f"{self.names[rank]} did not answer within {self.timeout:g} s. See what it is doing, or raise "
+                "CommunicationOptions(timeout_seconds=...)."
+            )
+        return message
+
+    def _raise(self, error: ClusterError) -> NoReturn:
+        """Raise an error that the whole round shares."""
+        self._told = error
+        raise error
+
+    def _describe(self, rank: int, message: Message) -> str:
+        if message.kind == GONE:
+            return f"{self.names[rank]} has gone. Its own output has the cause."
+        return f"{self.names[rank]} failed with {message.body['error']}"
+
+    def _watch(self, rank: int, message: Message) -> None:
+        """A device collective cannot be interrupted, so end a worker that is left waiting in one."""
+        if message.kind not in (_FAILED, GONE):
+            return
+
+        def end_if_stuck() -> None:
+            if self._depth and (message.kind == GONE or self._round < message.body["round"]):
+                print(f"instep: stopping, because {self._describe(rank, message)}", file=sys.stderr)
+                _exit_now()
+
+        timer = threading.Timer(_GRACE_SECONDS, end_if_stuck)
+        timer.daemon = True
+        timer.start()
+
+
+def _exit_now() -> NoReturn:
+    """Exit without JAX's shutdown, which waits minutes for workers that will not come."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(1)

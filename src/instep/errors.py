@@ -1,0 +1,13 @@
+"""The errors that instep raises on purpose. Each message gives the cause and the repair."""
+
+
+class InputError(ValueError):
+    """A setting, a file or a dataset cannot be used as given. The command line exits 2."""
+
+
+class ClusterError(RuntimeError):
+    """The workers of a job cannot go on together. The command line exits 1."""
+
+
+class PeerError(ClusterError):
+    """Another worker failed, so this one stops too. The cause is that worker's error."""

@@ -1,0 +1,1 @@
+"""Start workers on this machine and supervise them. Nothing here imports JAX or Keras."""

@@ -1,0 +1,58 @@
+"""Share this machine's cores and GPUs between workers."""
+
+import importlib.metadata
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from instep.errors import InputError
+
+T = TypeVar("T")
+
+
+def share_cores(workers: int) -> list[list[int]]:
+    """Each worker's own cores. With too few cores, or no way to pin, the lists are empty and the system schedules."""
+    cores = sorted(os.sched_getaffinity(0), key=_physical_order) if hasattr(os, "sched_getaffinity") else []
+    return _split(cores, workers) if workers <= len(cores) else [[] for _ in range(workers)]
+
+
+def share_gpus(workers: int) -> list[list[str]]:
+    """Each worker's own GPUs, as CUDA_VISIBLE_DEVICES names them. The lists are empty if JAX would use none."""
+    gpus = _gpus()
+    if gpus and len(gpus) < workers:
+        raise InputError(
+            f"{workers} workers cannot each have a GPU of their own: there are {len(gpus)}. "
+            f"Use --workers {len(gpus)}, or set JAX_PLATFORMS=cpu to train on the CPU."
+        )
+    return _split(gpus, workers)
+
+
+def _split(items: Sequence[T], parts: int) -> list[list[T]]:
+    return [list(items[len(items) * part // parts : len(items) * (part + 1) // parts]) for part in range(parts)]
+
+
+def _physical_order(cpu: int) -> tuple[int, ...]:
+    """Keep the threads of a core, and the cores of a socket, with one worker."""
+    topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
+    try:
+        return (*(int((topology / name).read_text()) for name in ("physical_package_id", "core_id")), cpu)
+    except OSError:
+        return (0, cpu, cpu)
+
+
+def _gpus() -> list[str]:
+    platforms = os.environ.get("JAX_PLATFORMS") or "cuda"
+    plugins = importlib.metadata.entry_points(group="jax_plugins")
+    if not ("cuda" in platforms or "gpu" in platforms) or not any("cuda" in plugin.name for plugin in plugins):
+        return []
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu.strip() for gpu in visible.split(",") if gpu.strip() not in ("", "-1")]
+    if shutil.which("nvidia-smi") is None:
+        return []
+    listing = subprocess.run(
+        ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"], capture_output=True, text=True
+    )
+    return listing.stdout.split() if listing.returncode == 0 else []

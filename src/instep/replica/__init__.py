@@ -1,0 +1,1 @@
+"""Where arrays live, and how replicas add up their parts."""

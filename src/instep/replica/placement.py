@@ -1,0 +1,76 @@
+"""Put state on every replica, and a batch's rows across them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from instep.cluster.devices import Device, device_name
+from instep.errors import InputError
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+AXIS = "replica"
+
+
+class Placement:
+    """An ordered list of devices, one for each replica. Some may belong to other workers."""
+
+    def __init__(self, devices: Sequence[Device]) -> None:
+        if len({device.platform for device in devices}) > 1:
+            names = ", ".join(device_name(device) for device in devices)
+            raise InputError(f"One compiled step cannot span {names}. List devices of one kind.")
+        self.devices = tuple(devices)
+        self.mesh = Mesh(np.array(self.devices), (AXIS,), axis_types=(AxisType.Auto,))
+        self.replicated = NamedSharding(self.mesh, PartitionSpec())
+        self.by_rows = NamedSharding(self.mesh, PartitionSpec(AXIS))
+        here = jax.process_index()
+        self._own = {replica: device for replica, device in enumerate(devices) if device.process_index == here}
+        self._spans_workers = len(self._own) < len(self.devices)
+
+    @property
+    def replicas(self) -> int:
+        """The number of replicas on all workers."""
+        return len(self.devices)
+
+    @functools.cached_property
+    def local(self) -> "Placement":
+        """This worker's replicas alone."""
+        return Placement(list(self._own.values())) if self._spans_workers else self
+
+    def replicate(self, value: Any) -> jax.Array:
+        """`value` on every replica. Each worker supplies its own copy, so this never waits for another."""
+        if getattr(value, "sharding", None) == self.replicated:
+            return value  # type: ignore[no-any-return]
+        if getattr(value, "sharding", None) != self.local.replicated:
+            value = jax.device_put(value, self.local.replicated)
+        return self._view(value, self.replicated) if self._spans_workers else value
+
+    def localize(self, value: Any) -> Any:
+        """This worker's copies of a replicated array, as an array that it can use without the others."""
+        if isinstance(value, jax.Array) and not value.is_fully_addressable:
+            return self._view(value, self.local.replicated)
+        return value
+
+    def split_rows(self, read: Callable[[int, int], np.ndarray], rows: int) -> jax.Array:
+        """An array whose rows are spread over the replicas, where `read(start, stop)` gives a range of them.
+
+        Only this worker's rows are read. JAX needs equal pieces, so zeros follow the last row; a step cuts them off.
+        """
+        each = -(-rows // self.replicas)
+        pieces = []
+        for replica in self._own:
+            piece = read(min(replica * each, rows), min((replica + 1) * each, rows))
+            if len(piece) < each:
+                piece = np.concatenate([piece, np.zeros((each - len(piece), *piece.shape[1:]), piece.dtype)])
+            pieces.append(piece)
+        shape = (each * self.replicas, *pieces[0].shape[1:])
+        return jax.make_array_from_single_device_arrays(
+            shape, self.by_rows, jax.device_put(pieces, list(self._own.values()))
+        )
+
+    @staticmethod
+    def _view(value: jax.Array, sharding: NamedSharding) -> jax.Array:
+        copies = [shard.data for shard in value.addressable_shards]
+        return jax.make_array_from_single_device_arrays(value.shape, sharding, copies)

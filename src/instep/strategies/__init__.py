@@ -1,0 +1,1 @@
+"""One abstract strategy, and a file for each kind."""

@@ -1,0 +1,52 @@
+"""Choose a strategy by name."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from instep.cluster.devices import Device, resolve_devices
+from instep.cluster.resolvers import TFConfigClusterResolver
+from instep.errors import InputError
+from instep.strategies.base import Strategy
+from instep.strategies.default import DEFAULT
+from instep.strategies.mirrored import MirroredStrategy
+from instep.strategies.multi_worker import MultiWorkerMirroredStrategy
+from instep.strategies.one_device import OneDeviceStrategy
+
+
+def _default() -> Strategy:
+    return DEFAULT
+
+
+def _one_device(device: str | Device | None = None) -> Strategy:
+    return OneDeviceStrategy(resolve_devices(None)[0] if device is None else device)
+
+
+_MAKERS: dict[str, Callable[..., Strategy]] = {
+    "off": _default,
+    "default": _default,
+    "one_device": _one_device,
+    "mirrored": MirroredStrategy,
+    "multi_worker_mirrored": MultiWorkerMirroredStrategy,
+}
+
+
+def create_strategy(name: str = "auto", **options: Any) -> Strategy:
+    """The strategy called `name`, made with `options`.
+
+    The names are "off" or "default", "one_device", "mirrored" and "multi_worker_mirrored". "auto" takes what the
+    process was started on: the workers of `instep launch` or TF_CONFIG, or else the local devices.
+    """
+    key = name.lower().replace("-", "_") if isinstance(name, str) else name
+    if key == "auto":
+        in_cluster = {"cluster_resolver", "communication_options"} & set(
+            options
+        ) or TFConfigClusterResolver().cluster_spec()
+        key = "multi_worker_mirrored" if in_cluster else "mirrored"
+    if key not in _MAKERS:
+        raise InputError(f"There is no strategy {name!r}. Use one of: auto, {', '.join(_MAKERS)}.")
+    accepted = list(inspect.signature(_MAKERS[key]).parameters)
+    for option in options:
+        if option not in accepted:
+            raise InputError(f'The strategy "{key}" has no option {option}. It takes: {", ".join(accepted) or "none"}.')
+    return _MAKERS[key](**options)

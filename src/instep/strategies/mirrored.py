@@ -1,0 +1,46 @@
+"""One replica on each of this process's devices."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+
+from instep.cluster.devices import Device, resolve_devices
+from instep.cluster.membership import Membership
+from instep.cluster.resolvers import TFConfigClusterResolver
+from instep.errors import InputError
+from instep.replica.options import CrossDeviceOps
+from instep.strategies.base import Strategy
+
+
+class MirroredStrategy(Strategy):
+    """Copy the variables to several local devices, and split each batch between them.
+
+    Args:
+        devices: Names such as "GPU:0", or JAX devices, in replica order. By default, every local accelerator, or
+            else every CPU device (see `set_logical_cpus`).
+        cross_device_ops: How gradients are packed, such as `NcclAllReduce(num_packs=2)`. By default, in one buffer.
+        batch_statistics: "global" normalises over the whole batch, as one device does. "replica" normalises each
+            replica's rows by themselves, which saves communication.
+    """
+
+    def __init__(
+        self,
+        devices: Iterable[str | Device] | None = None,
+        cross_device_ops: CrossDeviceOps | None = None,
+        *,
+        batch_statistics: str = "global",
+    ) -> None:
+        if cross_device_ops is not None and not isinstance(cross_device_ops, CrossDeviceOps):
+            raise InputError(f"cross_device_ops is {cross_device_ops!r}. Give instep.NcclAllReduce(), or None.")
+        packing = None if cross_device_ops is None else cross_device_ops.packing
+        super().__init__(packing=packing, batch_statistics=batch_statistics)
+        self._replica_devices = resolve_devices(devices)
+        if devices is None and Membership.resolve(TFConfigClusterResolver()) is not None:
+            warnings.warn(
+                "This process is one of several workers, and MirroredStrategy trains a separate model on each. "
+                "To train one model together, use instep.create_strategy() or MultiWorkerMirroredStrategy.",
+                stacklevel=2,
+            )
+
+    @property
+    def _devices(self) -> Sequence[Device]:
+        return self._replica_devices

@@ -1,0 +1,66 @@
+"""One replica on each device of each worker."""
+
+import warnings
+from collections.abc import Sequence
+
+from instep.cluster import job
+from instep.cluster.devices import Device
+from instep.cluster.membership import Membership
+from instep.cluster.resolvers import ClusterResolver, TFConfigClusterResolver
+from instep.errors import InputError
+from instep.replica.options import CommunicationImplementation, CommunicationOptions, Packing
+from instep.strategies.base import Strategy
+from instep.training.replication import check_batch_statistics
+
+import jax
+
+
+class MultiWorkerMirroredStrategy(Strategy):
+    """Train one model on several processes that all run the same program. Without a cluster it uses this one.
+
+    Make it before any Keras object or JAX array. It returns once every worker has joined.
+
+    Args:
+        cluster_resolver: The cluster and this process's task. By default they come from TF_CONFIG, which
+            `instep launch` sets.
+        communication_options: The packing of gradients, and how long to wait for another worker.
+        batch_statistics: "global" or "replica", as for `MirroredStrategy`.
+    """
+
+    def __init__(
+        self,
+        cluster_resolver: ClusterResolver | None = None,
+        communication_options: CommunicationOptions | None = None,
+        *,
+        batch_statistics: str = "global",
+    ) -> None:
+        resolver = TFConfigClusterResolver() if cluster_resolver is None else cluster_resolver
+        options = CommunicationOptions() if communication_options is None else communication_options
+        for value, expected in ((resolver, ClusterResolver), (options, CommunicationOptions)):
+            if not isinstance(value, expected):
+                raise InputError(f"Expected one of instep's {expected.__name__} objects, received {value!r}.")
+        check_batch_statistics(batch_statistics)
+        members = Membership.resolve(resolver)
+        super().__init__(
+            peers=None if members is None else job.join(members, options.timeout_seconds or None),
+            packing=Packing(bytes_per_pack=options.bytes_per_pack),
+            batch_statistics=batch_statistics,
+            cluster_resolver=resolver,
+        )
+        devices = jax.local_devices() if members is None else jax.devices()
+        self._replica_devices = sorted(devices, key=lambda device: (device.process_index, device.id))
+        _warn_of_other_transport(options.implementation, devices[0].platform)
+
+    @property
+    def _devices(self) -> Sequence[Device]:
+        return self._replica_devices
+
+
+def _warn_of_other_transport(expected: CommunicationImplementation, platform: str) -> None:
+    actual = {"cpu": "RING", "gpu": "NCCL"}.get(platform, "its own links")
+    if expected.value not in ("AUTO", actual):
+        warnings.warn(
+            f"CommunicationOptions asks for {expected.value}, but a {platform.upper()} job uses {actual}. "
+            "Use AUTO to silence this.",
+            stacklevel=3,
+        )

@@ -1,0 +1,87 @@
+"""Keep the workers' copies of a model equal, whatever each worker's own code does to it between steps."""
+
+import weakref
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from instep.adapters import keras_seam
+from instep.cluster.peers import Peers
+from instep.errors import InputError
+
+import keras
+import numpy as np
+
+_STOPS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
+
+
+class Agreement:
+    """The chief's variables win, and any worker can stop a loop."""
+
+    def __init__(self, model: keras.Model, peers: Peers) -> None:
+        self._model = model
+        self._peers = peers
+        self._shared: dict[int, weakref.ref[Any]] = {}  # by variable, the value that all workers are known to hold
+        self._stopping = dict.fromkeys(_STOPS, False)
+        self._wants_stop = dict.fromkeys(_STOPS, False)
+
+    def note_shared(self, variables: Sequence[keras.Variable]) -> None:
+        """Record that every worker holds these variables' present values."""
+        if self._peers.count > 1:
+            self._shared.update((id(variable), weakref.ref(variable.value)) for variable in variables)
+
+    def begin(self, kind: str, place: str) -> None:
+        """Check that the workers built the same model, and then `reach`."""
+        if self._peers.count == 1:
+            return
+        self._wants_stop[kind] = False
+        variables = keras_seam.step_variables(self._model, kind)
+        outlines = self._peers.gather(place, [f"{v.name} {v.dtype}{list(v.shape)}" for v in variables])
+        for name, outline in zip(self._peers.names, outlines, strict=True):
+            pairs = zip([*outlines[0], "nothing"], [*outline, "nothing"], strict=False)
+            # Generated names differ when one worker has made more layers, so only types and shapes count.
+            if pair := next((p for p in pairs if p[0].rpartition(" ")[2] != p[1].rpartition(" ")[2]), None):
+                raise InputError(
+                    f"The workers built different models: {self._peers.names[0]} has {pair[0]} where {name} has "
+                    f"{pair[1]}. Build and compile the same model on every worker."
+                )
+        self.reach(kind, place)
+
+    def reach(self, kind: str, place: str) -> None:
+        """Share the decision to stop, and the variables that any worker has assigned since the last step."""
+        if self._peers.count == 1:
+            return
+        model = self._model
+        variables = keras_seam.step_variables(model, kind) if keras_seam.variables_are_current(model) else []
+        changed = {str(index): _checksum(v) for index, v in enumerate(variables) if not self._is_shared(v)}
+        stop = self._wants_stop[kind] or bool(getattr(model, _STOPS[kind], False))
+        stops, changes = zip(*self._peers.gather(place, [stop, changed]), strict=True)
+        self._wants_stop[kind], self._stopping[kind] = False, any(stops)
+        setattr(model, _STOPS[kind], any(stops))
+        disputed = sorted({int(i) for theirs in changes for i in theirs if any(c.get(i) != theirs[i] for c in changes)})
+        if disputed:
+            keras_seam.settle(model)
+            variables = keras_seam.step_variables(model, kind)
+            for index in disputed:
+                self._adopt(variables[index], place)
+        self.note_shared(variables)
+
+    def hold_back_stop(self, kind: str) -> None:
+        """Put off a stop from outside the callbacks, such as a signal handler, until the workers next meet."""
+        if self._peers.count > 1 and not self._stopping[kind] and getattr(self._model, _STOPS[kind]):
+            self._wants_stop[kind] = True
+            setattr(self._model, _STOPS[kind], False)
+
+    def _is_shared(self, variable: keras.Variable) -> bool:
+        shared = self._shared.get(id(variable))
+        return shared is not None and shared() is variable.value
+
+    def _adopt(self, variable: keras.Variable, place: str) -> None:
+        own = np.asarray(variable.value)
+        data = self._peers.broadcast(place, own.tobytes())
+        if not self._peers.is_chief:
+            variable.assign(np.frombuffer(data, own.dtype).reshape(own.shape).copy())
+
+
+def _checksum(variable: keras.Variable) -> int:
+    return zlib.crc32(np.asarray(variable.value).tobytes())

@@ -1,0 +1,181 @@
+"""Run a call's callbacks on every worker, with each file written once and each decision shared."""
+
+import collections
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from instep.adapters import keras_callbacks
+from instep.cluster.peers import Peers
+from instep.training.agreement import Agreement
+
+import jax
+import keras
+
+_Logs = dict[str, Any] | None
+_BATCH_HOOKS = [f"on_{kind}_batch_{end}" for kind in ("train", "test", "predict") for end in ("begin", "end")]
+# Stock callbacks that only report, and the attribute that says where to.
+_DESTINATIONS = {
+    keras.callbacks.BackupAndRestore: "backup_dir",
+    keras.callbacks.CSVLogger: "filename",
+    keras.callbacks.ModelCheckpoint: "filepath",
+    keras.callbacks.RemoteMonitor: "root",
+    keras.callbacks.TensorBoard: "log_dir",
+}
+_STEPS_IN_FLIGHT = 2
+_PROGRESS_SECONDS = 0.05
+
+
+class JointCallbacks(keras.callbacks.CallbackList):
+    """Stands between Keras's loop and the user's callbacks.
+
+    The workers agree after each event. Per-batch events are skipped unless some worker's callback listens to them,
+    so by default the host neither waits for the step that it has just started nor talks to another worker.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        kind: str,
+        arguments: dict[str, Any],
+        steps: Callable[[], int | None],
+        peers: Peers,
+        agreement: Agreement,
+    ) -> None:
+        super().__init__()
+        self._model, self._kind, self._peers, self._agreement = model, kind, peers, agreement
+        self._given, self._verbose, self._epochs = (
+            arguments["callbacks"],
+            arguments["verbose"],
+            arguments.get("epochs", 1),
+        )
+        self._steps = steps
+        self._inner: keras.callbacks.CallbackList = None
+        self._heard: set[str] = set()
+        self._bars: list[keras.callbacks.ProgbarLogger] = []
+        self._in_flight: collections.deque[tuple[str, int, _Logs]] = collections.deque()
+        self._drawn = 0.0
+
+    def on_train_begin(self, logs: _Logs = None) -> None:
+        self._begin("train", logs)
+        epoch = self._peers.gather("the start of fit", keras_callbacks.resumed_epoch(self._model))[0]
+        keras_callbacks.resume_at(self._model, epoch)
+
+    def on_test_begin(self, logs: _Logs = None) -> None:
+        self._begin("test", logs)
+
+    def on_predict_begin(self, logs: _Logs = None) -> None:
+        self._begin("predict", logs)
+
+    def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
+        self._event("train", f"the start of epoch {epoch + 1}", "on_epoch_begin", epoch, logs)
+
+    def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
+        self._event("train", f"the end of epoch {epoch + 1}", "on_epoch_end", epoch, logs)
+
+    def on_train_end(self, logs: _Logs = None) -> None:
+        self._event("train", "the end of training", "on_train_end", logs)
+
+    def on_test_end(self, logs: _Logs = None) -> None:
+        self._event("test", "the end of an evaluation", "on_test_end", logs)
+
+    def on_predict_end(self, logs: _Logs = None) -> None:
+        self._event("predict", "the end of a prediction", "on_predict_end", logs)
+
+    def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
+        self._batch_event("train", "on_train_batch_begin", batch, logs)
+
+    def on_test_batch_begin(self, batch: int, logs: _Logs = None) -> None:
+        self._batch_event("test", "on_test_batch_begin", batch, logs)
+
+    def on_predict_batch_begin(self, batch: int, logs: _Logs = None) -> None:
+        self._batch_event("predict", "on_predict_batch_begin", batch, logs)
+
+    def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
+        self._batch_end("train", "on_train_batch_end", batch, logs)
+
+    def on_test_batch_end(self, batch: int, logs: _Logs = None) -> None:
+        self._batch_end("test", "on_test_batch_end", batch, logs)
+
+    def on_predict_batch_end(self, batch: int, logs: _Logs = None) -> None:
+        self._batch_end("predict", "on_predict_batch_end", batch, logs)
+
+    def _begin(self, kind: str, logs: _Logs) -> None:
+        if self._inner is None:
+            self._assemble()
+        self._finish_steps()
+        getattr(self._inner, f"on_{kind}_begin")(logs)
+        self._agreement.begin(kind, f"the first {kind} step")
+
+    def _assemble(self) -> None:
+        """Make the list as Keras would, which is possible only now that the number of steps is known."""
+        ready_made = isinstance(self._given, keras.callbacks.CallbackList)
+        given = self._given.callbacks if ready_made else keras.tree.flatten(self._given or [])
+        taken = self._peers.gather("the callbacks", [_destination(callback) for callback in given])[0]
+        kept = [callback for callback in given if self._peers.is_chief or not _is_left_to_chief(callback, taken)]
+        if ready_made:
+            self._inner = self._given
+            self._inner.callbacks = kept
+        else:
+            verbose = self._verbose if self._peers.is_chief else 0
+            self._inner = keras.callbacks.CallbackList(
+                kept,
+                add_history=self._kind == "train",
+                add_progbar=verbose != 0,
+                verbose=verbose,
+                epochs=min(self._epochs, keras.config.max_epochs() or self._epochs),
+                steps=self._steps(),
+                model=self._model,
+            )
+        keras_callbacks.call_in_order(self._inner)
+        own = [hook for hook in _BATCH_HOOKS if keras_callbacks.listens(self._inner, hook)]
+        self._heard = {hook for hooks in self._peers.gather("the callbacks", own) for hook in hooks}
+        self._bars = [bar for bar in self._inner.callbacks if isinstance(bar, keras.callbacks.ProgbarLogger)]
+
+    def _event(self, kind: str, place: str, hook: str, *arguments: Any) -> None:
+        self._finish_steps()
+        getattr(self._inner, hook)(*arguments)
+        self._agreement.reach(kind, place)
+
+    def _batch_event(self, kind: str, hook: str, batch: int, logs: _Logs) -> None:
+        if hook in self._heard:
+            getattr(self._inner, hook)(batch, logs)
+            self._agreement.reach(kind, f"{hook}({batch})")
+
+    def _batch_end(self, kind: str, hook: str, batch: int, logs: _Logs) -> None:
+        if hook in self._heard:
+            self._batch_event(kind, hook, batch, logs)
+            return
+        self._in_flight.append((hook, batch, logs))
+        if len(self._in_flight) > _STEPS_IN_FLIGHT:
+            # Later steps are queued, so the devices stay busy. Waiting here bounds the batches held in memory.
+            finished = self._in_flight.popleft()
+            jax.block_until_ready(finished[2])
+            if self._bars and time.monotonic() - self._drawn > _PROGRESS_SECONDS:
+                self._draw(*finished)
+        self._agreement.hold_back_stop(kind)
+
+    def _finish_steps(self) -> None:
+        if self._in_flight:
+            self._draw(*self._in_flight[-1])
+            self._in_flight.clear()
+
+    def _draw(self, hook: str, batch: int, logs: _Logs) -> None:
+        self._drawn = time.monotonic()
+        for bar in self._bars:
+            getattr(bar, hook)(batch, None if "predict" in hook else keras_callbacks.pythonify_logs(logs))
+
+
+def _destination(callback: keras.callbacks.Callback) -> str | None:
+    for kind, attribute in _DESTINATIONS.items():
+        if isinstance(callback, kind):
+            where = str(getattr(callback, attribute))
+            return f"{kind.__name__} {where if '://' in where else os.path.abspath(where)}"
+    return None
+
+
+def _is_left_to_chief(callback: keras.callbacks.Callback, taken: list[str | None]) -> bool:
+    if isinstance(callback, keras.callbacks.ProgbarLogger):
+        return True
+    return _destination(callback) is not None and _destination(callback) in taken

@@ -1,0 +1,130 @@
+"""Drive one Keras model's `fit`, `evaluate`, `predict` and `*_on_batch` over a strategy's replicas."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from instep.adapters import keras_seam
+from instep.data import feed
+from instep.data.keras_input import rows_in
+from instep.training.agreement import Agreement
+from instep.training.callbacks import JointCallbacks
+from instep.training.replication import Replication
+from instep.training.steps import Step
+
+import jax
+import keras
+
+
+@dataclass
+class _Call:
+    """One of the model's methods, while it runs."""
+
+    method: str
+    replication: Replication
+    agreement: Agreement
+    steps: int | None = None
+
+
+class ModelDriver:
+    """The `keras_seam.Driver` of the synchronous strategies."""
+
+    def __init__(self, model: keras.Model, replication: Replication) -> None:
+        self._model = model
+        self.replication = replication
+        self._agreement = Agreement(model, replication.peers)
+        self._calls: list[_Call] = []  # a callback may call the model again
+
+    @property
+    def _call(self) -> _Call:
+        return self._calls[-1] if self._calls else _Call("", self.replication, self._agreement)
+
+    def run(self, method: str, stock: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        if keras_seam.is_validation(arguments):
+            return stock(**arguments)
+        model, kind = self._model, keras_seam.METHODS[method]
+        keras_seam.settle(model)
+        call = _Call(method, self._call.replication, self._call.agreement)
+        # Training needs every worker. Anything else may be the chief's own business, or any one worker's.
+        peers = call.replication.peers
+        if kind != "train" and peers.count > 1 and not peers.all_came(f"{method} at {_call_site()}"):
+            call.replication = call.replication.alone()
+            peers = call.replication.peers
+            call.agreement = Agreement(model, peers)
+        if "callbacks" in arguments:
+            arguments["callbacks"] = JointCallbacks(model, kind, arguments, lambda: call.steps, peers, call.agreement)
+        self._calls.append(call)
+        try:
+            with peers.joint_work(), jax.default_device(call.replication.placement.local.devices[0]):
+                if kind == "train":
+                    peers.gather(f"the start of {method}")
+                result = stock(**arguments)
+                peers.gather(f"the end of {method}")
+                return result
+        finally:
+            keras_seam.settle(model)
+            self._calls.pop()
+
+    def feed(self, adapter: Any, steps: int | None) -> Callable[[], Iterator[Any]]:
+        call = self._call
+        call.steps = steps or adapter.num_batches
+        return feed.open_input(adapter, steps, call.replication.placement, call.replication.peers)
+
+    def inspect_batch(self, batch: Any) -> None:
+        rows_in(batch)
+
+    def make_function(self, kind: str) -> Callable[[Any, Iterator[Any]], Any]:
+        steps: dict[Any, Step] = {}
+
+        def function(state: Any, batches: Iterator[Any]) -> Any:
+            replication = self._call.replication
+            placement = replication.placement
+            if placement not in steps:
+                steps[placement] = Step(self._model, kind, replication)
+            if not isinstance(batches, feed.Batches):
+                batches = feed.Batches(feed.agreed(batches, replication.peers), placement)
+            return steps[placement](state, batches)
+
+        return function
+
+    def load(self, groups: Sequence[Sequence[keras.Variable]]) -> tuple[list[Any], ...]:
+        call = self._call
+        if call.method.endswith("_on_batch"):  # The loops agree through their callbacks.
+            call.agreement.begin(keras_seam.METHODS[call.method], call.method)
+        seen: set[int] = set()
+
+        def place(value: Any) -> Any:
+            # A step reuses the memory of its state, so two variables must not share an array.
+            shared = id(value) in seen
+            seen.add(id(value))
+            return call.replication.placement.replicate(value.copy() if shared else value)
+
+        return tuple([place(variable.value) for variable in group] for group in groups)
+
+    def store(self, variables: Sequence[keras.Variable], values: Sequence[Any]) -> None:
+        call = self._call
+        for variable, value in zip(variables, values, strict=False):
+            variable.assign(call.replication.placement.localize(value))
+        call.agreement.note_shared(variables)
+
+    def write(self, path: str, write: Callable[[], None]) -> None:
+        peers = self._call.replication.peers
+        name = path if "://" in path else os.path.abspath(path)
+        if peers.is_chief:
+            write()
+            peers.announce_file(name)
+        elif not peers.chief_wrote(name):
+            write()
+
+
+def _call_site() -> str:
+    """The lines of the user's program that led here. Workers that come from different lines want different things."""
+    lines = []
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("instep", "keras", "runpy"):
+            lines.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
+        frame = frame.f_back
+    return " from ".join(lines)
