@@ -6,7 +6,7 @@ import urllib.request
 import jax
 import jax.extend.backend
 from jax._src import distributed, xla_bridge
-from jax._src.lib import _jax
+from jaxlib import _jax
 
 
 def devices_are_in_use() -> bool:

@@ -40,9 +40,9 @@ class Arrays:
         sliceables = array_slicing.convert_to_sliceable(self._adapter._inputs, target_backend="jax")
         return tree.map_structure(lambda s: make(functools.partial(read, s)), sliceables, none_is_leaf=False)
 
-    def batches(self, columns: Any, select: Callable[[Any, Any], Any]) -> Iterator[Any]:
-        """This epoch's batches, with `select(column, indices)` in place of each array."""
-        return iter(self._adapter._get_iterator(lambda column, indices: select(column, indices), columns))
+    def batches(self, columns: Any, select: Callable[..., Any]) -> Iterator[Any]:
+        """This epoch's batches, with `select(column, indices=...)` in place of each array."""
+        yield from self._adapter._get_iterator(select, columns)
 
 
 def dense(value: Any) -> np.ndarray:

@@ -113,7 +113,7 @@ def _pad_arrays(first: np.ndarray, shape: Any, value: Any, *rest: np.ndarray) ->
     if value is not None:
         batch[...] = value
     for row, array in enumerate(arrays):
-        batch[(row, *map(slice, array.shape))] = array
+        batch[(row, *(slice(size) for size in array.shape))] = array
     return batch
 
 

@@ -16,7 +16,7 @@ class DefaultStrategy(Strategy):
     @property
     def _devices(self) -> Sequence[Device]:
         # Asked late: once JAX has listed its devices, no cluster can start.
-        return jax.local_devices()[:1]
+        return list(jax.local_devices()[:1])
 
     @property
     def num_replicas_in_sync(self) -> int:

@@ -51,11 +51,12 @@ class Step:
     def _step(self, state: Any, padded: Any, rows: int, split: tuple[bool, ...]) -> Any:
         placement, packing = self._replication.placement, self._replication.packing
         leaves, structure = jax.tree.flatten(padded)
-        data = structure.unflatten([leaf[:rows] if flag else leaf for leaf, flag in zip(leaves, split, strict=True)])
+        cut = [leaf[:rows] if flag else leaf for leaf, flag in zip(leaves, split, strict=True)]
+        data = jax.tree.unflatten(structure, cut)
         step = functools.partial(self._model_step, rows=rows)
         if placement.replicas == 1 or not self._compiled:
             return step(state, data)
-        has_rows = (jax.tree.map(lambda _: False, state), structure.unflatten(split))
+        has_rows = (jax.tree.map(lambda _: False, state), jax.tree.unflatten(structure, split))
         return call_packed(step, (state, data), has_rows, placement, packing)
 
     def _model_step(self, state: Any, data: Any, rows: int) -> Any:

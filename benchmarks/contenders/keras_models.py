@@ -1,0 +1,52 @@
+"""The three models and their training, for Keras 3 or tf_keras: `keras` is whichever the contender uses."""
+
+from typing import Any
+
+import workload
+
+
+def build(keras: Any, name: str) -> Any:
+    """The compiled model."""
+    inputs = keras.Input(workload.SHAPES[name])
+    features = {"mlp": _mlp, "cnn": _cnn, "resnet20": _resnet20}[name](keras.layers, inputs)
+    model = keras.Model(inputs, keras.layers.Dense(10)(features))
+    model.compile(
+        keras.optimizers.SGD(workload.RATE, momentum=workload.MOMENTUM),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+    )
+    return model
+
+
+def measure(keras: Any, model: Any, run: workload.Run, worker: int, **data: Any) -> None:
+    """Time plain `model.fit(**data)`: one step, and then whole epochs."""
+    model.fit(**{**data, "steps_per_epoch": 1}, verbose=0)
+    run.first_step_done()
+    clock = keras.callbacks.LambdaCallback(on_epoch_begin=run.begin_epoch, on_epoch_end=run.end_epoch)
+    history = model.fit(**data, epochs=workload.EPOCHS, callbacks=[clock], verbose=0)
+    parameters = sum(weight.numpy().size for weight in model.trainable_weights)
+    run.report(worker, parameters, float(history.history["loss"][-1]))
+
+
+def _mlp(layers: Any, x: Any) -> Any:
+    for _ in range(2):
+        x = layers.Dense(512, activation="relu")(x)
+    return x
+
+
+def _cnn(layers: Any, x: Any) -> Any:
+    for filters in (32, 64):
+        x = layers.MaxPooling2D()(layers.Conv2D(filters, 5, padding="same", activation="relu")(x))
+    return layers.Dense(1024, activation="relu")(layers.Flatten()(x))
+
+
+def _resnet20(layers: Any, x: Any) -> Any:
+    def convolve(x: Any, filters: int, size: int, stride: int) -> Any:
+        return layers.BatchNormalization()(layers.Conv2D(filters, size, stride, padding="same", use_bias=False)(x))
+
+    x = layers.ReLU()(convolve(x, 16, 3, 1))
+    for filters in (16, 16, 16, 32, 32, 32, 64, 64, 64):
+        stride = filters // x.shape[-1]
+        shortcut = x if stride == 1 else convolve(x, filters, 1, stride)
+        x = convolve(layers.ReLU()(convolve(x, filters, 3, stride)), filters, 3, 1)
+        x = layers.ReLU()(layers.Add()([x, shortcut]))
+    return layers.GlobalAveragePooling2D()(x)

@@ -1,0 +1,58 @@
+"""One worker of PyTorch DDP on gloo: channels-last, a fused optimizer, and batches cut straight from one tensor."""
+
+import torch
+import workload
+from torch import distributed, nn
+
+
+class Block(nn.Module):
+    def __init__(self, before: int, filters: int) -> None:
+        super().__init__()
+        stride = filters // before
+        self.body = nn.Sequential(convolve(before, filters, 3, stride), nn.ReLU(True), convolve(filters, filters, 3, 1))
+        self.shortcut = nn.Identity() if stride == 1 else convolve(before, filters, 1, stride)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (self.body(x) + self.shortcut(x)).relu_()
+
+
+def convolve(before: int, filters: int, size: int, stride: int) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(before, filters, size, stride, size // 2, bias=False), nn.BatchNorm2d(filters))
+
+
+def layers(name: str) -> list[nn.Module]:
+    if name == "mlp":
+        return [nn.Linear(784, 512), nn.ReLU(True), nn.Linear(512, 512), nn.ReLU(True), nn.Linear(512, 10)]
+    if name == "cnn":
+        stages = [(nn.Conv2d(*sizes, 5, padding=2), nn.ReLU(True), nn.MaxPool2d(2)) for sizes in ((1, 32), (32, 64))]
+        return [*stages[0], *stages[1], nn.Flatten(), nn.Linear(3136, 1024), nn.ReLU(True), nn.Linear(1024, 10)]
+    widths = (16, 16, 16, 32, 32, 32, 64, 64, 64)
+    blocks = map(Block, (16, *widths), widths)
+    return [convolve(3, 16, 3, 1), nn.ReLU(True), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)]
+
+
+def step(rows: torch.Tensor) -> torch.Tensor:
+    batch = x[rows] if x.ndim == 2 else x[rows].permute(0, 3, 1, 2)  # stored as channels-last already
+    optimizer.zero_grad()
+    loss = nn.functional.cross_entropy(model(batch), y[rows])
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+run = workload.Run()
+distributed.init_process_group("gloo")
+worker = distributed.get_rank()
+network = nn.Sequential(*layers(run.model)).to(memory_format=torch.channels_last)
+model = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True, broadcast_buffers=False)
+optimizer = torch.optim.SGD(model.parameters(), workload.RATE, momentum=workload.MOMENTUM, fused=True)
+x, y = map(torch.from_numpy, run.data())
+step(torch.arange(worker, workload.BATCH, run.workers))
+run.first_step_done()
+for epoch in range(workload.EPOCHS):
+    run.begin_epoch()
+    order = torch.randperm(len(x), generator=torch.Generator().manual_seed(epoch))
+    total = sum(step(rows[worker :: run.workers]) for rows in order.split(workload.BATCH))
+    run.end_epoch()
+run.report(worker, sum(parameter.numel() for parameter in model.parameters()), float(total) / run.steps)
+distributed.destroy_process_group()

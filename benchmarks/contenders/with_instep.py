@@ -1,0 +1,16 @@
+"""One worker under `instep launch`. The last argument is `batch_statistics`."""
+
+import sys
+
+import instep
+
+import keras
+import keras_models
+import workload
+
+run = workload.Run()
+strategy = instep.MultiWorkerMirroredStrategy(batch_statistics=sys.argv[5])
+with strategy.scope():
+    model = keras_models.build(keras, run.model)
+x, y = run.data()
+keras_models.measure(keras, model, run, strategy.cluster_resolver.task_id, x=x, y=y, batch_size=workload.BATCH)

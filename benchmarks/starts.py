@@ -1,0 +1,107 @@
+"""Install each contender, and start its processes as its users would."""
+
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import venv
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from instep.cluster.links import free_port
+from instep.launch.resources import share_cores
+
+HERE = Path(__file__).resolve().parent
+_HOST = "127.0.0.1"
+_LIMIT_SECONDS = 900
+# Every contender runs on the CPU, and talks over loopback alone.
+_COMMON = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "JAX_PLATFORMS": "cpu",
+    "KERAS_BACKEND": "jax",
+    "NO_GCE_CHECK": "true",
+    "no_grpc_proxy": _HOST,
+}
+
+Variables = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A script in contenders/, what it needs, and each process's environment. One process is not pinned."""
+
+    script: str
+    requirements: Sequence[str] = ()  # none means the environment that runs the benchmark
+    processes: Callable[[int], list[Variables]] = lambda workers: [{}]
+    arguments: Sequence[str] = ()
+
+    def python(self) -> Path:
+        """The interpreter, in an environment that is made on first use."""
+        if not self.requirements:
+            return Path(sys.executable)
+        folder = HERE / ".envs" / Path(self.script).stem.removeprefix("with_")
+        python, record = folder / "bin" / "python", folder / "requirements.txt"
+        wanted = "\n".join(self.requirements)
+        if not record.is_file() or record.read_text(encoding="utf-8") != wanted:
+            print(f"Installing {' '.join(self.requirements)} in {folder}", file=sys.stderr)
+            venv.create(folder, with_pip=True, clear=True)
+            subprocess.run([python, "-m", "pip", "install", "--quiet", *self.requirements], check=True)
+            record.write_text(wanted, encoding="utf-8")
+        return python
+
+    def measure(self, model: str, workers: int) -> dict[str, float]:
+        """Train once, and return the worst worker's value of each figure."""
+        launcher = () if self.requirements else ("-m", "instep", "launch", "--workers", str(workers))
+        command = [self.python(), *launcher, HERE / "contenders" / self.script, model, str(workers)]
+        with tempfile.TemporaryDirectory() as folder:
+            _run([*command, folder, str(time.time()), *self.arguments], self.processes(workers), Path(folder, "log"))
+            results = [json.loads(path.read_bytes()) for path in Path(folder).glob("*.json")]
+        return {figure: max(result[figure] for result in results) for figure in results[0]}
+
+
+def _run(command: Sequence[str | Path], environments: list[Variables], log: Path) -> None:
+    with log.open("wb") as output:
+        processes = [
+            subprocess.Popen(
+                [*(("taskset", "-c", ",".join(map(str, cores))) if cores else ()), *command],
+                env={**os.environ, **_COMMON, **variables},
+                stdout=output,
+                stderr=output,
+            )
+            for variables, cores in zip(environments, share_cores(len(environments)), strict=True)
+        ]
+    try:
+        if any(process.wait(_LIMIT_SECONDS) for process in processes):
+            sys.exit(f"{' '.join(map(str, command))} failed:\n{log.read_text(encoding='utf-8', errors='replace')}")
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def _ddp(workers: int) -> list[Variables]:
+    """The variables that torchrun sets, with a thread for each of a worker's cores."""
+    job = {"MASTER_ADDR": _HOST, "MASTER_PORT": str(free_port(_HOST)), "WORLD_SIZE": str(workers)}
+    return [
+        {**job, "RANK": str(rank), "OMP_NUM_THREADS": str(len(cores) or 1), "GLOO_SOCKET_IFNAME": "lo"}
+        for rank, cores in enumerate(share_cores(workers))
+    ]
+
+
+def _tensorflow(workers: int) -> list[Variables]:
+    cluster = {"worker": [f"{_HOST}:{free_port(_HOST)}" for _ in range(workers)]}
+    configs = [{"cluster": cluster, "task": {"type": "worker", "index": index}} for index in range(workers)]
+    return [{"TF_CONFIG": json.dumps(config), "TF_USE_LEGACY_KERAS": "1"} for config in configs]
+
+
+_SAME_KERAS = [f"{name}=={importlib.metadata.version(name)}" for name in ("jax", "keras")]
+CONTENDERS = {
+    "instep": Contender("with_instep.py", arguments=["replica"]),
+    "instep-global": Contender("with_instep.py", arguments=["global"]),
+    "ddp": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], _ddp),
+    "tensorflow": Contender("with_tensorflow.py", ["tensorflow==2.22.*", "tf_keras==2.22.*"], _tensorflow),
+    "keras-distribution": Contender("with_keras_distribution.py", _SAME_KERAS),
+}
