@@ -113,7 +113,7 @@ def _pad_arrays(first: np.ndarray, shape: Any, value: Any, *rest: np.ndarray) ->
     if value is not None:
         batch[...] = value
     for row, array in enumerate(arrays):
-        batch[(row, *(slice(size) for size in array.shape))] = array
+        batch[row : row + 1][tuple(slice(size) for size in (1, *array.shape))] = array
     return batch
 
 

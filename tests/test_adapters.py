@@ -1,0 +1,82 @@
+"""The facts about Keras's and JAX's private names that instep.adapters relies on."""
+
+import inspect
+
+from instep.adapters import jax_runtime, jaxprs, keras_callbacks, keras_data, keras_seam
+
+import jax
+import keras
+import numpy as np
+import pytest
+from helpers import mirrored
+from keras.src.trainers import data_adapters
+from scenarios.parts import Stage, exercised, table
+
+
+def test_keras_asks_the_driver_for_everything(monkeypatch):
+    model = Stage(mirrored(2), None).compiled()
+    driver, asked = keras_seam.driver_of(model), set()
+    duties = {name for name in vars(keras_seam.Driver) if not name.startswith("_")}
+    for name in duties:
+        stock = getattr(driver, name)
+        monkeypatch.setattr(driver, name, lambda *args, name=name, stock=stock: asked.add(name) or stock(*args))
+    exercised(model, *table(4), 4)
+    model.train_on_batch(*table(4))
+    model.save("model.keras")
+    assert asked == duties
+
+
+@pytest.mark.parametrize("method", keras_seam.METHODS)
+def test_driven_methods_keep_their_signatures_and_documentation(method):
+    mirrored(1)
+    assert list(inspect.signature(getattr(keras.Model, method)).parameters)[:2] == ["self", "x"]
+    assert getattr(keras.Model, method).__wrapped__.__name__ == method
+
+
+def test_a_driver_leaves_no_trace_in_a_model():
+    plain, driven = Stage(None, None).compiled(), Stage(mirrored(2), None).compiled()
+    assert keras_seam.driver_of(plain) is None
+    assert len(driven.variables) == len(plain.variables)
+    assert "instep" not in driven.to_json()
+
+
+def test_arrays_come_in_kerass_own_batches():
+    arrays = keras_data.Arrays.inside(data_adapters.get_data_adapter(np.arange(5), batch_size=2, shuffle=False))
+    batches = arrays.batches(arrays.columns(lambda read: read), lambda read, indices: read(indices).tolist())
+    assert (arrays.rows, list(batches)) == (5, [[0, 1], [2, 3], [4]])
+
+
+@pytest.mark.parametrize(
+    ("callback", "expected"),
+    [
+        (keras.callbacks.History(), False),
+        (keras.callbacks.ProgbarLogger(), False),
+        (keras.callbacks.TensorBoard(), False),
+        (keras.callbacks.TensorBoard(update_freq=5), True),
+        (keras.callbacks.ModelCheckpoint("m.keras"), False),
+        (keras.callbacks.ModelCheckpoint("m.keras", save_freq=5), True),
+        (keras.callbacks.TerminateOnNaN(), True),
+        (keras.callbacks.LambdaCallback(on_epoch_end=print), False),
+        (keras.callbacks.LambdaCallback(on_train_batch_end=print), True),
+        (keras.callbacks.LambdaCallback(on_batch_end=print), True),
+    ],
+)
+def test_which_callbacks_listen_to_each_batch(callback, expected):
+    assert keras_callbacks.listens(callback, "on_train_batch_end") == expected
+
+
+def test_a_trace_flattens_and_replays():
+    def function(x):
+        return jax.jit(lambda v: jax.nn.relu(v) * np.float32([1, 2, 3]))(x).sum(), jax.numpy.cos(x)[:0].size
+
+    x = jax.numpy.array([-1.0, 2.0, 3.0])
+    operations, outputs = jaxprs.flatten(jax.make_jaxpr(function)(x), [jaxprs.Slot(x.shape, x.dtype, x)])
+    assert [operation.name for operation in operations] == ["max", "mul", "reduce_sum"]
+    for operation in operations:
+        operation.run()
+    assert [slot.value for slot in outputs] == [13, 0]
+
+
+def test_jax_tells_when_its_devices_exist():
+    jax.devices()
+    assert jax_runtime.devices_are_in_use()

@@ -1,0 +1,234 @@
+"""Workers whose programs differ: in seeds, data, decisions, or in what they call."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import assert_same, launch, run, script
+
+pytestmark = pytest.mark.xdist_group("workers")
+
+PREAMBLE = """
+    import json, os, pathlib, random, signal, instep, keras, numpy as np
+    from instep.data import Dataset
+    strategy = instep.create_strategy()
+    worker = strategy.cluster_resolver.task_id
+    x = np.linspace(-1, 1, 300, dtype="float32").reshape(100, 3)
+    y = x[:, :1] ** 2
+
+    def make(*layers):
+        with strategy.scope():
+            model = keras.Sequential([keras.Input((3,)), *(layers or [keras.layers.Dense(1)])])
+            model.compile("sgd", "mse")
+        return model
+
+    def weights(model):
+        return np.concatenate([weight.ravel() for weight in model.get_weights()]).tolist()
+"""
+CASES = """
+    results = {}
+
+    def case(function):
+        try:
+            results[function.__name__] = function()
+        except Exception as error:
+            results[function.__name__] = [isinstance(error, ValueError), str(error)]
+
+    class Tally(keras.layers.Layer):
+        def build(self, shape):
+            self.seen = self.add_weight((100,), "zeros", trainable=False)
+
+        def call(self, x):
+            rows = keras.ops.cast(keras.ops.round((x[:, 0] + 1) * 299 / 6), "int32")
+            self.seen.assign_add(keras.ops.one_hot(rows, 100).sum(0))
+            return x
+
+    @case
+    def unseeded():
+        found = []
+        for data in ([x, y, 32], [Dataset.from_tensor_slices((x, y)).shuffle(100).batch(32)]):
+            model = make(Tally(), keras.layers.Dense(4), keras.layers.Dropout(0.5), keras.layers.Dense(1))
+            model.fit(*data, epochs=3, verbose=0)
+            found.append([int(model.optimizer.iterations.value), weights(model)])
+        return found
+
+    @case
+    def seeded_differently():
+        keras.utils.set_random_seed(worker)
+        model = make(keras.layers.Dense(4), keras.layers.Dropout(0.5), keras.layers.Dense(1))
+        before = weights(model)
+        model.evaluate(x, y, verbose=0)
+        shared = weights(model)
+        model.fit(x, y, verbose=0)
+        model.fit(Dataset.from_tensor_slices((x, y)).shuffle(100).batch(32), verbose=0)
+        return before, shared, weights(model)
+
+    @case
+    def one_worker_decides():
+        model = make()
+        stop = lambda batch, logs: setattr(model, "stop_training", batch == 1)
+        rate = keras.callbacks.LearningRateScheduler(lambda epoch: 0.25)
+        callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=stop) if worker else rate]
+        model.fit(x, y, epochs=5, callbacks=callbacks, verbose=0)
+        return int(model.optimizer.iterations.value), float(model.optimizer.learning_rate), weights(model)
+
+    @case
+    def the_chief_works_alone():
+        model = make()
+        model.fit(x, y, verbose=0)
+        if strategy.is_chief:
+            model.save("chief.keras")
+            np.save("predicted.npy", model.predict(x, verbose=0))
+            model.evaluate(x, y, verbose=0)
+        saved = weights(model)
+        model.fit(x, y, verbose=0)
+        model.save("all.keras")
+        model.save(f"own-{worker}.keras")
+        return saved, weights(model), weights(keras.models.load_model("all.keras"))
+
+    @case
+    def own_rows_only():
+        class Counting(np.ndarray):
+            def __getitem__(self, rows):
+                read.append(len(chosen := np.asarray(self)[rows]))
+                return chosen
+
+        model, read = make(), []
+        model.fit(x.view(Counting), y, batch_size=50, verbose=0)
+        return read[-2:]
+
+    @case
+    def generators_differ():
+        order = np.random.default_rng(worker).permutation(100).reshape(4, 25)
+        make().fit(((x[rows], y[rows]) for rows in order), verbose=0)
+
+    @case
+    def arrays_differ():
+        make().fit(x[worker::2], y[worker::2], verbose=0)
+
+    @case
+    def one_ends_early():
+        make().fit(((x, y) for _ in range(4 + worker)), verbose=0)
+
+    @case
+    def models_differ():
+        make(keras.layers.Dense(2 + worker), keras.layers.Dense(1)).fit(x, y, verbose=0)
+
+    @case
+    def wrong_width():
+        make().fit(x[:, :2], y, verbose=0)
+
+    @case
+    def unbatched():
+        make().fit(Dataset.from_tensor_slices((x, y)), verbose=0)
+
+    @case
+    def endless():
+        make().fit(Dataset.from_tensors((x, y)).repeat(), verbose=0)
+
+    @case
+    def no_rows():
+        make().fit(x[:0], y[:0], verbose=0)
+
+    make().fit(x, y, epochs=2)
+    pathlib.Path(f"{worker}.json").write_text(json.dumps(results))
+"""
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """The folder, the output and each case's pair of results, from one job of two workers."""
+    folder = tmp_path_factory.mktemp("job")
+    done = launch(2, script(PREAMBLE, CASES, name=folder / "job.py"), cwd=folder)
+    first, second = (json.loads((folder / f"{worker}.json").read_text()) for worker in (0, 1))
+    return {"folder": folder, "output": done, **{name: (first[name], second[name]) for name in first}}
+
+
+def test_without_a_seed_the_workers_agree_and_see_each_row_once_an_epoch(job):
+    first, second = job["unseeded"]
+    assert first == second
+    for steps, weights in first:
+        assert (steps, weights[:100]) == (12, [3] * 100)
+
+
+def test_the_chiefs_weights_and_seed_win(job):
+    (initial, *first), (other_initial, *second) = job["seeded_differently"]
+    assert initial != other_initial
+    assert first == second
+    assert first[0] == initial
+
+
+def test_any_worker_can_stop_and_the_chief_sets_the_rate(job):
+    first, second = job["one_worker_decides"]
+    assert first == second
+    assert first[:2] == [2, 0.25]
+
+
+def test_saving_on_the_chief_or_everywhere_gives_files_that_stock_keras_opens(job, monkeypatch):
+    first, second = job["the_chief_works_alone"]
+    assert first == second
+    early, late, reloaded = first
+    program = script("""
+        import glob, json, sys, keras
+        models = {name: keras.models.load_model(name) for name in glob.glob("*.keras")}
+        assert "instep" not in sys.modules
+        print(json.dumps({n: [v for w in m.get_weights() for v in w.ravel().tolist()] for n, m in models.items()}))
+    """)
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    found = json.loads(run([sys.executable, Path(program).resolve()], cwd=job["folder"]).stdout)
+    assert found == {"chief.keras": early, "all.keras": late, "own-0.keras": late, "own-1.keras": late}
+    assert reloaded == late
+    x = np.linspace(-1, 1, 300).reshape(100, 3)
+    assert_same(np.load(job["folder"] / "predicted.npy")[:, 0], x @ early[:3] + early[3])
+
+
+def test_a_worker_reads_only_its_own_rows_of_arrays(job):
+    assert job["own_rows_only"] == ([25, 25], [25, 25])
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ("generators_differ", ["differ at batch 1", "shuffle", "set_random_seed"]),
+        ("arrays_differ", ["differ at the arrays", "do not shard it by worker"]),
+        ("one_ends_early", ["differ at batch 5", "the end of its data"]),
+        ("models_differ", ["different models", "[3, 2]", "[3, 3]"]),
+        ("wrong_width", ["expected", "3", "2"]),
+        ("unbatched", ["Expected", "(3,)"]),
+        ("endless", ["Expected", "received an endless dataset"]),
+        ("no_rows", ["Expected at least 1 row"]),
+    ],
+)
+def test_every_worker_gets_a_value_error(job, case, words):
+    for is_value_error, message in job[case]:
+        assert is_value_error, message
+        assert all(word in message for word in words), message
+
+
+def test_there_is_one_progress_bar_and_no_noise(job):
+    lines = job["output"].stdout.splitlines()
+    assert [line[:10] for line in lines] == ["[worker 0]"] * 4
+    assert "4/4" in lines[-1]
+    assert "Gloo" not in job["output"].stderr
+
+
+@pytest.mark.parametrize(
+    ("body", "report"),
+    [
+        ("on_train_batch_end=lambda batch, logs: worker and batch == 2 and 1 / 0", "ZeroDivisionError: division"),
+        ("on_epoch_begin=lambda *_: worker and os.kill(os.getpid(), 9)", "worker 1 was killed by signal 9"),
+    ],
+)
+def test_a_worker_that_fails_in_training_is_the_one_reported(body, report):
+    program = script(PREAMBLE, f"make().fit(x, y, epochs=10**6, callbacks=[keras.callbacks.LambdaCallback({body})])")
+    error = launch(2, program, code=1, timeout=120).stderr
+    assert error.count(report) == 1
+    assert error.count("Traceback") <= 1
+    assert "instep: worker 1" in error
+
+
+def test_training_on_the_chief_alone_is_an_error_and_not_a_hang():
+    program = script(PREAMBLE, "model = make()\nif strategy.is_chief:\n    model.fit(x, y)")
+    assert "do not put them under `if strategy.is_chief`" in launch(2, program, code=1, timeout=120).stderr
