@@ -82,7 +82,7 @@ def _run(command: Sequence[str | Path], environments: list[Variables], log: Path
             process.kill()
 
 
-def _ddp(workers: int) -> list[Variables]:
+def _ranks(workers: int) -> list[Variables]:
     """The variables that torchrun sets, with a thread for each of a worker's cores."""
     job = {"MASTER_ADDR": _HOST, "MASTER_PORT": str(free_port(_HOST)), "WORLD_SIZE": str(workers)}
     return [
@@ -101,7 +101,7 @@ _SAME_KERAS = [f"{name}=={importlib.metadata.version(name)}" for name in ("jax",
 CONTENDERS = {
     "instep": Contender("with_instep.py", arguments=["replica"]),
     "instep-global": Contender("with_instep.py", arguments=["global"]),
-    "ddp": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], _ddp),
+    "ddp": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], _ranks),
     "tensorflow": Contender("with_tensorflow.py", ["tensorflow==2.22.*", "tf_keras==2.22.*"], _tensorflow),
-    "keras-distribution": Contender("with_keras_distribution.py", _SAME_KERAS),
+    "keras-distribution": Contender("with_keras_distribution.py", _SAME_KERAS, _ranks),
 }

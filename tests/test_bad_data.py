@@ -22,7 +22,7 @@ MISTAKES = {
     "no rows": (lambda m: m.fit(X[:0], Y[:0]), "Expected at least 1 row.*received 0"),
     "no rows to predict": (lambda m: m.predict(X[:0]), "Expected at least 1 row"),
     "all filtered out": (lambda m: m.evaluate(ROWS.filter(lambda x, y: False).batch(4)), "Expected at least 1 row"),
-    "an empty generator": (lambda m: m.fit(batch for batch in ()), "Expected at least 1 row"),
+    "an empty generator": (lambda m: m.fit(batch for batch in ()), "at least one batch. Received an empty"),
     "unequal counts": (lambda m: m.fit(X, Y[:5]), r"(?s)8.*5"),
     "text": (lambda m: m.predict(Dataset.from_tensors(np.full((2, 3), "a"))), "Expected numbers"),
 }
@@ -55,4 +55,6 @@ def test_validation_data_is_checked_before_any_training():
     model = Stage(mirrored(2), None).compiled()
     with pytest.raises(ValueError, match=r"endless.*validation_steps"):
         model.fit(X, Y, validation_data=ROWS.batch(4).repeat(), verbose=0)
+    with pytest.raises(ValueError, match=r"(?s)8.*5"):
+        model.fit(X, Y, validation_data=(X, Y[:5]), verbose=0)
     assert int(model.optimizer.iterations.value) == 0

@@ -22,7 +22,7 @@ PREAMBLE = """
     worker = config["task"]["index"]
 
     def linger():
-        child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+        child = subprocess.Popen(["sleep", "600"])
         pathlib.Path(f"{os.getpid()}-{child.pid}.pids").touch()
         time.sleep(600)
 
@@ -60,7 +60,9 @@ def test_arguments_reach_each_worker_unchanged_and_output_is_labelled():
 def test_workers_get_their_own_cores_while_there_are_enough(extra):
     cores = sorted(os.sched_getaffinity(0))[:2]
     program = script("import os; print(sorted(os.sched_getaffinity(0)))")
-    done = launch(len(cores) + extra, program, preexec_fn=lambda: os.sched_setaffinity(0, cores))
+    done = run(
+        ["taskset", "-c", ",".join(map(str, cores)), *INSTEP, "launch", "--workers", len(cores) + extra, program]
+    )
     shares = sorted(json.loads(line.partition("] ")[2]) for line in done.stdout.splitlines())
     assert shares == ([cores] * (len(cores) + 1) if extra else [[core] for core in cores])
 

@@ -1,5 +1,7 @@
 """One worker of PyTorch DDP on gloo: channels-last, a fused optimizer, and batches cut straight from one tensor."""
 
+import os
+
 import torch
 import workload
 from torch import distributed, nn
@@ -56,5 +58,4 @@ for epoch in range(workload.EPOCHS):
     run.end_epoch()
 run.report(worker, sum(parameter.numel() for parameter in model.parameters()), float(total) / run.steps)
 distributed.barrier()
-del model  # gloo aborts at exit if its group is still in use
-distributed.destroy_process_group()
+os._exit(0)  # gloo's threads sometimes abort an orderly exit

@@ -69,6 +69,7 @@ def keras_backup_resumes_after_an_error(stage):
 def swapped_averages_and_a_stop_on_nan(stage):
     model = stage.compiled(optimizer=keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5))
     swapped = _with(model, callbacks.SwapEMAWeights(swap_on_epoch=True))
+    model = stage.compiled()
     y = np.concatenate([_Y[:7], np.full_like(_Y[7:], np.nan)])
     history = model.fit(_X, y, batch_size=7, epochs=5, shuffle=False, verbose=0, callbacks=[callbacks.TerminateOnNaN()])
     return swapped, history.epoch, int(model.optimizer.iterations.value)

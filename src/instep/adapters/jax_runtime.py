@@ -1,11 +1,15 @@
 """Start JAX's multi-process runtime on addresses that instep chooses."""
 
+import contextlib
 import os
+import sys
 import urllib.request
+from collections.abc import Iterator
 
 import jax
 import jax.extend.backend
 from jax._src import distributed, xla_bridge
+from jax.experimental import multihost_utils
 from jaxlib import _jax
 
 
@@ -36,8 +40,21 @@ def start_runtime(*, coordinator: str, own_host: str, worker: int, workers: int)
         return xla_bridge.make_cpu_client(collectives)
 
     jax.extend.backend.register_backend_factory("cpu", cpu_backend, priority=0, fail_quietly=False)
-    # Making the devices waits for every worker, so do it while they are all here.
+    # Making the devices and their first collective waits for every worker, but only briefly: do it while all are here.
     jax.devices()
+    with _stdout_discarded():  # gloo prints a line for each connection
+        multihost_utils.sync_global_devices("instep")
+
+
+@contextlib.contextmanager
+def _stdout_discarded() -> Iterator[None]:
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1)) as kept, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(kept.fileno(), 1)
 
 
 def _bypass_proxy(host: str) -> None:

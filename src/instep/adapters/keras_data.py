@@ -59,6 +59,12 @@ def is_endless(adapter: DataAdapter) -> bool:
     return isinstance(adapter, data_adapters.PyDatasetAdapter) and adapter.num_batches is None
 
 
+def adapter_for(data: Any, steps: int | None) -> DataAdapter:
+    """The adapter that `evaluate` would make for `validation_data`."""
+    x, y, sample_weight = data_adapter_utils.unpack_x_y_sample_weight(data)
+    return data_adapters.get_data_adapter(x, y=y, sample_weight=sample_weight, steps_per_epoch=steps)
+
+
 def accept_input(input_type: type, make_adapter: Callable[..., DataAdapter]) -> None:
     """Let every Keras model take `input_type`. `make_adapter` gets the arguments of Keras's `get_data_adapter`."""
     stock = data_adapters.get_data_adapter

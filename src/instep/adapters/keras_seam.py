@@ -4,6 +4,7 @@ Keras keeps its own loops, so every argument means what it means there. A driver
 the batches, the state and the step. A model without a driver runs the stock code.
 """
 
+import collections
 import contextvars
 import functools
 import inspect
@@ -170,7 +171,14 @@ def _variables(model: keras.Model, group: str) -> list[keras.Variable]:
 
 def _make_function(kind: str, driver: Driver, _: Any, model: keras.Model, force: bool = False) -> None:
     if force or getattr(model, f"{kind}_function") is None:
-        setattr(model, f"{kind}_function", driver.make_function(kind))
+        step = driver.make_function(kind)
+
+        def function(state: Any, batches: Iterator[Any]) -> Any:
+            outputs, state = step(tuple(map(list, state)), batches)
+            # The loop stores the state on the model after each step, and Keras would search a list for layers.
+            return outputs, tuple(map(collections.deque, state))
+
+        setattr(model, f"{kind}_function", function)
 
 
 def _symbolic_build(

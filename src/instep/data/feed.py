@@ -1,6 +1,7 @@
 """Carry the batches of any Keras input to the replicas, and check that all workers hold the same ones."""
 
 import collections
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -59,12 +60,15 @@ class Batches:
         return Placed(jax.tree.unflatten(structure, placed), rows, flags)
 
 
+def check_validation_data(data: Any, steps: int | None) -> None:
+    """Refuse now what Keras would refuse after an epoch of training. To look at a generator would use it up."""
+    if data is not None and not isinstance(data, types.GeneratorType):
+        _check_length(keras_data.adapter_for(data, steps), steps)
+
+
 def open_input(adapter: Any, steps: int | None, placement: Placement, peers: Peers) -> Callable[[], Batches]:
     """Check a Keras data adapter, and return the function that starts a pass over it."""
-    if not steps and keras_data.is_endless(adapter):
-        raise InputError(ENDLESS)
-    if adapter.num_batches == 0:
-        raise InputError(NO_ROWS)
+    _check_length(adapter, steps)
     if arrays := keras_data.Arrays.inside(adapter):
         columns = arrays.columns(lambda read: Column(read, arrays.rows))
         if peers.count > 1:
@@ -102,6 +106,13 @@ def agreed(batches: Any, peers: Peers, must_have_rows: bool = False) -> Iterator
         yield batch
     _compare(peers, f"batch {number + 1}", ["the end of its data"])
     if must_have_rows and not number:
+        raise InputError(NO_ROWS)
+
+
+def _check_length(adapter: Any, steps: int | None) -> None:
+    if not steps and keras_data.is_endless(adapter):
+        raise InputError(ENDLESS)
+    if adapter.num_batches == 0:
         raise InputError(NO_ROWS)
 
 

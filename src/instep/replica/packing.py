@@ -30,7 +30,7 @@ def call_packed(
     inputs = [Slot(leaf.shape, leaf.dtype, leaf) for leaf in jax.tree.leaves(args)]
     rows = {slot: 0 for slot, flag in zip(inputs, jax.tree.leaves(has_rows), strict=True) if flag}
     operations, outputs = flatten(closed, inputs)
-    for local_work, sums in _phases(operations, rows):
+    for local_work, sums in _phases(operations, outputs, rows):
         for operation in local_work:
             operation.run()
         for pack in _packs(sums, packing):
@@ -38,20 +38,30 @@ def call_packed(
     return jax.tree.unflatten(jax.tree.structure(result_shapes), [slot.value for slot in outputs])
 
 
-def _phases(operations: Sequence[Operation], rows: dict[Slot, int]) -> list[tuple[list[Operation], _Sums]]:
+def _phases(
+    operations: Sequence[Operation], outputs: Sequence[Slot], rows: dict[Slot, int]
+) -> list[tuple[list[Operation], _Sums]]:
     """Order the work so that each phase does all it can, and then takes every sum that has become possible."""
     phases: list[tuple[list[Operation], _Sums]] = []
     ready_in: dict[Slot, int] = {}
     last_effect = 0
+    uses = collections.Counter([*outputs, *(slot for operation in operations for slot in operation.inputs)])
+    transposes = {op.inputs[0]: op for op in operations if op.name == "transpose" and uses[op.inputs[0]] == 1}
     for operation in operations:
+        if operation.name == "transpose" and operation.outputs[0] in ready_in:
+            continue  # It became part of a sum.
         phase = max((ready_in.get(slot, 0) for slot in operation.inputs), default=0)
         if operation.has_effects:
             phase = last_effect = max(phase, last_effect)
         if phase == len(phases):
             phases.append(([], []))
         if row_sum := as_row_sum(operation, rows):
-            phases[phase][1].append((operation.outputs[0], row_sum))
-            ready_in[operation.outputs[0]] = phase + 1
+            total = operation.outputs[0]
+            if total in transposes and row_sum.base is None:
+                # JAX transposes a dense kernel's gradient. Beside its product that is free; after the sum it is a copy.
+                row_sum, total = row_sum.then(transposes[total]), transposes[total].outputs[0]
+            phases[phase][1].append((total, row_sum))
+            ready_in[total] = phase + 1
             continue
         phases[phase][0].append(operation)
         for output in operation.outputs:
@@ -82,7 +92,7 @@ def _add_up(pack: _Sums, placement: Placement) -> None:
     def on_replica(blocks: list[list[jax.Array]]) -> jax.Array:
         parts = [row_sum.part(*operands) for (_, row_sum), operands in zip(pack, blocks, strict=True)]
         flat = jnp.concatenate([part.ravel().astype(_travels_as(part.dtype)) for part in parts])
-        return jax.lax.psum(flat, AXIS)  # type: ignore[no-any-return]
+        return placement.all_sum(flat)
 
     blocks = [
         [_pad(slot.value, d, placement.replicas) for slot, d in zip(row_sum.operands, row_sum.dimensions, strict=True)]

@@ -59,16 +59,21 @@ class Placement:
         Only this worker's rows are read. JAX needs equal pieces, so zeros follow the last row; a step cuts them off.
         """
         each = -(-rows // self.replicas)
-        pieces = []
+        pieces = {}
         for replica in self._own:
             piece = read(min(replica * each, rows), min((replica + 1) * each, rows))
             if len(piece) < each:
                 piece = np.concatenate([piece, np.zeros((each - len(piece), *piece.shape[1:]), piece.dtype)])
-            pieces.append(piece)
-        shape = (each * self.replicas, *pieces[0].shape[1:])
-        return jax.make_array_from_single_device_arrays(
-            shape, self.by_rows, jax.device_put(pieces, list(self._own.values()))
-        )
+            pieces[replica * each] = piece
+        shape = (each * self.replicas, *piece.shape[1:])
+        return jax.make_array_from_callback(shape, self.by_rows, lambda index: pieces[index[0].start or 0])
+
+    def all_sum(self, part: jax.Array) -> jax.Array:
+        """Inside `jax.shard_map`, the sum of every replica's `part`."""
+        if self.replicas == 2 and self._spans_workers and self.devices[0].platform == "cpu":
+            # One swap beats gloo's ring, and both workers get the same bits because addition commutes.
+            return part + jax.lax.ppermute(part, AXIS, [(0, 1), (1, 0)])  # type: ignore[no-any-return]
+        return jax.lax.psum(part, AXIS)  # type: ignore[no-any-return]
 
     @staticmethod
     def _view(value: jax.Array, sharding: NamedSharding) -> jax.Array:

@@ -27,6 +27,10 @@ class RowSum:
     part: Callable[..., Any]
     base: Slot | None = None
 
+    def then(self, linear: Operation) -> "RowSum":
+        """The sum with `linear` applied to each part."""
+        return RowSum(self.operands, self.dimensions, lambda *blocks: linear.apply(self.part(*blocks))[0])
+
 
 def as_row_sum(operation: Operation, rows: RowDimensions) -> RowSum | None:
     """The operation as a sum over rows, if it is one."""

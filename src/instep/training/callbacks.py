@@ -53,6 +53,7 @@ class JointCallbacks(keras.callbacks.CallbackList):
         self._steps = steps
         self._inner: keras.callbacks.CallbackList = None
         self._heard: set[str] = set()
+        self._checkpoints: list[keras.callbacks.ModelCheckpoint] = []
         self._bars: list[keras.callbacks.ProgbarLogger] = []
         self._in_flight: collections.deque[tuple[str, int, _Logs]] = collections.deque()
         self._drawn = 0.0
@@ -76,6 +77,12 @@ class JointCallbacks(keras.callbacks.CallbackList):
 
     def on_train_end(self, logs: _Logs = None) -> None:
         self._event("train", "the end of training", "on_train_end", logs)
+        if self._peers.count > 1:
+            # A script may read `checkpoint.best` on any worker, though only the chief's callback ran.
+            own = {_destination(c): float(c.best) for c in self._checkpoints if c.best is not None}
+            bests = self._peers.gather("the end of training", own)[0]
+            for checkpoint in self._checkpoints:
+                checkpoint.best = bests.get(_destination(checkpoint), checkpoint.best)
 
     def on_test_end(self, logs: _Logs = None) -> None:
         self._event("test", "the end of an evaluation", "on_test_end", logs)
@@ -114,6 +121,7 @@ class JointCallbacks(keras.callbacks.CallbackList):
         given = self._given.callbacks if ready_made else keras.tree.flatten(self._given or [])
         taken = self._peers.gather("the callbacks", [_destination(callback) for callback in given])[0]
         kept = [callback for callback in given if self._peers.is_chief or not _is_left_to_chief(callback, taken)]
+        self._checkpoints = [callback for callback in given if isinstance(callback, keras.callbacks.ModelCheckpoint)]
         if ready_made:
             self._inner = self._given
             self._inner.callbacks = kept

@@ -60,6 +60,7 @@ class ModelDriver:
             with peers.joint_work(), jax.default_device(call.replication.placement.local.devices[0]):
                 if kind == "train":
                     peers.gather(f"the start of {method}")
+                feed.check_validation_data(arguments.get("validation_data"), arguments.get("validation_steps"))
                 result = stock(**arguments)
                 peers.gather(f"the end of {method}")
                 return result

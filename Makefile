@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+FOREIGN := $(VENV)-foreign
+
+.PHONY: train test test-foreign lint benchmark
+
+# Train the digits recipe on two workers.
+train: $(VENV)/.installed
+	$(VENV)/bin/instep train digits --workers 2
+
+test: $(VENV)/.installed
+	$(VENV)/bin/pytest -q -n 2 --dist loadgroup
+
+# The tests of tf.data datasets and PyTorch loaders, in an environment that has both libraries.
+test-foreign: $(FOREIGN)/.installed
+	$(FOREIGN)/bin/pytest -q tests/test_foreign_data.py
+
+lint: $(VENV)/.installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+benchmark: $(VENV)/.installed
+	$(VENV)/bin/python benchmarks/run.py
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+$(FOREIGN)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(FOREIGN)
+	$(FOREIGN)/bin/python -m pip install --quiet --editable . pytest "tensorflow==2.22.*" torch==2.13.0
+	touch $@
