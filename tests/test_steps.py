@@ -45,6 +45,13 @@ def test_gradients_loss_and_metrics_share_one_collective(programs, rows):
     assert f"f32[{rows},4,4,3]" not in programs[0]
 
 
+def test_no_sum_is_repeated_for_each_element_of_the_packed_buffer(programs):
+    classifier(mirrored(4)).train_on_batch(normal(20, 6, 6, 1), labels(4, 20))
+    fused = [body for body in programs[0].split("\n\n") if body.startswith("%fused_computation")]
+    assert fused
+    assert not [body for body in fused if " reduce(" in body and re.search(r" (concatenate|pad)\(", body)]
+
+
 def test_an_embedding_gradient_joins_that_collective(programs):
     model = Stage(mirrored(2), None).compiled(keras.Input((3,), dtype="int32"), layers.Embedding(9, 2))
     model.train_on_batch(labels(9, 8, 3), normal(8, 3, 2))

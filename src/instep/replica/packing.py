@@ -91,8 +91,7 @@ def _add_up(pack: _Sums, placement: Placement) -> None:
 
     def on_replica(blocks: list[list[jax.Array]]) -> jax.Array:
         parts = [row_sum.part(*operands) for (_, row_sum), operands in zip(pack, blocks, strict=True)]
-        flat = jnp.concatenate([part.ravel().astype(_travels_as(part.dtype)) for part in parts])
-        return placement.all_sum(flat)
+        return placement.all_sum(placement.join([part.ravel().astype(_travels_as(part.dtype)) for part in parts]))
 
     blocks = [
         [_pad(slot.value, d, placement.replicas) for slot, d in zip(row_sum.operands, row_sum.dimensions, strict=True)]

@@ -68,6 +68,18 @@ class Placement:
         shape = (each * self.replicas, *piece.shape[1:])
         return jax.make_array_from_callback(shape, self.by_rows, lambda index: pieces[index[0].start or 0])
 
+    def join(self, parts: Sequence[jax.Array]) -> jax.Array:
+        """Vectors of one type, end to end."""
+        if len(parts) == 1 or self.devices[0].platform != "cpu":
+            return jax.numpy.concatenate(parts)
+        # XLA's CPU compiler fuses a small sum into a concatenation, and then repeats it for every element of the
+        # result: a hundred times the cost of a step. It would also turn an update of zeros into such a loop.
+        joined, start = jax.lax.iota(parts[0].dtype, sum(len(part) for part in parts)), 0
+        for part in parts:
+            joined = jax.lax.dynamic_update_slice(joined, part, (start,))
+            start += len(part)
+        return joined
+
     def all_sum(self, part: jax.Array) -> jax.Array:
         """Inside `jax.shard_map`, the sum of every replica's `part`."""
         if self.replicas == 2 and self._spans_workers and self.devices[0].platform == "cpu":
