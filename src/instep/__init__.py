@@ -12,60 +12,137 @@ from instep.adapters.backend import select_jax_backend
 if TYPE_CHECKING:
     from instep import cluster_resolver as cluster_resolver
     from instep import data as data
+    from instep import experimental as experimental
+    from instep import layers as layers
+    from instep import testing as testing
     from instep import zoo as zoo
     from instep.cluster.devices import set_logical_cpus as set_logical_cpus
     from instep.cluster.spec import ClusterSpec as ClusterSpec
+    from instep.compat import CollectiveAllReduceStrategy as CollectiveAllReduceStrategy
+    from instep.compat import DistributeConfig as DistributeConfig
+    from instep.compat import DistributedValues as DistributedValues
+    from instep.compat import Monitor as Monitor
+    from instep.compat import TowerLocalVariable as TowerLocalVariable
+    from instep.compat import experimental_set_strategy as experimental_set_strategy
+    from instep.compat import get_tower_context as get_tower_context
+    from instep.compiler.function import function as function
+    from instep.data.distributed import DistributedDataset as DistributedDataset
+    from instep.data.distributed import DistributedIterator as DistributedIterator
+    from instep.data.sources import InputContext as InputContext
+    from instep.data.sources import InputOptions as InputOptions
+    from instep.data.sources import InputReplicationMode as InputReplicationMode
+    from instep.data.sources import ValueContext as ValueContext
     from instep.errors import ClusterError as ClusterError
     from instep.errors import InputError as InputError
+    from instep.errors import OutOfRangeError as OutOfRangeError
     from instep.errors import PeerError as PeerError
+    from instep.replica.collectives import ReduceOp as ReduceOp
+    from instep.replica.context import in_cross_replica_context as in_cross_replica_context
+    from instep.replica.gradients import value_and_grad as value_and_grad
+    from instep.replica.losses import compute_average_loss as compute_average_loss
+    from instep.replica.losses import scale_regularization_loss as scale_regularization_loss
     from instep.replica.options import CommunicationImplementation as CommunicationImplementation
     from instep.replica.options import CommunicationOptions as CommunicationOptions
+    from instep.replica.options import CrossDeviceOps as CrossDeviceOps
     from instep.replica.options import HierarchicalCopyAllReduce as HierarchicalCopyAllReduce
     from instep.replica.options import NcclAllReduce as NcclAllReduce
     from instep.replica.options import ReductionToOneDevice as ReductionToOneDevice
+    from instep.replica.replica_context import ReplicaContext as ReplicaContext
+    from instep.replica.sparse import IndexedSlices as IndexedSlices
+    from instep.replica.values import PerReplica as PerReplica
     from instep.strategies.base import Strategy as Strategy
     from instep.strategies.base import distribute as distribute
+    from instep.strategies.central_storage import CentralStorageStrategy as CentralStorageStrategy
+    from instep.strategies.default import get_replica_context as get_replica_context
     from instep.strategies.default import get_strategy as get_strategy
     from instep.strategies.default import has_strategy as has_strategy
+    from instep.strategies.default import set_strategy as set_strategy
+    from instep.strategies.extended import StrategyExtended as StrategyExtended
     from instep.strategies.factory import create_strategy as create_strategy
     from instep.strategies.mirrored import MirroredStrategy as MirroredStrategy
     from instep.strategies.multi_worker import MultiWorkerMirroredStrategy as MultiWorkerMirroredStrategy
     from instep.strategies.one_device import OneDeviceStrategy as OneDeviceStrategy
+    from instep.strategies.tpu import DeviceAssignment as DeviceAssignment
+    from instep.strategies.tpu import TPUStrategy as TPUStrategy
+    from instep.variables.creation import variable_creator_scope as variable_creator_scope
+    from instep.variables.moving_average import ExponentialMovingAverage as ExponentialMovingAverage
+    from instep.variables.scopes import AUTO_REUSE as AUTO_REUSE
+    from instep.variables.scopes import get_variable as get_variable
+    from instep.variables.scopes import variable_scope as variable_scope
+    from instep.variables.settings import VariableAggregation as VariableAggregation
+    from instep.variables.settings import VariableSynchronization as VariableSynchronization
+    from instep.variables.variable import MirroredVariable as MirroredVariable
+    from instep.variables.variable import SyncOnReadVariable as SyncOnReadVariable
+    from instep.variables.variable import Variable as Variable
 
 select_jax_backend()
 
 __version__ = "0.1.0"
 
-_SUBMODULES = ("cluster_resolver", "data", "zoo")
+_SUBMODULES = ("cluster_resolver", "data", "experimental", "layers", "testing", "zoo")
 _EXPORTS = {
     "cluster.devices": ("set_logical_cpus",),
     "cluster.spec": ("ClusterSpec",),
-    "errors": ("ClusterError", "InputError", "PeerError"),
+    "compat": (
+        "CollectiveAllReduceStrategy",
+        "DistributeConfig",
+        "DistributedValues",
+        "Monitor",
+        "TowerLocalVariable",
+        "experimental_set_strategy",
+        "get_tower_context",
+    ),
+    "compiler.function": ("function",),
+    "data.distributed": ("DistributedDataset", "DistributedIterator"),
+    "data.sources": ("InputContext", "InputOptions", "InputReplicationMode", "ValueContext"),
+    "errors": ("ClusterError", "InputError", "OutOfRangeError", "PeerError"),
+    "replica.collectives": ("ReduceOp",),
+    "replica.context": ("in_cross_replica_context",),
+    "replica.gradients": ("value_and_grad",),
+    "replica.losses": ("compute_average_loss", "scale_regularization_loss"),
     "replica.options": (
         "CommunicationImplementation",
         "CommunicationOptions",
+        "CrossDeviceOps",
         "HierarchicalCopyAllReduce",
         "NcclAllReduce",
         "ReductionToOneDevice",
     ),
+    "replica.replica_context": ("ReplicaContext",),
+    "replica.sparse": ("IndexedSlices",),
+    "replica.values": ("PerReplica",),
     "strategies.base": ("Strategy", "distribute"),
-    "strategies.default": ("get_strategy", "has_strategy"),
+    "strategies.central_storage": ("CentralStorageStrategy",),
+    "strategies.default": ("get_replica_context", "get_strategy", "has_strategy", "set_strategy"),
+    "strategies.extended": ("StrategyExtended",),
     "strategies.factory": ("create_strategy",),
     "strategies.mirrored": ("MirroredStrategy",),
     "strategies.multi_worker": ("MultiWorkerMirroredStrategy",),
     "strategies.one_device": ("OneDeviceStrategy",),
+    "strategies.tpu": ("DeviceAssignment", "TPUStrategy"),
+    "variables.creation": ("variable_creator_scope",),
+    "variables.moving_average": ("ExponentialMovingAverage",),
+    "variables.scopes": ("AUTO_REUSE", "get_variable", "variable_scope"),
+    "variables.settings": ("VariableAggregation", "VariableSynchronization"),
+    "variables.variable": ("MirroredVariable", "SyncOnReadVariable", "Variable"),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+_WITHOUT_KERAS = ("cluster.devices", "cluster.spec", "cluster_resolver", "errors", "replica.options", "testing")
 
 __all__ = sorted([*_SUBMODULES, *_HOMES])
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
-        return importlib.import_module(f"instep.{name}")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"instep.{_HOMES[name]}"), name)
-    raise AttributeError(f"module 'instep' has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module 'instep' has no attribute {name!r}")
+    home = _HOMES.get(name, name)
+    module = importlib.import_module(f"instep.{home}")
+    if home not in _WITHOUT_KERAS:
+        # These add to other classes: the old spellings, and the layers that a saved model may name.
+        for addition in ("compat", "layers"):
+            importlib.import_module(f"instep.{addition}")
+    globals()[name] = module if name in _SUBMODULES else getattr(module, name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

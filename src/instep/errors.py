@@ -5,6 +5,10 @@ class InputError(ValueError):
     """A setting, a file or a dataset cannot be used as given. The command line exits 2."""
 
 
+class OutOfRangeError(StopIteration):
+    """`get_next` was called on an iterator that has ended."""
+
+
 class ClusterError(RuntimeError):
     """The workers of a job cannot go on together. The command line exits 1."""
 

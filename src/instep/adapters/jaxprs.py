@@ -1,9 +1,12 @@
 """A traced function as a flat list of operations that can be replayed in another order."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from instep.adapters.jax_tracing import keeping_the_mesh
+
+from jax.core import ShapedArray
 from jax.extend import core
 
 # Calls that only group operations, and the parameter that holds the body. Derivative rules no longer matter in a
@@ -53,7 +56,7 @@ class Operation:
 
     def run(self) -> None:
         """Compute the outputs from the inputs, as traced."""
-        with self.equation.ctx.manager:
+        with keeping_the_mesh(self.equation.ctx):
             results = self.apply(*(slot.value for slot in self.inputs))
         for slot, result in zip(self.outputs, results, strict=True):
             slot.value = result
@@ -63,13 +66,25 @@ def flatten(closed: core.ClosedJaxpr, inputs: Sequence[Slot]) -> tuple[list[Oper
     """The operations that the outputs need, in an order that works, and the outputs."""
     operations: list[Operation] = []
     outputs = _inline(closed, inputs, operations)
+    return prune(operations, outputs), outputs
+
+
+def prune(operations: Sequence[Operation], outputs: Sequence[Slot], effects: bool = True) -> list[Operation]:
+    """The operations that `outputs` need, and those with `effects`, such as printing."""
     needed = set(outputs)
     kept = []
     for operation in reversed(operations):
-        if operation.has_effects or not needed.isdisjoint(operation.outputs):
+        if (effects and operation.has_effects) or not needed.isdisjoint(operation.outputs):
             needed.update(operation.inputs)
             kept.append(operation)
-    return kept[::-1], outputs
+    return kept[::-1]
+
+
+def define_primitive(name: str, result: Callable[..., tuple[tuple[int, ...], Any]]) -> Callable[..., Any]:
+    """An operation that can be traced but not run. `result(*inputs, **params)` gives its shape and dtype."""
+    primitive = core.Primitive(name)
+    primitive.def_abstract_eval(lambda *inputs, **params: ShapedArray(*result(*inputs, **params)))
+    return primitive.bind
 
 
 def _inline(closed: core.ClosedJaxpr, inputs: Sequence[Slot], operations: list[Operation]) -> list[Slot]:

@@ -65,6 +65,11 @@ def adapter_for(data: Any, steps: int | None) -> DataAdapter:
     return data_adapters.get_data_adapter(x, y=y, sample_weight=sample_weight, steps_per_epoch=steps)
 
 
+def get_adapter(x: Any, **arguments: Any) -> DataAdapter:
+    """Keras's `get_data_adapter`, with every type that has been added."""
+    return data_adapters.get_data_adapter(x, **arguments)
+
+
 def accept_input(input_type: type, make_adapter: Callable[..., DataAdapter]) -> None:
     """Let every Keras model take `input_type`. `make_adapter` gets the arguments of Keras's `get_data_adapter`."""
     stock = data_adapters.get_data_adapter

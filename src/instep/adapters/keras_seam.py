@@ -40,8 +40,8 @@ class Driver(Protocol):
     def feed(self, adapter: Any, steps: int | None) -> Callable[[], Iterator[Any]]:
         """A function that starts a pass over the batches of a Keras data adapter."""
 
-    def inspect_batch(self, batch: Any) -> None:
-        """See the batch from which Keras is about to build the model."""
+    def build(self, batch: Any, stock: Callable[[], None]) -> None:
+        """Build the model for a batch, which `stock` does."""
 
     def make_function(self, kind: str) -> Callable[[Any, Iterator[Any]], Any]:
         """The function `(state, batches) -> (outputs, state)` for a kind of step."""
@@ -72,8 +72,38 @@ def attach(model: keras.Model, driver: Driver) -> None:
 
 def step_variables(model: keras.Model, kind: str) -> list[keras.Variable]:
     """The variables that a kind of step reads."""
+    return [variable for group in step_groups(model, kind) for variable in group]
+
+
+def step_groups(model: keras.Model, kind: str) -> list[list[keras.Variable]]:
+    """The same, in the lists that make up the step's state."""
     groups = {"train": _GROUPS, "test": (*_GROUPS[:2], _GROUPS[3]), "predict": _GROUPS[:2]}[kind]
-    return [variable for group in groups for variable in _variables(model, group)]
+    return [_variables(model, group) for group in groups]
+
+
+def build_for(model: keras.Model, kind: str, data: Any) -> None:
+    """Build whatever a stock step needs and lacks, from the shapes of a batch."""
+    batch = keras.tree.map_structure(lambda a: keras.KerasTensor(a.shape, a.dtype.name), data, none_is_leaf=False)
+    if kind != "predict":
+        BaseTrainer._symbolic_build(model, data_batch=batch)
+    elif not model.built:
+        keras.src.backend.compute_output_spec(model, keras.utils.unpack_x_y_sample_weight(batch)[0])
+
+
+def accept_steps_without_state(call: Callable[[keras.Model, str, Callable[..., Any], Any], Any]) -> None:
+    """Turn `super().train_step(data)` and its like into `call(model, kind, stock_step, data)`."""
+
+    def accepting(kind: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(stock)
+        def step(self: keras.Model, *args: Any, **kwargs: Any) -> Any:
+            if len(args) + len(kwargs) == 1:
+                return call(self, kind, functools.partial(stock, self), *args, *kwargs.values())
+            return stock(self, *args, **kwargs)
+
+        return step
+
+    for kind in set(METHODS.values()):
+        setattr(jax_trainer.Trainer, f"{kind}_step", accepting(kind, getattr(jax_trainer.Trainer, f"{kind}_step")))
 
 
 def variables_are_current(model: keras.Model) -> bool:
@@ -184,9 +214,7 @@ def _make_function(kind: str, driver: Driver, _: Any, model: keras.Model, force:
 def _symbolic_build(
     driver: Driver, stock: Any, model: keras.Model, iterator: Any = None, data_batch: Any = None
 ) -> None:
-    if data_batch is not None:
-        driver.inspect_batch(data_batch)
-    stock(model, iterator=iterator, data_batch=data_batch)
+    driver.build(data_batch, functools.partial(stock, model, iterator=iterator, data_batch=data_batch))
 
 
 def _get_state(driver: Driver, _: Any, model: keras.Model, **wanted: bool) -> tuple[list[Any], ...]:

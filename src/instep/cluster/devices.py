@@ -1,7 +1,7 @@
 """Turn TensorFlow's device names into this process's JAX devices."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from instep.adapters import jax_runtime
@@ -47,8 +47,8 @@ def resolve_device(device: str | Device) -> Device:
         names = ", ".join(device_name(d) for k in ("cpu", "gpu", "tpu") for d in _local(k))
         repair = {
             "cpu": f"call instep.set_logical_cpus({index + 1}) first",
-            "gpu": "install instep[cuda] and check CUDA_VISIBLE_DEVICES",
-            "tpu": "install instep[tpu] on a TPU machine",
+            "gpu": "install instep's cuda extra and check CUDA_VISIBLE_DEVICES",
+            "tpu": "install instep's tpu extra on a TPU machine",
         }[kind]
         raise InputError(f'Device "{device}" does not exist; this process has {names}. Use one of those, or {repair}.')
     return present[index]
@@ -69,9 +69,32 @@ def resolve_devices(devices: Iterable[str | Device] | None) -> list[Device]:
     return resolved
 
 
+def count_devices(kind: str) -> int:
+    """How many "cpu", "gpu" or "tpu" devices this process has."""
+    return len(_local(kind))
+
+
+def tpu_cores() -> list[Device]:
+    """The TPU cores of all hosts, host by host."""
+    if not _local("tpu"):
+        names = ", ".join(device_name(device) for device in jax.local_devices())
+        raise InputError(
+            f"There is no TPU; this process has {names}. Install instep's tpu extra on a TPU machine, or use "
+            "MirroredStrategy."
+        )
+    return sorted(jax.devices("tpu"), key=lambda core: (core.process_index, core.id))
+
+
 def device_name(device: Device) -> str:
     """The short TensorFlow name of a local device."""
     return f"{device.platform.upper()}:{_local(device.platform).index(device)}"
+
+
+def full_device_name(device: Device, workers: Sequence[str]) -> str:
+    """The name of any worker's device, as TensorFlow writes it. `workers` are the names of the job's tasks."""
+    job, _, task = workers[device.process_index].partition(" ") if workers[1:] else ("localhost", "", "")
+    index = jax.local_devices(device.process_index, backend=device.platform).index(device)
+    return f"/job:{job}/replica:0/task:{task or 0}/device:{device.platform.upper()}:{index}"
 
 
 def _local(kind: str) -> list[Device]:

@@ -25,6 +25,7 @@ class Peers:
 
     names: Sequence[str] = ("worker 0",)
     rank = 0
+    timeout: float | None = None
 
     @property
     def count(self) -> int:
@@ -40,9 +41,23 @@ class Peers:
         """Every worker's JSON `value`, in rank order. All must be at the same `place` in the program."""
         return [value]
 
+    def exchange(self, place: str, value: Any, data: bytes) -> list[tuple[Any, bytes]]:
+        """As `gather`, with raw bytes beside each value."""
+        return [(value, data)]
+
     def broadcast(self, place: str, data: bytes) -> bytes:
         """The chief's `data`."""
         return data
+
+    @contextlib.contextmanager
+    def waiting_at_most(self, seconds: float | None) -> Iterator[None]:
+        """A block with a timeout of its own. None or 0 keeps the job's."""
+        outer = self.timeout
+        self.timeout = seconds or outer
+        try:
+            yield
+        finally:
+            self.timeout = outer
 
     def all_came(self, place: str) -> bool:
         """Whether all workers are at `place`. If not, the others wait while this one does that work alone."""
@@ -67,7 +82,6 @@ class ConnectedPeers(Peers):
     def __init__(self, names: Sequence[str], rank: int, links: Mapping[int, socket.socket]) -> None:
         self.names = names
         self.rank = rank
-        self.timeout: float | None = None
         self._others = sorted(links)
         self._round = 0
         self._depth = 0
@@ -78,6 +92,9 @@ class ConnectedPeers(Peers):
 
     def gather(self, place: str, value: Any = None) -> list[Any]:
         return [message.body["value"] for message in self._meet(place, value)]
+
+    def exchange(self, place: str, value: Any, data: bytes) -> list[tuple[Any, bytes]]:
+        return [(message.body["value"], message.data) for message in self._meet(place, value, data)]
 
     def broadcast(self, place: str, data: bytes) -> bytes:
         return self._meet(place, data=data if self.is_chief else b"")[0].data
@@ -140,7 +157,7 @@ class ConnectedPeers(Peers):
                     self._raise(
                         ClusterError(
                             f"The workers are out of step: {self.names[self.rank]} is at {place}, and {name} is at "
-                            f"{message.body['place']}. Every worker must make the same training calls, with the same "
+                            f"{message.body['place']}. Every worker must make the same distributed calls, with the same "
                             "arguments, in the same order; do not put them under `if strategy.is_chief`."
                         )
                     )

@@ -15,7 +15,9 @@ _SAMPLED_ROWS = 64
 def fingerprint(array: np.ndarray) -> str:
     """The shape, the type, and a checksum of evenly spaced values."""
     stride = array.size // _SAMPLED_VALUES | 1  # odd, so that it does not stay in one column of an even width
-    return f"{array.dtype}{list(array.shape)} #{zlib.crc32(array.reshape(-1)[::stride].tobytes()):08x}"
+    sample = array.reshape(-1)[::stride]
+    data = repr(sample.tolist()).encode() if array.dtype == object else sample.tobytes()
+    return f"{array.dtype}{list(array.shape)} #{zlib.crc32(data):08x}"
 
 
 @dataclass(eq=False)

@@ -11,10 +11,12 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from instep.compiler.function import ITERATION
 from instep.data import elements, stages
 from instep.data.columns import Column, Rows
 from instep.data.stages import Pass, Shuffle
 from instep.errors import InputError
+from instep.replica.stores import is_compiling
 
 import numpy as np
 
@@ -42,14 +44,18 @@ class Dataset:
 
     @staticmethod
     def from_tensor_slices(tensors: Any) -> Dataset:
-        """Each row of the arrays in `tensors`. The arrays are not copied."""
-        arrays = elements.to_element(tensors)
+        """Each row of the arrays in `tensors`. The arrays are not copied. A list's rows may differ in length."""
+        arrays = elements.map_arrays(elements.to_rows, tensors)
         shapes = [array.shape for array in elements.arrays_of(arrays)]
         if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
             raise InputError(f"from_tensor_slices got shapes {shapes}. Give arrays with the same number of rows.")
         rows = shapes[0][0]
         columns = elements.map_arrays(lambda array: Column(array.__getitem__, rows), arrays)
-        return Dataset(lambda _: iter(range(rows)), rows, columns=columns)
+        dataset = Dataset(lambda _: iter(range(rows)), rows, columns=columns)
+        # Rows of unequal length can be read only one by one.
+        return (
+            dataset._on_elements(iter, rows) if any(a.dtype == object for a in elements.arrays_of(arrays)) else dataset
+        )
 
     @staticmethod
     def from_tensors(tensors: Any) -> Dataset:
@@ -210,6 +216,8 @@ class Dataset:
         return iter(self)
 
     def __iter__(self) -> Iterator[Any]:
+        if is_compiling():
+            raise RuntimeError(ITERATION)
         return self._elements(Pass.start(self._shuffles))
 
     def __len__(self) -> int:

@@ -34,6 +34,16 @@ def to_element(value: Any) -> Any:
     return map_arrays(_to_array, value)
 
 
+def to_rows(value: Any) -> np.ndarray:
+    """An array, or for a list of rows of unequal shapes, a vector of arrays."""
+    if not isinstance(value, list) or len({np.shape(row) for row in value}) < 2:
+        return _to_array(value)
+    rows = np.empty(len(value), object)
+    for index, row in enumerate(value):
+        rows[index] = _to_array(row)
+    return rows
+
+
 def call_with(function: Callable[..., Any], element: Any) -> Any:
     """Call a user's function, with a plain tuple unpacked."""
     return function(*element) if type(element) is tuple else function(element)
@@ -85,7 +95,7 @@ def _to_array(value: Any) -> np.ndarray:
     except ValueError:
         raise InputError(
             "A list holds rows of unequal shapes, so it is not one array. Put separate arrays in a tuple or a dict; "
-            "give rows of unequal length through from_generator and padded_batch."
+            "give rows of unequal length through from_tensor_slices or from_generator, and padded_batch."
         ) from None
     first = value
     while isinstance(first, list) and first:

@@ -1,4 +1,4 @@
-"""Carry the batches of any Keras input to the replicas, and check that all workers hold the same ones."""
+"""Carry the batches of any Keras input to the replicas."""
 
 import collections
 import types
@@ -7,9 +7,19 @@ from typing import Any, NamedTuple
 
 from instep.adapters import keras_data
 from instep.cluster.peers import Peers
-from instep.data.columns import Column, Rows, fingerprint
-from instep.data.dataset import shuffles_of
-from instep.data.keras_input import ENDLESS, NO_ROWS, DatasetAdapter, has_rows, read_whole, rows_in
+from instep.data.columns import Column, Rows
+from instep.data.keras_input import (
+    ENDLESS,
+    NO_ROWS,
+    DatasetAdapter,
+    OwnBatchesAdapter,
+    example_of,
+    has_rows,
+    read_whole,
+    rows_in,
+)
+from instep.data.pieces import Step
+from instep.data.sameness import compare, compared, share_shuffles
 from instep.errors import InputError
 from instep.replica.placement import Placement
 
@@ -21,8 +31,19 @@ class Placed(NamedTuple):
     """A global batch on the devices."""
 
     data: Any
-    rows: int
+    rows: tuple[int, ...]  # the true rows at the start of each equal block; one block if they are all together
     split: tuple[bool, ...]  # for each array: spread by rows and padded, or else whole on every replica
+
+    def unpadded(self) -> Any:
+        """The data without its padding."""
+
+        def cut(array: Any) -> Any:
+            block = len(array) // len(self.rows)
+            runs = [array[index * block : index * block + rows] for index, rows in enumerate(self.rows) if rows]
+            return jax.numpy.concatenate(runs) if runs[1:] else runs[0]
+
+        leaves, structure = jax.tree.flatten(self.data)
+        return structure.unflatten(cut(leaf) if flag else leaf for leaf, flag in zip(leaves, self.split, strict=True))
 
 
 class Batches:
@@ -57,7 +78,44 @@ class Batches:
             else self._placement.replicate(_checked(np.array(read_whole(leaf))))
             for leaf, flag in zip(leaves, flags, strict=True)
         ]
-        return Placed(jax.tree.unflatten(structure, placed), rows, flags)
+        return Placed(jax.tree.unflatten(structure, placed), (rows,), flags)
+
+
+class OwnPieces(Batches):
+    """A pass in which each worker brings its own replicas' rows. The global batch is the pieces in replica order."""
+
+    def __init__(self, steps: Iterator[Step], placement: Placement, peers: Peers) -> None:
+        super().__init__(steps, placement)
+        self._peers = peers
+
+    def __next__(self) -> Any:
+        return example_of(next(self._batches))
+
+    def _place(self, batch: Step, split: bool) -> Placed:
+        counts = {tuple(shape[0] if shape else None for shape in shapes) for shapes in batch.shapes}
+        rows = next(iter(counts))
+        if len(counts) > 1 or None in rows:
+            raise InputError(
+                f"Expected batches whose arrays all have the same rows, received shapes {[s[0] for s in batch.shapes]}. "
+                "Batch the dataset in the input function."
+            )
+        if not any(rows):
+            raise InputError(NO_ROWS)
+        if not split:
+            return super()._place(self._joined(batch), split)
+        arrays = [
+            self._placement.stack(list(map(_checked, p)), s) for p, s in zip(batch.pieces, batch.shapes, strict=True)
+        ]
+        is_together = all(count == max(rows) or not after for count, after in zip(rows, _later(rows), strict=True))
+        return Placed(batch.structure.unflatten(arrays), (sum(rows),) if is_together else rows, (True,) * len(arrays))
+
+    def _joined(self, batch: Step) -> Any:
+        def join(pieces: list[np.ndarray]) -> np.ndarray:
+            own = _numeric(np.concatenate(pieces))
+            offers = self._peers.exchange("the rows of a batch", [str(own.dtype), len(own)], own.tobytes())
+            return np.concatenate([np.frombuffer(data, t).reshape(n, *own.shape[1:]) for (t, n), data in offers])
+
+        return batch.structure.unflatten(map(join, batch.pieces))
 
 
 def check_validation_data(data: Any, steps: int | None) -> None:
@@ -69,21 +127,23 @@ def check_validation_data(data: Any, steps: int | None) -> None:
 def open_input(adapter: Any, steps: int | None, placement: Placement, peers: Peers) -> Callable[[], Batches]:
     """Check a Keras data adapter, and return the function that starts a pass over it."""
     _check_length(adapter, steps)
+    if isinstance(adapter, OwnBatchesAdapter):
+        if adapter.dataset.team.devices != list(placement.devices):
+            raise InputError(
+                f"The dataset is distributed by {adapter.dataset.team!r}, and this call runs on other replicas. Use the "
+                "model's own strategy, and make the call on every worker."
+            )
+        return lambda: OwnPieces(adapter.steps(), placement, peers)
     if arrays := keras_data.Arrays.inside(adapter):
         columns = arrays.columns(lambda read: Column(read, arrays.rows))
         if peers.count > 1:
             plan = f"in batches of {arrays.order[0]}, shuffle={arrays.order[1]}, steps={steps}"
-            _compare(peers, "the arrays", [*(column.fingerprint for column in jax.tree.leaves(columns)), plan])
+            compare(peers, "the arrays", [*(column.fingerprint for column in jax.tree.leaves(columns)), plan])
         return lambda: Batches(arrays.batches(columns, Rows), placement)
 
     own = isinstance(adapter, DatasetAdapter)
-    shuffles = shuffles_of(adapter.dataset) if own else ()
-    offers = peers.gather(
-        "the start of a dataset", [adapter.num_batches, steps, [[s.seed, s.passes] for s in shuffles]]
-    )
-    _require_equal(peers, "the dataset", [[f"{count} batches", f"steps={limit}"] for count, limit, _ in offers])
-    for shuffle, state in zip(shuffles, offers[0][2], strict=False):
-        shuffle.seed, shuffle.passes = state
+    compare(peers, "the dataset", [f"{adapter.num_batches} batches", f"steps={steps}"])
+    share_shuffles(adapter.dataset if own else None, peers)
     passes = 0
 
     def one_pass() -> Iterator[Any]:
@@ -96,17 +156,17 @@ def open_input(adapter: Any, steps: int | None, placement: Placement, peers: Pee
 
 def agreed(batches: Any, peers: Peers, must_have_rows: bool = False) -> Iterator[Any]:
     """The batches on the host, each compared with the other workers' before it is used."""
-    number = 0
-    for number, batch in enumerate(batches, 1):
-        batch = jax.tree.map(_on_host, batch, is_leaf=lambda leaf: hasattr(leaf, "shape"))
-        if peers.count > 1:
-            leaves = jax.tree.leaves(batch)
-            prints = [leaf.fingerprint if isinstance(leaf, Rows) else fingerprint(leaf) for leaf in leaves]
-            _compare(peers, f"batch {number}", prints)
+    on_host = (jax.tree.map(_on_host, batch, is_leaf=lambda leaf: hasattr(leaf, "shape")) for batch in batches)
+    for batch in compared(on_host, peers):
+        must_have_rows = False
         yield batch
-    _compare(peers, f"batch {number + 1}", ["the end of its data"])
-    if must_have_rows and not number:
+    if must_have_rows:
         raise InputError(NO_ROWS)
+
+
+def _later(rows: tuple[int, ...]) -> list[int]:
+    """For each piece, the rows of those after it."""
+    return [sum(rows[index + 1 :]) for index in range(len(rows))]
 
 
 def _check_length(adapter: Any, steps: int | None) -> None:
@@ -135,20 +195,3 @@ def _numeric(array: np.ndarray) -> np.ndarray:
     if array.dtype.kind in "OUSM":
         raise InputError(f"Expected numbers in a batch, received {array.dtype} values. Convert them before the model.")
     return array
-
-
-def _compare(peers: Peers, what: str, prints: list[str]) -> None:
-    _require_equal(peers, what, peers.gather("a batch of data", prints))
-
-
-def _require_equal(peers: Peers, what: str, prints: list[list[str]]) -> None:
-    for name, theirs in zip(peers.names, prints, strict=True):
-        if theirs != prints[0]:
-            pairs = zip([*prints[0], "nothing more"], [*theirs, "nothing more"], strict=False)
-            first, second = next(pair for pair in pairs if pair[0] != pair[1])
-            raise InputError(
-                f"The workers' data differ at {what}: {peers.names[0]} has {first}, and {name} has {second}. "
-                "Every worker must be given the same global batches in the same order, and takes its own rows of each. "
-                "The usual cause is a shuffle or an augmentation without a seed: call keras.utils.set_random_seed "
-                "(and torch.manual_seed for a DataLoader) before making the data, and do not shard it by worker."
-            )

@@ -1,11 +1,15 @@
-"""Let any Keras model take an `instep.data.Dataset`."""
+"""Let any Keras model take an `instep.data.Dataset`, and a strategy's model its distributed datasets."""
 
-from collections.abc import Iterator, Mapping
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from instep.adapters import keras_data
 from instep.data.columns import Rows
 from instep.data.dataset import INFINITE_CARDINALITY, Dataset, unread_batches
+from instep.data.pieces import Step, map_step, to_host
+from instep.data.sources import OwnBatches, SplitBatches
 from instep.errors import InputError
 
 import jax
@@ -50,7 +54,7 @@ class DatasetAdapter(keras_data.DataAdapter):
 
     def __init__(self, dataset: Dataset, class_weight: Mapping[int, float] | None) -> None:
         self.dataset = dataset
-        self._class_weight = class_weight
+        self.prepare: Callable[[Any], Any] = functools.partial(_weigh, class_weight)
 
     @property
     def num_batches(self) -> int | None:
@@ -58,7 +62,7 @@ class DatasetAdapter(keras_data.DataAdapter):
 
     def unread_batches(self) -> Iterator[Any]:
         """One pass, whose batches may hold `Rows`."""
-        return map(self._weigh, unread_batches(self.dataset))
+        return map(self.prepare, unread_batches(self.dataset))
 
     def get_numpy_iterator(self) -> Iterator[Any]:
         empty = True
@@ -72,29 +76,81 @@ class DatasetAdapter(keras_data.DataAdapter):
         batches = self.get_numpy_iterator()
         return keras_data.super_batch_iterator(batches, super_batch, stack_fn=np.stack) if super_batch else batches
 
-    def _weigh(self, batch: Any) -> Any:
-        if self._class_weight is None:
-            return batch
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
-        if y is None or sample_weight is not None or keras.tree.is_nested(y):
-            raise InputError(
-                "class_weight needs batches (x, y) with one output and no sample weights. Drop one of them."
-            )
-        return x, y, keras_data.class_weight_to_sample_weights(read_whole(y), self._class_weight)
+
+class OwnBatchesAdapter(keras_data.DataAdapter):
+    """The result of `distribute_datasets_from_function`, as Keras's loops see it."""
+
+    batch_size = has_partial_batch = partial_batch_size = num_batches = None
+
+    def __init__(self, dataset: OwnBatches, class_weight: Mapping[int, float] | None) -> None:
+        self.dataset = dataset
+        self.prepare: Callable[[Any], Any] = functools.partial(_weigh, class_weight)
+        self._started: Iterator[Step] | None = None
+
+    def steps(self) -> Iterator[Step]:
+        """One pass."""
+        started, self._started = self._started, None
+        return started or (map_step(self.prepare, step) for step in self.dataset.steps())
+
+    def get_jax_iterator(self, super_batch: int | None = None) -> Iterator[Any]:
+        """The batch from which Keras builds a model. It still begins the next pass."""
+        steps = self.steps()
+        first = next(steps, None)
+        if first is None:
+            raise InputError(NO_ROWS)
+        self._started = itertools.chain([first], steps)
+        yield example_of(first)
+        raise InputError("A distributed dataset needs a model of its strategy. Make the model in strategy.scope().")
+
+
+def example_of(step: Step) -> Any:
+    """Zeros in the form of the step's global batch."""
+    shapes = [(sum(shape[0] for shape in own), *own[0][1:]) if own[0] else () for own in step.shapes]
+    return step.structure.unflatten(np.zeros(s, p[0].dtype) for s, p in zip(shapes, step.pieces, strict=True))
 
 
 def install() -> None:
-    """Register the adapter with Keras."""
+    """Register the adapters with Keras."""
     keras_data.accept_input(Dataset, _make_adapter)
+    keras_data.accept_input(SplitBatches, _adapter_for_the_source)
+    keras_data.accept_input(OwnBatches, _make_own_adapter)
 
 
-def _make_adapter(dataset: Dataset, **arguments: Any) -> DatasetAdapter:
+def _weigh(class_weight: Mapping[int, float] | None, batch: Any) -> Any:
+    if class_weight is None:
+        return batch
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+    if y is None or sample_weight is not None or keras.tree.is_nested(y):
+        raise InputError("class_weight needs batches (x, y) with one output and no sample weights. Drop one of them.")
+    return x, y, keras_data.class_weight_to_sample_weights(read_whole(y), class_weight)
+
+
+def _adapter_for_the_source(dataset: SplitBatches, **arguments: Any) -> keras_data.DataAdapter:
+    """Keras's loops split any global batch themselves."""
+    source = dataset.source
+    if isinstance(source, list):
+        return _make_adapter(Dataset(lambda _: map(to_host, source), len(source)), **arguments)
+    return keras_data.get_adapter(source, **arguments)
+
+
+def _make_own_adapter(dataset: OwnBatches, **arguments: Any) -> OwnBatchesAdapter:
+    _refuse_separate_targets(arguments)
+    if dataset.is_endless and not arguments.get("steps_per_epoch"):
+        raise InputError(ENDLESS)
+    return OwnBatchesAdapter(dataset, arguments.get("class_weight"))
+
+
+def _refuse_separate_targets(arguments: dict[str, Any]) -> None:
     for name in ("y", "sample_weight"):
         if arguments.get(name) is not None:
             raise InputError(
                 f"Expected {name}=None with a dataset, received a {type(arguments[name]).__name__}. "
                 "Put it in the dataset, whose elements are (x, y) or (x, y, sample_weight)."
             )
+
+
+def _make_adapter(dataset: Dataset, **arguments: Any) -> DatasetAdapter:
+    _refuse_separate_targets(arguments)
     if dataset.cardinality() == 0:
         raise InputError(NO_ROWS)
     if dataset.cardinality() == INFINITE_CARDINALITY and not arguments.get("steps_per_epoch"):

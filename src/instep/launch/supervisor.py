@@ -85,11 +85,11 @@ def launch(program: Sequence[str], workers: int) -> int:
     cores, gpus = share_cores(workers), share_gpus(workers)
     job = _Job()
     with contextlib.ExitStack() as stack:
-        addresses = [stack.enter_context(_reserved_address()) for _ in range(workers)]
+        addresses = [stack.enter_context(reserved_address()) for _ in range(workers)]
         stack.enter_context(job.owning_signals())
         stack.callback(job.end)
         for index in range(workers):
-            job.add(_Worker(program, _environment(addresses, index, gpus[index]), cores[index], chief=index == 0))
+            job.add(_Worker(program, worker_environment(addresses, index, gpus[index]), cores[index], chief=index == 0))
         failure = job.watch()
     if job.interrupted:
         return 128 + job.interrupted
@@ -185,7 +185,7 @@ class _Job:
 
 
 @contextlib.contextmanager
-def _reserved_address() -> Iterator[str]:
+def reserved_address() -> Iterator[str]:
     """A free port. On Linux it stays bound, though not listening, so that only the worker can take it."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -196,7 +196,8 @@ def _reserved_address() -> Iterator[str]:
         yield address
 
 
-def _environment(addresses: Sequence[str], index: int, gpus: Sequence[str]) -> dict[str, str]:
+def worker_environment(addresses: Sequence[str], index: int, gpus: Sequence[str]) -> dict[str, str]:
+    """This process's environment, as worker `index` of the cluster at `addresses` needs it."""
     config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
     environment = {**os.environ, "TF_CONFIG": json.dumps(config), "PYTHONUNBUFFERED": "1"}
     if gpus:

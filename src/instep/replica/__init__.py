@@ -1,1 +1,1 @@
-"""Where arrays live, and how replicas add up their parts."""
+"""Replicas: their contexts, their values, and running a function on each."""

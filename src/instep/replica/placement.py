@@ -14,6 +14,20 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 AXIS = "replica"
 
 
+def block_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+    """The shape that holds any one of these. A scalar takes one row, and no block is empty."""
+    return tuple(max(1, *sizes) for sizes in zip(*shapes, strict=True)) or (1,)
+
+
+def padded(piece: Any, shape: Sequence[int]) -> Any:
+    """A NumPy or JAX array, with zeros after it up to `shape`."""
+    piece = piece if piece.ndim else piece[None]
+    if piece.shape == tuple(shape):
+        return piece
+    pad = jax.numpy.pad if isinstance(piece, jax.Array) else np.pad
+    return pad(piece, [(0, size - own) for size, own in zip(shape, piece.shape, strict=True)])
+
+
 class Placement:
     """An ordered list of devices, one for each replica. Some may belong to other workers."""
 
@@ -22,6 +36,7 @@ class Placement:
             names = ", ".join(device_name(device) for device in devices)
             raise InputError(f"One compiled step cannot span {names}. List devices of one kind.")
         self.devices = tuple(devices)
+        self.platform: str = devices[0].platform
         self.mesh = Mesh(np.array(self.devices), (AXIS,), axis_types=(AxisType.Auto,))
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.by_rows = NamedSharding(self.mesh, PartitionSpec(AXIS))
@@ -68,9 +83,18 @@ class Placement:
         shape = (each * self.replicas, *piece.shape[1:])
         return jax.make_array_from_callback(shape, self.by_rows, lambda index: pieces[index[0].start or 0])
 
+    def stack(self, pieces: Sequence[Any], shapes: Sequence[Sequence[int]]) -> jax.Array:
+        """This worker's pieces as blocks of one array. `shapes` has every replica's, and zeros pad each to the largest."""
+        block = block_shape(shapes)
+        blocks = [padded(piece, block) for piece in pieces]
+        shape = (block[0] * self.replicas, *block[1:])
+        return jax.make_array_from_single_device_arrays(
+            shape, self.by_rows, jax.device_put(blocks, list(self._own.values()))
+        )
+
     def join(self, parts: Sequence[jax.Array]) -> jax.Array:
         """Vectors of one type, end to end."""
-        if len(parts) == 1 or self.devices[0].platform != "cpu":
+        if len(parts) == 1 or self.platform != "cpu":
             return jax.numpy.concatenate(parts)
         # XLA's CPU compiler fuses a small sum into a concatenation, and then repeats it for every element of the
         # result: a hundred times the cost of a step. It would also turn an update of zeros into such a loop.
@@ -82,7 +106,7 @@ class Placement:
 
     def all_sum(self, part: jax.Array) -> jax.Array:
         """Inside `jax.shard_map`, the sum of every replica's `part`."""
-        if self.replicas == 2 and self._spans_workers and self.devices[0].platform == "cpu":
+        if self.replicas == 2 and self._spans_workers and self.platform == "cpu":
             # One swap beats gloo's ring, and both workers get the same bits because addition commutes.
             return part + jax.lax.ppermute(part, AXIS, [(0, 1), (1, 0)])  # type: ignore[no-any-return]
         return jax.lax.psum(part, AXIS)  # type: ignore[no-any-return]

@@ -3,17 +3,23 @@
 import abc
 import contextlib
 import functools
-import threading
-from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from instep.adapters import keras_seam
 from instep.cluster.devices import Device, device_name
 from instep.cluster.peers import Peers
 from instep.cluster.resolvers import ClusterResolver
+from instep.data.distributed import DistributedDataset
+from instep.data.sources import InputContext, InputOptions, OwnBatches, SplitBatches, ValueContext
 from instep.errors import InputError
+from instep.replica import context, lanes
+from instep.replica.collectives import Axes, ReduceOp
 from instep.replica.options import Packing
-from instep.replica.placement import Placement
+from instep.replica.replica_context import ReplicaContext
+from instep.replica.team import Team
+from instep.strategies import results
+from instep.strategies.extended import StrategyExtended
 from instep.training.driver import ModelDriver
 from instep.training.replication import Replication, check_batch_statistics
 
@@ -23,18 +29,12 @@ import keras
 ModelT = TypeVar("ModelT", bound=keras.Model)
 
 
-class _Scopes(threading.local):
-    def __init__(self) -> None:
-        self.entered: list[Strategy] = []
-
-
-_scopes = _Scopes()
-
-
 class Strategy(abc.ABC):
     """A way to spread one program over devices and workers."""
 
     _yields_to_others = False  # whether another strategy's scope may open inside this one's
+    _distributes_variables = True
+    steps_per_run: int | None = None
 
     def __init__(
         self,
@@ -43,7 +43,9 @@ class Strategy(abc.ABC):
         packing: Packing | None = None,
         batch_statistics: str = "global",
         cluster_resolver: ClusterResolver | None = None,
+        home: Device | None = None,
     ) -> None:
+        self._home = home
         self._peers = peers or Peers()
         self._packing = packing or Packing()
         self._batch_statistics = check_batch_statistics(batch_statistics)
@@ -76,21 +78,64 @@ class Strategy(abc.ABC):
 
     @contextlib.contextmanager
     def scope(self) -> Iterator["Strategy"]:
-        """A block in which each Keras model that is made, loaded or compiled becomes this strategy's.
+        """A block in which each new variable, and each Keras model that is made, loaded or compiled, is this strategy's.
 
         The model stays distributed after the block ends. A scope belongs to the thread that entered it.
         """
-        outer = innermost_scope()
-        if outer is not None and outer is not self and not outer._yields_to_others:
-            raise RuntimeError(
-                f"The scope of {self!r} cannot be entered inside that of {outer!r}. Leave that one first."
-            )
-        _scopes.entered.append(self)
-        try:
-            with jax.default_device(self._local_devices[0]):
-                yield self
-        finally:
-            _scopes.entered.pop()
+        with context.scope(self._team):
+            yield self
+
+    def run(self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
+        """Call `fn` on each replica, with its own part of each PerReplica in the arguments.
+
+        The result has `fn`'s structure, with a PerReplica wherever the replicas returned different objects. If any
+        replica raises, no variable changes.
+        """
+        return lanes.run(self._team, fn, args, kwargs)
+
+    def reduce(self, reduce_op: ReduceOp | str, value: Any, axis: Axes | None = None) -> Any:
+        """The "sum" or the "mean" of a PerReplica over all replicas, and also along `axis` if that is given."""
+        return results.reduce(self._team, reduce_op, value, axis)
+
+    def gather(self, value: Any, axis: int) -> Any:
+        """The pieces of a PerReplica on all replicas, joined along `axis` in replica order."""
+        return results.gather(self._team, value, axis)
+
+    def local_results(self, value: Any) -> tuple[Any, ...]:
+        """`value` as each of this worker's replicas has it. An ordinary value comes once."""
+        return results.local_results(value)
+
+    def distribute_dataset(self, dataset: Iterable[Any], options: InputOptions | None = None) -> DistributedDataset:
+        """Split each batch of `dataset` between the replicas. Every worker gives the same dataset."""
+        return SplitBatches(self._team, dataset, options, self.steps_per_run)
+
+    def distribute_datasets_from_function(
+        self, dataset_fn: Callable[[InputContext], Any], options: InputOptions | None = None
+    ) -> DistributedDataset:
+        """Call `dataset_fn` on each worker, and give its batches to that worker's replicas in turn.
+
+        A replica whose data has ended gets empty batches until all data has. `dataset_fn` may also return a function
+        that gives one batch at each call, until it raises StopIteration.
+        """
+        return OwnBatches(self._team, dataset_fn, options, self.steps_per_run)
+
+    def distribute_values_from_function(self, value_fn: Callable[[ValueContext], Any]) -> Any:
+        """A PerReplica of what `value_fn` returns for each replica."""
+        return results.from_function(self._team, value_fn)
+
+    @functools.cached_property
+    def extended(self) -> StrategyExtended:
+        """The lower-level methods: `reduce_to`, `update`, `worker_devices` and others."""
+        return StrategyExtended(self._team)
+
+    @functools.cached_property
+    def _replica_context(self) -> ReplicaContext:
+        return ReplicaContext(self._team)
+
+    @functools.cached_property
+    def _team(self) -> Team:
+        devices, is_default = list(self._devices), self._yields_to_others
+        return Team(self, devices, self._peers, self._packing, self._home, self._distributes_variables, is_default)
 
     @property
     def _local_devices(self) -> list[Device]:
@@ -98,7 +143,7 @@ class Strategy(abc.ABC):
 
     @functools.cached_property
     def _replication(self) -> Replication:
-        return Replication(Placement(self._devices), self._peers, self._packing, self._batch_statistics)
+        return Replication(self._team.placement, self._peers, self._packing, self._batch_statistics, self._home)
 
     def __repr__(self) -> str:
         workers = f", {self.num_workers} workers" if self.num_workers > 1 else ""
@@ -107,7 +152,8 @@ class Strategy(abc.ABC):
 
 def innermost_scope() -> Strategy | None:
     """The strategy whose scope this thread is in."""
-    return _scopes.entered[-1] if _scopes.entered else None
+    team = context.here().team
+    return None if team is None else team.strategy
 
 
 def peers_of(strategy: Strategy) -> Peers:
@@ -135,4 +181,4 @@ def _claim(model: keras.Model) -> None:
         distribute(model, strategy)
 
 
-keras_seam.install(lambda: any(not strategy._yields_to_others for strategy in _scopes.entered), _claim)
+keras_seam.install(lambda: (strategy := innermost_scope()) is not None and not strategy._yields_to_others, _claim)

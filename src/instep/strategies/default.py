@@ -1,8 +1,13 @@
-"""The strategy that is in effect outside every scope."""
+"""The strategy that is in effect: outside every scope, the default one."""
 
+import contextlib
+import threading
 from collections.abc import Sequence
 
 from instep.cluster.devices import Device
+from instep.errors import InputError
+from instep.replica import context
+from instep.replica.replica_context import ReplicaContext
 from instep.strategies.base import Strategy, innermost_scope
 
 import jax
@@ -12,6 +17,7 @@ class DefaultStrategy(Strategy):
     """One replica on JAX's first local device. Another strategy's scope may be entered inside this one's."""
 
     _yields_to_others = True
+    _distributes_variables = False
 
     @property
     def _devices(self) -> Sequence[Device]:
@@ -34,3 +40,30 @@ def get_strategy() -> Strategy:
 def has_strategy() -> bool:
     """Whether this thread is in the scope of a strategy other than the default."""
     return get_strategy() is not DEFAULT
+
+
+def get_replica_context() -> ReplicaContext | None:
+    """The running replica. Outside every scope that is the default strategy's; in a scope it is None."""
+    place = context.here()
+    return None if place.cross_replica else get_strategy()._replica_context
+
+
+def set_strategy(strategy: Strategy | None) -> None:
+    """Put this thread in `strategy`'s scope until the next call. None leaves it."""
+    if strategy is not None and not isinstance(strategy, Strategy):
+        raise InputError(f"set_strategy got {strategy!r}. Give a strategy, or None.")
+    if context.here().team is not None and context.here() is not _lasting.place:
+        raise RuntimeError("set_strategy cannot be called inside a scope or a replica. Leave that first.")
+    _lasting.scope.close()
+    if strategy is not None:
+        _lasting.scope.enter_context(strategy.scope())
+    _lasting.place = context.here()
+
+
+class _Lasting(threading.local):
+    def __init__(self) -> None:
+        self.scope = contextlib.ExitStack()
+        self.place: context.Place | None = None
+
+
+_lasting = _Lasting()

@@ -8,10 +8,12 @@ from instep.cluster.devices import Device, resolve_devices
 from instep.cluster.resolvers import TFConfigClusterResolver
 from instep.errors import InputError
 from instep.strategies.base import Strategy
+from instep.strategies.central_storage import CentralStorageStrategy
 from instep.strategies.default import DEFAULT
 from instep.strategies.mirrored import MirroredStrategy
 from instep.strategies.multi_worker import MultiWorkerMirroredStrategy
 from instep.strategies.one_device import OneDeviceStrategy
+from instep.strategies.tpu import TPUStrategy
 
 
 def _default() -> Strategy:
@@ -28,14 +30,16 @@ _MAKERS: dict[str, Callable[..., Strategy]] = {
     "one_device": _one_device,
     "mirrored": MirroredStrategy,
     "multi_worker_mirrored": MultiWorkerMirroredStrategy,
+    "central_storage": CentralStorageStrategy,
+    "tpu": TPUStrategy,
 }
 
 
 def create_strategy(name: str = "auto", **options: Any) -> Strategy:
     """The strategy called `name`, made with `options`.
 
-    The names are "off" or "default", "one_device", "mirrored" and "multi_worker_mirrored". "auto" takes what the
-    process was started on: the workers of `instep launch` or TF_CONFIG, or else the local devices.
+    The names are "off" or "default", "one_device", "mirrored", "multi_worker_mirrored", "central_storage" and "tpu".
+    "auto" takes what the process was started on: the workers of `instep launch` or TF_CONFIG, or else the local devices.
     """
     key = name.lower().replace("-", "_") if isinstance(name, str) else name
     if key == "auto":

@@ -9,6 +9,8 @@ from instep.strategies.base import Strategy
 class OneDeviceStrategy(Strategy):
     """Keep the variables and run the steps on `device`, such as "/gpu:1"."""
 
+    _distributes_variables = False
+
     def __init__(self, device: str | Device) -> None:
         super().__init__()
         self._device = resolve_device(device)

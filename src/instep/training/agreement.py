@@ -1,16 +1,15 @@
 """Keep the workers' copies of a model equal, whatever each worker's own code does to it between steps."""
 
 import weakref
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 from instep.adapters import keras_seam
 from instep.cluster.peers import Peers
 from instep.errors import InputError
+from instep.replica.chief import checksum, settle_disputes
 
 import keras
-import numpy as np
 
 _STOPS = {"train": "stop_training", "test": "stop_evaluating", "predict": "stop_predicting"}
 
@@ -53,17 +52,16 @@ class Agreement:
             return
         model = self._model
         variables = keras_seam.step_variables(model, kind) if keras_seam.variables_are_current(model) else []
-        changed = {str(index): _checksum(v) for index, v in enumerate(variables) if not self._is_shared(v)}
+        changed = {str(index): checksum(v.value) for index, v in enumerate(variables) if not self._is_shared(v)}
         stop = self._wants_stop[kind] or bool(getattr(model, _STOPS[kind], False))
         stops, changes = zip(*self._peers.gather(place, [stop, changed]), strict=True)
         self._wants_stop[kind], self._stopping[kind] = False, any(stops)
         setattr(model, _STOPS[kind], any(stops))
-        disputed = sorted({int(i) for theirs in changes for i in theirs if any(c.get(i) != theirs[i] for c in changes)})
-        if disputed:
+        if any(theirs != changes[0] for theirs in changes):
             keras_seam.settle(model)
             variables = keras_seam.step_variables(model, kind)
-            for index in disputed:
-                self._adopt(variables[index], place)
+            for index, value in settle_disputes(self._peers, place, changes, lambda i: variables[i].value).items():
+                variables[index].assign(value)
         self.note_shared(variables)
 
     def hold_back_stop(self, kind: str) -> None:
@@ -75,13 +73,3 @@ class Agreement:
     def _is_shared(self, variable: keras.Variable) -> bool:
         shared = self._shared.get(id(variable))
         return shared is not None and shared() is variable.value
-
-    def _adopt(self, variable: keras.Variable, place: str) -> None:
-        own = np.asarray(variable.value)
-        data = self._peers.broadcast(place, own.tobytes())
-        if not self._peers.is_chief:
-            variable.assign(np.frombuffer(data, own.dtype).reshape(own.shape).copy())
-
-
-def _checksum(variable: keras.Variable) -> int:
-    return zlib.crc32(np.asarray(variable.value).tobytes())

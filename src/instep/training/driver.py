@@ -1,17 +1,20 @@
 """Drive one Keras model's `fit`, `evaluate`, `predict` and `*_on_batch` over a strategy's replicas."""
 
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from instep.adapters import keras_seam
+from instep.adapters import keras_seam, keras_state
 from instep.data import feed
 from instep.data.keras_input import rows_in
 from instep.training.agreement import Agreement
 from instep.training.callbacks import JointCallbacks
+from instep.training.predictions import Predictions
 from instep.training.replication import Replication
+from instep.training.stateful import StatefulStep, has_tensorflow_steps
 from instep.training.steps import Step
 
 import jax
@@ -26,6 +29,7 @@ class _Call:
     replication: Replication
     agreement: Agreement
     steps: int | None = None
+    predictions: Predictions = field(default_factory=Predictions)
 
 
 class ModelDriver:
@@ -44,6 +48,11 @@ class ModelDriver:
     def run(self, method: str, stock: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         if keras_seam.is_validation(arguments):
             return stock(**arguments)
+        if keras_state.current_store() is not None:
+            raise RuntimeError(
+                f"model.{method} distributes its own work, so it cannot be used inside strategy.run, instep.function or "
+                "value_and_grad. Call it outside them, or call the model itself: model(x)."
+            )
         model, kind = self._model, keras_seam.METHODS[method]
         keras_seam.settle(model)
         call = _Call(method, self._call.replication, self._call.agreement)
@@ -57,11 +66,12 @@ class ModelDriver:
             arguments["callbacks"] = JointCallbacks(model, kind, arguments, lambda: call.steps, peers, call.agreement)
         self._calls.append(call)
         try:
-            with peers.joint_work(), jax.default_device(call.replication.placement.local.devices[0]):
+            device = call.replication.home or call.replication.placement.local.devices[0]
+            with peers.joint_work(), jax.default_device(device):
                 if kind == "train":
                     peers.gather(f"the start of {method}")
                 feed.check_validation_data(arguments.get("validation_data"), arguments.get("validation_steps"))
-                result = stock(**arguments)
+                result = call.predictions.of(lambda: stock(**arguments))
                 peers.gather(f"the end of {method}")
                 return result
         finally:
@@ -73,8 +83,16 @@ class ModelDriver:
         call.steps = steps or adapter.num_batches
         return feed.open_input(adapter, steps, call.replication.placement, call.replication.peers)
 
-    def inspect_batch(self, batch: Any) -> None:
-        rows_in(batch)
+    def build(self, batch: Any, stock: Callable[[], None]) -> None:
+        if batch is not None:
+            rows_in(batch)
+        # Such a model need have no `call`. Its parts are built when its step first uses them.
+        if not has_tensorflow_steps(self._model):
+            stock()
+
+    @functools.cached_property
+    def _is_stateful(self) -> bool:
+        return self.replication.home is not None or has_tensorflow_steps(self._model)
 
     def make_function(self, kind: str) -> Callable[[Any, Iterator[Any]], Any]:
         steps: dict[Any, Step] = {}
@@ -83,15 +101,18 @@ class ModelDriver:
             replication = self._call.replication
             placement = replication.placement
             if placement not in steps:
-                steps[placement] = Step(self._model, kind, replication)
+                steps[placement] = (StatefulStep if self._is_stateful else Step)(self._model, kind, replication)
             if not isinstance(batches, feed.Batches):
                 batches = feed.Batches(feed.agreed(batches, replication.peers), placement)
-            return steps[placement](state, batches)
+            outputs, state = steps[placement](state, batches)
+            return self._call.predictions.add(outputs) if kind == "predict" else outputs, state
 
         return function
 
     def load(self, groups: Sequence[Sequence[keras.Variable]]) -> tuple[list[Any], ...]:
         call = self._call
+        if self._is_stateful:
+            return tuple([] for _ in groups)
         if call.method.endswith("_on_batch"):  # The loops agree through their callbacks.
             call.agreement.begin(keras_seam.METHODS[call.method], call.method)
         seen: set[int] = set()

@@ -3,6 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
+from instep.cluster.devices import Device
 from instep.cluster.peers import Peers
 from instep.errors import InputError
 from instep.replica.options import Packing
@@ -17,6 +18,7 @@ class Replication:
     peers: Peers
     packing: Packing
     batch_statistics: str
+    home: Device | None = None  # the device of the variables, unless every replica has a copy
 
     def alone(self) -> "Replication":
         """This worker's part, for work that the others do not join."""

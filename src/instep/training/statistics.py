@@ -16,6 +16,7 @@ import keras
 def statistics_per_replica(model: keras.Model, rows: int, replicas: int) -> Iterator[None]:
     """While a step is traced, have each BatchNormalization work on pieces of the batch."""
     layers = [layer for layer in keras_seam.all_layers(model) if isinstance(layer, keras.layers.BatchNormalization)]
+    layers = [layer for layer in layers if not layer.synchronized]
     own_calls = [vars(layer).get("call") for layer in layers]
     for layer in layers:
         vars(layer)["call"] = functools.partial(_call_in_pieces, layer, layer.call, rows, replicas)

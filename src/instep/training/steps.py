@@ -4,8 +4,8 @@ import contextlib
 import functools
 from typing import Any
 
+from instep.compiler.packing import call_packed
 from instep.data.feed import Batches, Placed
-from instep.replica.packing import call_packed
 from instep.training.replication import Replication
 from instep.training.statistics import statistics_per_replica
 
@@ -29,7 +29,7 @@ class Step:
         self.jitted = jax.jit(self._step, static_argnums=(2, 3), donate_argnums=0, out_shardings=replicated)
 
     def __call__(self, state: Any, batches: Batches) -> tuple[Any, Any]:
-        """Run `steps_per_execution` batches, as Keras's loops expect."""
+        """Run `steps_per_execution` batches, as Keras's loops expect. Predictions come as a list of batches."""
         results: list[Any] = []
         while len(results) < self._batches_per_call and (batch := batches.take(self._split)):
             outputs, state = self._run(state, batch)
@@ -39,30 +39,29 @@ class Step:
         if self._kind != "predict":
             return results[-1], state
         # Predictions pile up until the call ends, so keep one copy of each.
-        results = jax.tree.map(lambda array: array.addressable_data(0), results)
-        joined = jax.tree.map(lambda *parts: jax.numpy.concatenate(parts), *results) if results[1:] else results[0]
-        return joined, state
+        return jax.tree.map(lambda array: array.addressable_data(0), results), state
 
     def _run(self, state: Any, batch: Placed) -> Any:
         if self._compiled:
             return self.jitted(state, *batch)
         return self._replicate(self._step(state, *batch))
 
-    def _step(self, state: Any, padded: Any, rows: int, split: tuple[bool, ...]) -> Any:
+    def _step(self, state: Any, padded: Any, rows: tuple[int, ...], split: tuple[bool, ...]) -> Any:
         placement, packing = self._replication.placement, self._replication.packing
-        leaves, structure = jax.tree.flatten(padded)
-        cut = [leaf[:rows] if flag else leaf for leaf, flag in zip(leaves, split, strict=True)]
-        data = jax.tree.unflatten(structure, cut)
-        step = functools.partial(self._model_step, rows=rows)
+        data = Placed(padded, rows, split).unpadded()
+        step = functools.partial(self._model_step, rows=sum(rows))
         if placement.replicas == 1 or not self._compiled:
             return step(state, data)
-        has_rows = (jax.tree.map(lambda _: False, state), jax.tree.unflatten(structure, split))
+        has_rows = (jax.tree.map(lambda _: False, state), jax.tree.structure(padded).unflatten(split))
         return call_packed(step, (state, data), has_rows, placement, packing)
 
-    def _model_step(self, state: Any, data: Any, rows: int) -> Any:
+    def _statistics(self, rows: int) -> contextlib.AbstractContextManager[None]:
         replicas = self._replication.placement.replicas
         by_replica = self._replication.batch_statistics == "replica" and replicas > 1
-        with statistics_per_replica(self._model, rows, replicas) if by_replica else contextlib.nullcontext():
+        return statistics_per_replica(self._model, rows, replicas) if by_replica else contextlib.nullcontext()
+
+    def _model_step(self, state: Any, data: Any, rows: int) -> Any:
+        with self._statistics(rows):
             if self._kind == "predict":
                 outputs, non_trainable = self._model.predict_step(state, data)
                 return outputs, (state[0], non_trainable)

@@ -14,7 +14,7 @@ class Defaults(NamedTuple):
 
 
 RECIPES = {"digits": Defaults(30, 64), "mnist": Defaults(5, 64)}
-STRATEGIES = ("auto", "off", "default", "one_device", "mirrored", "multi_worker_mirrored")
+STRATEGIES = ("auto", "off", "default", "one_device", "mirrored", "multi_worker_mirrored", "central_storage", "tpu")
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ the order of the additions, so it holds for any model, loss and optimizer.
 """
 
 import collections
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from instep.adapters.jaxprs import Operation, Slot, flatten
+from instep.compiler.buffers import sum_in_buffers
+from instep.compiler.rows import RowSum, as_row_sum, row_dimension
 from instep.replica.options import Packing
 from instep.replica.placement import AXIS, Placement
-from instep.replica.rows import RowSum, as_row_sum, row_dimension
 
 import jax
 import jax.numpy as jnp
@@ -30,12 +30,23 @@ def call_packed(
     inputs = [Slot(leaf.shape, leaf.dtype, leaf) for leaf in jax.tree.leaves(args)]
     rows = {slot: 0 for slot, flag in zip(inputs, jax.tree.leaves(has_rows), strict=True) if flag}
     operations, outputs = flatten(closed, inputs)
-    for local_work, sums in _phases(operations, outputs, rows):
+    run_packed(operations, outputs, rows, placement, packing)
+    return jax.tree.unflatten(jax.tree.structure(result_shapes), [slot.value for slot in outputs])
+
+
+def run_packed(
+    operations: Sequence[Operation],
+    outputs: Sequence[Slot],
+    rows: dict[Slot, int],
+    placement: Placement,
+    packing: Packing,
+) -> None:
+    """Under `jax.jit`, run the operations. `rows` has the dimension that runs over rows, for inputs that have one."""
+    for local_work, sums in _phases(operations, outputs, dict(rows)):
         for operation in local_work:
             operation.run()
-        for pack in _packs(sums, packing):
-            _add_up(pack, placement)
-    return jax.tree.unflatten(jax.tree.structure(result_shapes), [slot.value for slot in outputs])
+        if sums:
+            _add_up(sums, placement, packing)
 
 
 def _phases(
@@ -71,42 +82,23 @@ def _phases(
     return phases
 
 
-def _packs(sums: _Sums, packing: Packing) -> list[_Sums]:
-    by_type = collections.defaultdict(list)
-    for entry in sums:
-        by_type[_travels_as(entry[0].dtype)].append(entry)
-    return [
-        [entries[index] for index in group]
-        for dtype, entries in by_type.items()
-        for group in packing.split([math.prod(slot.shape) * dtype.itemsize for slot, _ in entries])
-    ]
+def _add_up(sums: _Sums, placement: Placement, packing: Packing) -> None:
+    """Fill the slots of `sums`."""
 
-
-def _travels_as(dtype: Any) -> Any:
-    return jnp.promote_types(dtype, "float32") if jnp.issubdtype(dtype, jnp.floating) else dtype
-
-
-def _add_up(pack: _Sums, placement: Placement) -> None:
-    """Fill the slots of `pack` through one all-reduce."""
-
-    def on_replica(blocks: list[list[jax.Array]]) -> jax.Array:
-        parts = [row_sum.part(*operands) for (_, row_sum), operands in zip(pack, blocks, strict=True)]
-        return placement.all_sum(placement.join([part.ravel().astype(_travels_as(part.dtype)) for part in parts]))
+    def on_replica(blocks: list[list[jax.Array]]) -> list[jax.Array]:
+        parts = [row_sum.part(*operands) for (_, row_sum), operands in zip(sums, blocks, strict=True)]
+        return sum_in_buffers(parts, placement, packing)
 
     blocks = [
         [_pad(slot.value, d, placement.replicas) for slot, d in zip(row_sum.operands, row_sum.dimensions, strict=True)]
-        for _, row_sum in pack
+        for _, row_sum in sums
     ]
-    specs = [[PartitionSpec(*[None] * d, AXIS) for d in row_sum.dimensions] for _, row_sum in pack]
+    specs = [[PartitionSpec(*[None] * d, AXIS) for d in row_sum.dimensions] for _, row_sum in sums]
     totals = jax.shard_map(
         on_replica, mesh=placement.mesh, in_specs=(specs,), out_specs=PartitionSpec(), check_vma=False
     )(blocks)
-    start = 0
-    for slot, row_sum in pack:
-        stop = start + math.prod(slot.shape)
-        total = jax.lax.slice(totals, (start,), (stop,)).reshape(slot.shape).astype(slot.dtype)
-        slot.value = total if row_sum.base is None else row_sum.base.value + total
-        start = stop
+    for (slot, row_sum), total in zip(sums, totals, strict=True):
+        slot.value = total.astype(slot.dtype) if row_sum.base is None else row_sum.base.value + total.astype(slot.dtype)
 
 
 def _pad(value: jax.Array, dimension: int, replicas: int) -> jax.Array:

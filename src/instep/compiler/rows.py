@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from instep.adapters.jaxprs import Operation, Slot
+from instep.replica.medium import accumulator
 
 import jax.numpy as jnp
 
@@ -37,10 +38,10 @@ def as_row_sum(operation: Operation, rows: RowDimensions) -> RowSum | None:
     inputs, params = operation.inputs, operation.params
     dtype = operation.outputs[0].dtype if operation.outputs else None
     if operation.name == "reduce_sum" and rows.get(inputs[0]) in params["axes"]:
-        return RowSum(inputs, [rows[inputs[0]]], lambda x: operation.apply(x.astype(_accumulator(dtype)))[0])
+        return RowSum(inputs, [rows[inputs[0]]], lambda x: operation.apply(x.astype(accumulator(dtype)))[0])
 
     def product(lhs: Any, rhs: Any) -> Any:
-        return operation.apply(lhs, rhs, preferred_element_type=_accumulator(dtype))[0]
+        return operation.apply(lhs, rhs, preferred_element_type=accumulator(dtype))[0]
 
     contracted: list[tuple[int, int]] = []
     if operation.name == "dot_general":
@@ -52,11 +53,6 @@ def as_row_sum(operation: Operation, rows: RowDimensions) -> RowSum | None:
         if rows.get(inputs[0]) == left or rows.get(inputs[1]) == right:
             return RowSum(inputs, [left, right], product)
     return _scatter_sum(operation, rows) if operation.name == "scatter-add" else None
-
-
-def _accumulator(dtype: Any) -> Any:
-    """One device adds half-precision numbers in float32 and rounds once, so the parts must not round either."""
-    return jnp.dtype("float32") if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
 
 
 def _scatter_sum(operation: Operation, rows: RowDimensions) -> RowSum | None:

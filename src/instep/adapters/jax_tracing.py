@@ -1,0 +1,111 @@
+"""JAX's traces, its thread-local settings, and arrays that stay free to move between devices."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+from jax._src import array, config, core
+from jax._src.interpreters import ad
+from jax.sharding import SingleDeviceSharding
+
+# What JAX raises when Python asks a traced array for its value.
+NEEDS_A_VALUE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+EAGER: Any = core.eval_trace
+_SETTINGS = {
+    id(setting): setting
+    for setting in (*vars(config).values(), *config.config._value_holders.values(), config.xla_metadata_context_manager)
+    if isinstance(setting, config.config_ext.Config)
+}
+
+
+def is_traced(value: Any) -> bool:
+    """Whether `value` stands for an array that has yet to be computed."""
+    return isinstance(value, core.Tracer)
+
+
+def current_trace() -> Any:
+    """The trace that this thread's operations go to."""
+    return core.trace_ctx.trace
+
+
+def plain_trace() -> Any:
+    """The trace that computes or records operations, beneath any that differentiate them."""
+    trace = core.trace_ctx.trace
+    while isinstance(trace, ad.JVPTrace | ad.LinearizeTrace):
+        trace = trace.parent_trace
+    return trace
+
+
+def use_trace(trace: Any) -> contextlib.AbstractContextManager[None]:
+    """A block whose operations go to `trace`."""
+    return core.set_current_trace(trace)
+
+
+def primal(value: Any) -> Any:
+    """`value` in the plain trace, without its derivatives."""
+    while isinstance(value, ad.JVPTracer | ad.LinearizeTracer):
+        value = value.primal
+    return value
+
+
+def without_idle_derivatives(value: Any) -> Any:
+    """`value`, which is its own `primal` unless a derivative depends on it."""
+    while isinstance(value, ad.JVPTracer | ad.LinearizeTracer) and type(value.tangent) is ad.Zero:
+        value = value.primal
+    return value
+
+
+def settings_key() -> Hashable:
+    """The settings that change what a function traces to, such as the precision of matrix products."""
+    return config.trace_context()  # type: ignore[no-any-return]
+
+
+def capture_settings() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """This thread's settings and trace, as a block for a new thread to enter."""
+    values = [(setting, setting.get_local()) for setting in _SETTINGS.values()]
+    trace = core.trace_ctx.trace
+
+    @contextlib.contextmanager
+    def adopt() -> Iterator[None]:
+        for setting, value in values:
+            setting.set_local(value)
+        with use_trace(trace):
+            yield
+
+    return adopt
+
+
+@contextlib.contextmanager
+def keeping_the_mesh(context: Any) -> Iterator[None]:
+    """The settings under which an operation was traced, but on the mesh that is in use now."""
+    mesh = config.abstract_mesh_context_manager.get_local()
+    with context.manager:
+        config.abstract_mesh_context_manager.set_local(mesh)
+        yield
+
+
+def on_device(value: Any, device: Any) -> Any:
+    """A JAX array on `device` and not committed to it, so that it can meet arrays from other devices in one operation."""
+    if not isinstance(value, array.ArrayImpl):
+        return value
+    sharding = SingleDeviceSharding(device)
+    if not value._committed and value.sharding == sharding:
+        return value
+    with use_trace(EAGER):
+        if value.is_fully_replicated:
+            copies = value._arrays
+            value = next((copy for copy in copies if device in copy.sharding.device_set), copies[0])
+        if value.sharding != sharding:
+            value = jax.device_put(value, device)
+    aval = core.ShapedArray(value.shape, value.dtype, weak_type=value.weak_type)
+    return array.ArrayImpl(aval, sharding, [value], committed=False, _skip_checks=True)
+
+
+def uncommitted(value: Any, device: Any) -> Any:
+    """`value` itself if it is free to move, or else `on_device`."""
+    return on_device(value, device) if isinstance(value, array.ArrayImpl) and value._committed else value

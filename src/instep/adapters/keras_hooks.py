@@ -1,0 +1,58 @@
+"""The places at which instep steps into Keras's own code, mostly to tell it that it runs in a replica."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras.src import backend
+from keras.src.losses import loss
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+from keras.src.random import seed_generator
+from keras.src.trainers.trainer import BaseTrainer
+
+POINTS = {
+    "add_loss": [(keras.Layer, "add_loss")],
+    "added_loss_total": [(BaseTrainer, "_aggregate_additional_loss")],
+    "apply_gradients": [(BaseOptimizer, "apply"), (keras.optimizers.LossScaleOptimizer, "apply")],
+    "build_on_call": [(keras.Layer, "_maybe_build")],
+    "compile": [(BaseTrainer, "compile")],
+    "cond": [(backend.ops, "cond"), (backend.ops.core, "cond")],
+    "global_seed": [(seed_generator, "global_seed_generator")],
+    "loss_as_reported": [(loss, "unscale_loss_for_distribution")],
+    "moments": [(backend.ops.nn, "moments")],
+    "next_seed": [(keras.random.SeedGenerator, "next")],
+    "reduce_loss": [(loss, "reduce_weighted_values")],
+    "update_mean": [(keras.metrics.Mean, "update_state")],
+}
+
+
+def intercept(point: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """A decorator: Keras calls `replacement(stock, ...)` in place of `stock(...)` at one of POINTS."""
+
+    def patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+        stock = getattr(owner, name)
+
+        @functools.wraps(stock)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            return replacement(stock, *args, **kwargs)
+
+        setattr(owner, name, function)
+
+    def decorate(replacement: Callable[..., Any]) -> Callable[..., Any]:
+        for owner, name in POINTS[point]:
+            patch(owner, name, replacement)
+        return replacement
+
+    return decorate
+
+
+def called_by_a_metric() -> bool:
+    """Whether a metric's `update_state` is among this thread's callers."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "update_state" and isinstance(frame.f_locals.get("self"), keras.Metric):
+            return True
+        frame = frame.f_back
+    return False

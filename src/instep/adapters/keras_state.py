@@ -1,0 +1,185 @@
+"""Route the reads, writes and creation of Keras variables, and carry Keras's thread-local state to other threads.
+
+`keras.StatelessScope` could route reads and writes too, but a nested scope hides the outer one, and it changes how
+variables are created and losses are collected. The store here sits beneath it, where a variable keeps its value.
+"""
+
+import abc
+import contextlib
+import copy
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from instep.adapters import jax_tracing
+
+import keras
+from keras.src.backend.common import global_state
+from keras.src.backend.common.name_scope import current_path
+from keras.src.backend.common.stateless_scope import in_stateless_scope
+
+__all__ = ["current_path", "in_stateless_scope"]
+
+_OWN_IN_EACH_THREAD = ("name_scope_stack", "object_name_uids", "remat_scope_stack", "uninitialized_variables")
+_stock_init = keras.Variable.__init__
+_ARGUMENTS = list(inspect.signature(_stock_init).parameters)[1:-1]
+
+
+class Store(Protocol):
+    """Stands in for the variables' own storage."""
+
+    def read(self, variable: keras.Variable) -> Any: ...
+
+    def write(self, variable: keras.Variable, value: Any) -> None: ...
+
+
+class Held(abc.ABC):
+    """A variable's own value, in a form that must be converted before Keras sees it."""
+
+    @abc.abstractmethod
+    def read(self) -> Any:
+        """The value as an array."""
+
+
+class _Thread(threading.local):
+    store: Any = None
+
+
+_thread = _Thread()
+
+
+def current_store() -> Any:
+    """The store that this thread's reads and writes go to, or None."""
+    return _thread.store
+
+
+@contextlib.contextmanager
+def use_store(store: Store | None) -> Iterator[None]:
+    """A block whose reads and writes go to `store`."""
+    outer, _thread.store = _thread.store, store
+    try:
+        yield
+    finally:
+        _thread.store = outer
+
+
+def current_value(variable: keras.Variable) -> Any:
+    """The value that this thread sees, before any cast for mixed precision."""
+    return variable._value
+
+
+def held(variable: keras.Variable) -> Any:
+    """What the variable itself holds: an array or a `Held`."""
+    return variable.__dict__.get("_value")
+
+
+def hold(variable: keras.Variable, value: Held) -> None:
+    """Give the variable a `Held`."""
+    variable.__dict__["_value"] = value
+
+
+def own_value(variable: keras.Variable) -> Any:
+    """The variable's value, beneath every store."""
+    value = variable.__dict__.get("_value")
+    return value.read() if isinstance(value, Held) else value
+
+
+def set_own_value(variable: keras.Variable, value: Any) -> None:
+    """Set the variable's value, beneath every store."""
+    home = home_of(variable)
+    variable.__dict__["_value"] = value if home is None else jax_tracing.on_device(value, home)
+
+
+def home_of(variable: keras.Variable) -> Any:
+    """The device that the variable is kept on, if it has one."""
+    return variable.__dict__.get("_instep_home")
+
+
+def keep_on(variable: keras.Variable, device: Any) -> None:
+    """Keep the variable's present and later values on `device`."""
+    variable.__dict__["_instep_home"] = device
+    set_own_value(variable, own_value(variable))
+
+
+def initialize(variable: keras.Variable, **arguments: Any) -> None:
+    """Run Keras's constructor on a blank object."""
+    _stock_init(variable, **arguments)
+
+
+def rename(variable: keras.Variable, name: str) -> None:
+    """Set the name and the path. Keras's constructor refuses a name with a slash."""
+    variable._name = variable._path = name
+
+
+class ComputedVariable(keras.Variable):
+    """A variable that keeps no value of its own."""
+
+    def _get(self) -> Any:
+        raise NotImplementedError
+
+    def _set(self, value: Any) -> None:
+        raise NotImplementedError
+
+    def _describe_as(self, other: keras.Variable, shape: tuple[int, ...], **changes: Any) -> None:
+        """Take the dtype and the settings of `other`. This stands in for the constructor."""
+        vars(self).update({name: v for name, v in vars(other).items() if "instep" not in name and name != "_value"})
+        vars(self).update({f"_{name}": value for name, value in changes.items()}, _shape=shape, _ndim=len(shape))
+
+    _value = property(lambda self: self._get(), lambda self, value: self._set(value))
+
+
+def install(is_watched: Callable[[], bool], create: Callable[[dict[str, Any]], Any]) -> None:
+    """Patch Keras, once. While `is_watched()`, `keras.Variable(...)` returns `create(arguments)`."""
+
+    def read(variable: keras.Variable) -> Any:
+        store = _thread.store
+        if store is None or variable.__dict__.get("_value") is None:
+            return own_value(variable)
+        return store.read(variable)
+
+    def write(variable: keras.Variable, value: Any) -> None:
+        store = _thread.store
+        if store is None or value is None or variable.__dict__.get("_value") is None:
+            set_own_value(variable, value)
+        else:
+            store.write(variable, value)
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        if cls is keras.Variable and (args or kwargs) and is_watched():
+            return create({**dict(zip(_ARGUMENTS, args, strict=False)), **kwargs})
+        return object.__new__(cls)
+
+    @functools.wraps(_stock_init)
+    def init(variable: keras.Variable, *args: Any, **kwargs: Any) -> None:
+        if "_path" not in vars(variable):  # `create` has made it already
+            _stock_init(variable, *args, **kwargs)
+
+    stock_fill = keras.Variable._initialize_with_initializer
+
+    def fill(variable: keras.Variable, initializer: Any) -> None:
+        with jax_tracing.use_trace(jax_tracing.EAGER) if _thread.store else contextlib.nullcontext():
+            stock_fill(variable, initializer)
+
+    keras.Variable._value = property(read, write)
+    keras.Variable.__new__ = staticmethod(new)
+    keras.Variable.__init__ = init
+    keras.Variable._initialize_with_initializer = fill
+
+
+def session_dict(name: str) -> dict[Any, Any]:
+    """A dict that lasts until `keras.backend.clear_session`."""
+    return global_state.get_global_attribute(name, {}, set_to_default=True)  # type: ignore[no-any-return]
+
+
+def capture_settings() -> Callable[[], None]:
+    """This thread's name scope, name counters, dtype policy and the like, as a function for a new thread to call."""
+    state = vars(global_state.GLOBAL_STATE_TRACKER)
+    copied = {name: copy.copy(value) if name in _OWN_IN_EACH_THREAD else value for name, value in state.items()}
+    return lambda: vars(global_state.GLOBAL_STATE_TRACKER).update(copied)
+
+
+def added_losses(layer: keras.Layer) -> list[Any]:
+    """The layer's own list of what `add_loss` received in its last call."""
+    return layer._losses  # type: ignore[no-any-return]

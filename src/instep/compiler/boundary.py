@@ -1,0 +1,175 @@
+"""The arguments and the results of a compiled function: which are arrays, which are per replica, which are fixed."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from instep.compiler.program import as_local
+from instep.compiler.traced import Traced, choose, cut_up
+from instep.compiler.tracing import Recorder
+from instep.errors import InputError
+from instep.replica.medium import is_array
+from instep.replica.placement import block_shape
+from instep.replica.team import Team
+from instep.replica.values import PerReplica, Shapes, Spread, Stacked, parts_of
+
+import jax
+import keras
+
+
+class _Array(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+    weak_type: bool
+
+
+class _Blocks(NamedTuple):
+    """A PerReplica that crosses as one stacked array."""
+
+    shapes: Shapes
+    dtype: Any
+    team: Team
+    is_input: bool
+
+
+class _Fixed:
+    """Anything else. Each value has a trace of its own."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        # repr tells 0.0 from -0.0, and makes NaN equal to itself.
+        content = repr(value) if isinstance(value, float) else value if isinstance(value, Hashable) else id(value)
+        self._key = (type(value), content)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Fixed) and self._key == other._key
+
+
+@jax.tree_util.register_pytree_node_class
+class _Pieces:
+    """A PerReplica that crosses piece by piece."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self._values = values
+
+    def tree_flatten(self) -> tuple[Sequence[Any], None]:
+        return self._values, None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, values: Sequence[Any]) -> PerReplica:
+        return PerReplica(values)
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A structure of values, without the contents of its arrays."""
+
+    structure: Any
+    kinds: tuple[Any, ...]
+
+    @property
+    def team(self) -> Team | None:
+        """The team of the first value that a strategy made."""
+        return next((kind.team for kind in self.kinds if isinstance(kind, _Blocks)), None)
+
+    @property
+    def fixed(self) -> tuple[Any, ...]:
+        """The values that are no arrays."""
+        return tuple(kind for kind in self.kinds if isinstance(kind, _Fixed))
+
+    @property
+    def stacked(self) -> list[bool]:
+        """For each array, whether it has a block on each replica."""
+        return [isinstance(kind, _Blocks) for kind in self.kinds if not isinstance(kind, _Fixed)]
+
+    def shapes(self) -> list[jax.ShapeDtypeStruct]:
+        """Each array as one device sees it."""
+        return [
+            jax.ShapeDtypeStruct(block_shape(kind.shapes), kind.dtype)
+            if isinstance(kind, _Blocks)
+            else jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)
+            for kind in self.kinds
+            if not isinstance(kind, _Fixed)
+        ]
+
+    def in_trace(self, recorder: Recorder, arrays: Sequence[Any]) -> Any:
+        """The arguments, as the traced function gets them."""
+
+        def spread(kind: _Blocks, block: Any) -> Any:
+            return Spread(recorder.medium(kind.team), cut_up(block, kind.shapes), kind.is_input)
+
+        return self._fill(iter(arrays), spread, lambda array: array)
+
+    def from_devices(self, arrays: Sequence[Any], team: Team | None) -> Any:
+        """The results, as the caller gets them."""
+        placement = None if team is None else team.placement
+        return self._fill(
+            iter(arrays), lambda kind, array: Stacked(kind.team, array, kind.shapes), lambda a: as_local(a, placement)
+        )
+
+    def _fill(self, arrays: Iterator[Any], spread: Any, plain: Any) -> Any:
+        def value(kind: Any) -> Any:
+            if isinstance(kind, _Fixed):
+                return kind.value
+            return spread(kind, next(arrays)) if isinstance(kind, _Blocks) else plain(next(arrays))
+
+        return self.structure.unflatten(map(value, self.kinds))
+
+
+def split_arguments(arguments: Any) -> tuple[Outline, list[Any]]:
+    """The outline that selects a trace, and the arrays and PerReplicas that it takes."""
+    leaves, structure = _flatten(arguments)
+    for leaf in leaves:
+        if hasattr(leaf, "__array__") and not (is_array(leaf) or isinstance(leaf, Spread | keras.Variable | str)):
+            raise InputError(
+                f"A compiled function takes NumPy and JAX arrays of numbers, and got a {type(leaf).__name__} of "
+                f"{getattr(leaf, 'dtype', 'values')}. Convert it first; for text, apply the StringLookup in dataset.map."
+            )
+    kinds = [_Blocks(*v.outline(), v.medium.team, v.is_input) if isinstance(v, Spread) else _kind(v) for v in leaves]
+    return Outline(structure, tuple(kinds)), [
+        v for v, k in zip(leaves, kinds, strict=True) if not isinstance(k, _Fixed)
+    ]
+
+
+def to_devices(values: Sequence[Any], team: Team | None) -> list[Any]:
+    """The second result of `split_arguments`, as a program takes it."""
+    if team is None:
+        return list(values)
+    return [value.stacked() if isinstance(value, Spread) else team.placement.replicate(value) for value in values]
+
+
+def split_results(results: Any, recorder: Recorder) -> tuple[Outline, list[Any]]:
+    """In a trace: the outline of the results, and their arrays."""
+    leaves, structure = _flatten(results)
+    kinds, arrays = [], []
+    for leaf in leaves:
+        if isinstance(leaf, Spread):
+            medium = recorder.medium(leaf.medium.team)
+            assert isinstance(medium, Traced)
+            blocks, shapes = medium.as_blocks("a result of instep.function", parts_of(leaf, medium))
+            arrays.append(choose(blocks))
+            kinds.append(_Blocks(shapes, arrays[-1].dtype, medium.team, False))
+        else:
+            kinds.append(_kind(leaf))
+            arrays.extend([leaf] if is_array(leaf) else [])
+    return Outline(structure, tuple(kinds)), arrays
+
+
+def _kind(value: Any) -> Any:
+    if not is_array(value):
+        return _Fixed(value)
+    dtype = jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True)
+    return _Array(value.shape, dtype, getattr(value, "weak_type", False))
+
+
+def _flatten(value: Any) -> tuple[list[Any], Any]:
+    def by_pieces(leaf: Any) -> bool:
+        return isinstance(leaf, PerReplica) and not (isinstance(leaf, Spread) and leaf.stackable())
+
+    leaves, structure = jax.tree.flatten(value)
+    if any(map(by_pieces, leaves)):
+        return _flatten(structure.unflatten(_Pieces(leaf.values) if by_pieces(leaf) else leaf for leaf in leaves))
+    return leaves, structure

@@ -1,0 +1,141 @@
+"""Compile a view: as one program, or in stages between the replicas and the variables' own device."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from instep.adapters.jax_tracing import on_device
+from instep.adapters.jaxprs import Operation, Slot
+from instep.compiler.views import Site, View, replay
+
+import jax
+import jax.numpy as jnp
+
+_Arrays = list[Any]
+Outcome = tuple[_Arrays, _Arrays]  # the written variables' new values, and the results
+
+
+class OneProgram:
+    """One XLA program, which reuses the memory of the variables that it writes."""
+
+    def __init__(self, view: View, site: Site | None, name: str) -> None:
+        plan = view.plan
+        count = len(plan.written)
+
+        def step(written: _Arrays, read: _Arrays, arguments: _Arrays) -> Outcome:
+            values = view.call(plan.operations, plan.inputs, plan.outputs, [*written, *read, *arguments])
+            new_values = [
+                jax.lax.convert_element_type(value, value.dtype) for value in map(jnp.asarray, values[:count])
+            ]
+            return new_values, values[count:]
+
+        def loop(written: _Arrays, read: _Arrays, fixed: dict[int, Any], changing: dict[int, _Arrays]) -> Outcome:
+            def body(written: _Arrays, own: dict[int, Any]) -> Outcome:
+                return step(written, read, [value for _, value in sorted({**fixed, **own}.items())])
+
+            written, results = jax.lax.scan(
+                body, written, {key: jnp.stack(v) for key, v in changing.items()}, self._steps
+            )
+            return written, [result[-1] for result in results]
+
+        step.__name__ = step.__qualname__ = name
+        shardings = None
+        if site is not None:
+            placement = site.placement
+            spread = [view.results_are_stacked and view.is_spread(slot) for slot in plan.outputs[count:]]
+            shardings = (
+                [placement.replicated] * count,
+                [placement.by_rows if s else placement.replicated for s in spread],
+            )
+        self._jit = functools.partial(jax.jit, donate_argnums=0, out_shardings=shardings)
+        self._loop = loop
+        self._loops: dict[int, Callable[..., Outcome]] = {}
+        self._steps = 0
+        self.jitted = self._jit(step)
+
+    def __call__(self, written: _Arrays, read: _Arrays, steps: Sequence[_Arrays]) -> Outcome:
+        """Run once for each list of arguments in `steps`, and return the last results."""
+        if len(steps) == 1:
+            return self.jitted(written, read, steps[0])  # type: ignore[no-any-return]
+        by_position = dict(enumerate(map(list, zip(*steps, strict=True))))
+        fixed = {key: values[0] for key, values in by_position.items() if all(v is values[0] for v in values)}
+        changing = {key: values for key, values in by_position.items() if key not in fixed}
+        self._steps = len(steps)
+        if self._steps not in self._loops:
+            self._loops[self._steps] = self._jit(functools.partial(self._loop))
+        return self._loops[self._steps](written, read, fixed, changing)
+
+
+@dataclass
+class _Stage:
+    at_home: bool
+    operations: list[Operation] = field(default_factory=list)
+    inputs: list[Slot] = field(default_factory=list)
+    outputs: list[Slot] = field(default_factory=list)
+
+
+class Staged:
+    """Programs that take turns: the replicas compute, and the parameter device turns old values into new ones.
+
+    Only the variables that the replicas read are sent to them, so an optimizer's state never leaves its device.
+    """
+
+    def __init__(self, view: View, site: Site) -> None:
+        self._view, self._site = view, site
+        self.stages = _split(view)
+        self._programs = [
+            jax.jit(
+                functools.partial(replay if stage.at_home else view.call, stage.operations, stage.inputs, stage.outputs)
+            )
+            for stage in self.stages
+        ]
+
+    def __call__(self, written: _Arrays, read: _Arrays, steps: Sequence[_Arrays]) -> Outcome:
+        """Run once for each list of arguments in `steps`, and return the last results."""
+        plan = self._view.plan
+        for arguments in steps:
+            values = dict(zip(plan.inputs, [*written, *read, *arguments], strict=True))
+            for stage, program in zip(self.stages, self._programs, strict=True):
+                with jax.default_device(self._site.home if stage.at_home else self._site.placement.devices[0]):
+                    results = program([self._move(slot, values[slot], stage.at_home) for slot in stage.inputs])
+                values.update(zip(stage.outputs, results, strict=True))
+            outputs = [values[slot] if slot in values else jnp.asarray(slot.value, slot.dtype) for slot in plan.outputs]
+            written = [on_device(value, self._site.home) for value in outputs[: len(written)]]
+        return written, outputs[len(written) :]
+
+    def _move(self, slot: Slot, value: Any, to_home: bool) -> Any:
+        if to_home:
+            return on_device(value, self._site.home)
+        return value if self._view.is_spread(slot) else self._site.placement.replicate(value)
+
+
+def _split(view: View) -> list[_Stage]:
+    plan = view.plan
+    # Home does the work that leads from variables to variables without the replicas' help.
+    from_state = set(plan.inputs[: len(plan.written) + len(plan.read)])
+    for operation in plan.operations:
+        if not view.needs_replicas(operation) and not from_state.isdisjoint(operation.inputs):
+            from_state.update(operation.outputs)
+    to_state, at_home = set(plan.outputs[: len(plan.written)]), set()
+    for operation in reversed(plan.operations):
+        if not view.needs_replicas(operation) and not to_state.isdisjoint(operation.outputs):
+            to_state.update(operation.inputs)
+            if not from_state.isdisjoint(operation.outputs):
+                at_home.add(operation)
+
+    stages: list[_Stage] = []  # the replicas have the even ones
+    made_in: dict[Slot, int] = {}
+    for operation in plan.operations:
+        earliest = max((made_in.get(slot, 0) for slot in operation.inputs), default=0)
+        number = earliest + (earliest % 2 != (operation in at_home))
+        stages.extend(_Stage(at_home=bool(n % 2)) for n in range(len(stages), number + 1))
+        stages[number].operations.append(operation)
+        made_in.update(dict.fromkeys(operation.outputs, number))
+    wanted, given = set(plan.outputs), {*plan.inputs, *made_in}
+    for number, stage in reversed(list(enumerate(stages))):
+        used = dict.fromkeys(slot for operation in stage.operations for slot in operation.inputs)
+        stage.inputs = [slot for slot in used if slot in given and made_in.get(slot) != number]
+        stage.outputs = [slot for operation in stage.operations for slot in operation.outputs if slot in wanted]
+        wanted.update(stage.inputs)
+    return [stage for stage in stages if stage.operations]

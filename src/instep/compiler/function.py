@@ -1,0 +1,192 @@
+"""`instep.function`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from instep.adapters import jax_tracing, keras_state
+from instep.compiler import boundary
+from instep.compiler.boundary import Outline
+from instep.compiler.escapes import find_escape
+from instep.compiler.executables import OneProgram
+from instep.compiler.program import Program
+from instep.compiler.replicas import EachReplica
+from instep.compiler.tracing import Plan, Recorder, Recording
+from instep.compiler.views import WholeBatch
+from instep.errors import InputError, OutOfRangeError
+from instep.replica import context
+from instep.replica.team import Team
+
+import jax
+
+_TRACES_BEFORE_A_WARNING = 16
+ITERATION = (
+    "An instep.function is traced once, so it would take these batches once and reuse them at every call. Pass it a "
+    "batch, or use instep.function(step, steps=n): called with an iterator, that gives `step` n batches in turn."
+)
+
+
+def function(fn: Callable[..., Any] | None = None, steps: int | None = None) -> Any:
+    """Compile `fn`, which may use variables, Keras objects and `strategy.run`. It also works as a decorator.
+
+    `fn` is traced once for each combination of array shapes and other argument values.
+
+    Args:
+        fn: The function.
+        steps: Run `fn` this many times in each call, in one program, and return its last result. In place of each
+            argument that is an iterator, `fn` gets the next element. If the iterator ends, the call runs the steps that
+            are left; with none left it raises StopIteration.
+    """
+    if steps is not None and (isinstance(steps, bool) or not isinstance(steps, int) or steps < 1):
+        raise InputError(f"steps is {steps!r}. Give a whole number, 1 or more.")
+    if fn is None:
+        return functools.partial(function, steps=steps)
+    if not callable(fn):
+        raise InputError(f"instep.function got {fn!r}. Give the function itself, without calling it.")
+    return Function(fn, steps)
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    program: Program
+    results: Outline
+    team: Team | None
+
+
+class Function:
+    """A compiled function. `python_function` is the original, for running it eagerly."""
+
+    def __init__(self, fn: Callable[..., Any], steps: int | None) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self.python_function, self._steps = fn, steps
+        self._name = getattr(fn, "__name__", type(fn).__name__)
+        self._attribute: str | None = None
+        self._compiled: dict[Any, _Compiled] = {}
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._attribute = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Function:
+        """As a method, each object has its own traces, which go when it does."""
+        if instance is None:
+            return self
+        key = f"_compiled_{self._attribute}_{id(self)}"
+        if key not in vars(instance):
+            vars(instance)[key] = Function(self.python_function.__get__(instance), self._steps)
+        return vars(instance)[key]  # type: ignore[no-any-return]
+
+    @property
+    def trace_count(self) -> int:
+        """How many times the function has been traced."""
+        return len(self._compiled)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        calls = self._calls(args, kwargs)
+        if keras_state.current_store() is not None or jax_tracing.current_trace() is not jax_tracing.EAGER:
+            # Inside a replica, a gradient or another function, it is part of that.
+            return [self.python_function(*args, **kwargs) for args, kwargs in calls][-1]
+        split = [boundary.split_arguments(call) for call in calls]
+        if all(outline == split[0][0] for outline, _ in split[1:]):
+            return self._run(split[0][0], [values for _, values in split])
+        return [self._run(outline, [values]) for outline, values in split][-1]
+
+    def export(self, platform: str, *args: Any, **kwargs: Any) -> jax.export.Exported:
+        """One step for these arguments, lowered for "cpu", "cuda" or "tpu". That needs no such device."""
+        outline, values = boundary.split_arguments((args, kwargs))
+        compiled = self._for(outline, values)
+        executable = compiled.program.executable
+        if not isinstance(executable, OneProgram):
+            raise InputError(
+                "Under CentralStorageStrategy a step is several programs, so it cannot be exported as one."
+            )
+        arguments = boundary.to_devices(values, compiled.team)
+        return jax.export.export(executable.jitted, platforms=[platform])(*compiled.program.state(), arguments)
+
+    def _calls(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """The arguments of each step."""
+        iterators = [value for value in (*args, *kwargs.values()) if isinstance(value, Iterator)]
+        if not iterators:
+            return [(args, kwargs)] * (self._steps or 1)
+        steps = self._steps or getattr(iterators[0], "steps_per_run", None)
+        if steps is None:
+            raise RuntimeError(f"{self._name} got an iterator. {ITERATION}")
+        calls = []
+        with contextlib.suppress(StopIteration):
+            for _ in range(steps):
+                own_args = tuple([next(value) if isinstance(value, Iterator) else value for value in args])
+                calls.append((own_args, {k: next(v) if isinstance(v, Iterator) else v for k, v in kwargs.items()}))
+        if not calls:
+            raise OutOfRangeError(f"The iterator that {self._name} got has ended. Make a new one for the next pass.")
+        return calls
+
+    def _run(self, outline: Outline, steps: list[list[Any]]) -> Any:
+        compiled = self._for(outline, steps[0])
+        placed = {id(value): value for value in itertools.chain(*steps)}
+        placed = dict(zip(placed, boundary.to_devices(list(placed.values()), compiled.team), strict=True))
+        results = compiled.program([[placed[id(value)] for value in values] for values in steps])
+        return compiled.results.from_devices(results, compiled.team)
+
+    def _for(self, outline: Outline, values: list[Any]) -> _Compiled:
+        place = context.here()
+        key = (outline, place.team, place.variable_prefix, jax_tracing.settings_key())
+        compiled = self._compiled.get(key)
+        if compiled is None:
+            recording = Recording()
+            try:
+                compiled = self._compiled[key] = self._compile(recording, outline, values)
+            except BaseException:
+                team = (recording.recorder and recording.recorder.team) or outline.team
+                with team.peers.joint_work() if team else contextlib.nullcontext():
+                    raise
+            if len(self._compiled) == _TRACES_BEFORE_A_WARNING:
+                warnings.warn(
+                    f"{self._name} has been compiled {len(self._compiled)} times. Each new shape and each new Python "
+                    "value costs a compilation: pass a changing number as an array, and pad batches to a few lengths.",
+                    stacklevel=4,
+                )
+        return compiled
+
+    def _compile(self, recording: Recording, outline: Outline, values: list[Any]) -> _Compiled:
+        results: list[Outline] = []
+
+        def traced(recorder: Recorder, *arrays: Any) -> list[Any]:
+            args, kwargs = outline.in_trace(recorder, arrays)
+            result_outline, result_arrays = boundary.split_results(self.python_function(*args, **kwargs), recorder)
+            results.append(result_outline)
+            return result_arrays
+
+        surroundings = (self.python_function, [fixed.value for fixed in outline.fixed])
+        stale = find_escape(*surroundings)
+        try:
+            recording.record(traced, outline.shapes())
+        except jax_tracing.NEEDS_A_VALUE as error:
+            error.add_note(
+                f"{self._name} is compiled, so its arrays have no values yet. Return the array and use it outside, "
+                "branch with keras.ops.cond or keras.ops.where, or print with jax.debug.print."
+            )
+            raise
+        escape = find_escape(*surroundings)
+        if escape is not None and escape != stale:
+            raise RuntimeError(
+                f"{self._name} stores an array in {escape}. Python code runs only while the function is traced, so later "
+                "calls would not do that. Return the array, or assign it to an instep.Variable or a Keras metric."
+            )
+        recorder = recording.recorder
+        assert recorder is not None
+        team = recorder.team
+
+        def program(plan: Plan, stacked_results: list[bool]) -> Program:
+            if team is None or team.size == 1:
+                return Program(WholeBatch(plan, team), team, self._name)
+            return Program(EachReplica(plan, team, outline.stacked, stacked_results), team, self._name, recorder.notes)
+
+        main = program(recording.plan, results[0].stacked)
+        for plan in recording.initializers:
+            program(plan, [])([boundary.to_devices(values, team)])
+        return _Compiled(main, results[0], team)

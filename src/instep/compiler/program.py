@@ -1,0 +1,134 @@
+"""Run a compiled function on the variables: keep their values on the devices, and the workers in agreement."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from instep.adapters import jax_tracing, keras_state
+from instep.compiler.executables import OneProgram, Staged
+from instep.compiler.variation import COLLECTIVES, constant_key, sources_of_state
+from instep.compiler.views import Site, View
+from instep.errors import ClusterError, InputError
+from instep.replica.chief import checksum, settle_disputes
+from instep.replica.placement import Placement
+
+import jax
+import jax.numpy as jnp
+import keras
+
+
+class Resident(keras_state.Held):
+    """A value as a program left it. Nobody else has its memory until it is read, so the next program may reuse that."""
+
+    __slots__ = ("array", "placement", "shown")
+
+    def __init__(self, array: jax.Array, placement: Placement | None, shown: Any = None) -> None:
+        self.array, self.placement, self.shown = array, placement, shown
+
+    def read(self) -> Any:
+        if self.shown is None:
+            self.shown = as_local(self.array, self.placement)
+        return self.shown
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return jnp.asarray, (self.read(),)
+
+
+def as_local(array: jax.Array, placement: Placement | None) -> jax.Array:
+    """One copy of a replicated array, which this worker can use without the others."""
+    return array if placement is None else jax_tracing.on_device(array, placement.local.devices[0])  # type: ignore[no-any-return]
+
+
+class Program:
+    """A view, compiled. Without a site it runs where JAX puts it."""
+
+    def __init__(self, view: View, site: Site | None, name: str, notes: Any = None) -> None:
+        self._plan, self._site, self._name = view.plan, site, name
+        self._is_staged = site is not None and site.home is not None
+        self._placement = None if site is None else site.placement
+        self.executable = Staged(view, site) if site and self._is_staged else OneProgram(view, site, name)
+        self._variables = [*self._plan.written, *self._plan.read]
+        if site is not None and site.peers.count > 1:
+            self._outline, self._constants, self._decisive = _signature(view, notes)
+
+    def __call__(self, steps: Sequence[list[Any]]) -> list[Any]:
+        """Run once for each list of arguments, which are on the devices, and return the last run's results."""
+        plan, placement = self._plan, self._placement
+        if self._site is not None and self._site.peers.count > 1:
+            self._agree(self._site, steps)
+        written, results = self.executable(*self.state(), steps)
+        for variable, value in zip(plan.written, written, strict=True):
+            if self._is_staged or keras_state.home_of(variable) is not None:
+                keras_state.set_own_value(variable, as_local(value, None if self._is_staged else placement))
+            else:
+                keras_state.hold(variable, Resident(value, placement))
+        return results
+
+    def state(self) -> tuple[list[Any], list[Any]]:
+        """The values of the written variables, whose memory the program takes, and of those that it only reads."""
+        return [self._load(v, True) for v in self._plan.written], [self._load(v, False) for v in self._plan.read]
+
+    def _load(self, variable: keras.Variable, to_write: bool) -> Any:
+        held = keras_state.held(variable)
+        if self._is_resident(held) and not (to_write and held.shown is not None):
+            return held.array
+        value = keras_state.own_value(variable)
+        if self._is_staged:
+            return value
+        # Whoever read or assigned this array keeps it, so the program gets a copy to overwrite.
+        array = jnp.array(value, value.dtype) if to_write else value
+        if self._placement is not None:
+            array = self._placement.replicate(array)
+            if not to_write and keras_state.home_of(variable) is None:
+                keras_state.hold(variable, Resident(array, self._placement, shown=value))
+        return array
+
+    def _is_resident(self, held: Any) -> bool:
+        return type(held) is Resident and held.placement is self._placement
+
+    def _agree(self, site: Site, steps: Sequence[list[Any]]) -> None:
+        """Meet the other workers before the devices do, since a collective that lacks one cannot be interrupted."""
+        peers, place, variables = site.peers, f"a call of {self._name}", self._variables
+        values = {
+            index: keras_state.own_value(variable)
+            for index, variable in enumerate(variables)
+            if not self._is_resident(keras_state.held(variable))
+        }
+        decisive = [checksum(as_local(arguments[i], self._placement)) for arguments in steps for i in self._decisive]
+        own = [
+            [self._outline, len(steps)],
+            [self._constants, decisive],
+            {str(i): checksum(v) for i, v in values.items()},
+        ]
+        with peers.joint_work():
+            outlines, inputs, changes = zip(*peers.gather(place, own), strict=True)
+            if any(outline != outlines[0] for outline in outlines):
+                raise ClusterError(
+                    f"The workers traced {self._name} differently, so their collectives would not match. Every worker "
+                    "must run the same code on the same variables. Pass pieces of unequal shape as arguments that come "
+                    "from one of the strategy's distribute methods."
+                )
+            if any(theirs != inputs[0] for theirs in inputs):
+                raise InputError(
+                    f"{self._name} assigns a variable from an argument or a constant that differs between the workers, "
+                    "so its copies would differ. Give every worker the same value, or make it a PerReplica with "
+                    "strategy.distribute_values_from_function."
+                )
+            chiefs = settle_disputes(peers, place, changes, lambda index: keras_state.own_value(variables[index]))
+        for index, value in chiefs.items():
+            keras_state.set_own_value(variables[index], jnp.asarray(value))
+
+
+def _signature(view: View, notes: Any) -> tuple[int, int, list[int]]:
+    """What must be equal on all workers: the collectives, and the constants and arguments that reach variables."""
+    plan = view.plan
+    collectives = [
+        (operation.name, operation.outputs[0].shape, str(operation.outputs[0].dtype), operation.params["groups"])
+        for operation in plan.operations
+        if operation.name in COLLECTIVES
+    ]
+    state = [(slot.shape, str(slot.dtype)) for slot in plan.inputs]
+    sources, inputs = sources_of_state(plan, view.needs_replicas), set(plan.inputs)
+    constants = [constant_key(slot) for slot in sources if slot not in inputs]
+    decisive = [i for i, slot in enumerate(plan.arguments) if slot in set(sources) and not view.is_spread(slot)]
+    return zlib.crc32(repr([collectives, state, notes]).encode()), zlib.crc32(repr(constants).encode()), decisive

@@ -1,0 +1,163 @@
+"""Run a trace of one device's work on every device, with the sums that are ready together in one collective."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+from instep.adapters.jaxprs import Operation, Slot
+from instep.compiler.buffers import sum_in_buffers
+from instep.compiler.traced import AGREE, CHOOSE, ID, STACK
+from instep.compiler.tracing import Plan
+from instep.compiler.variation import COLLECTIVES, settle
+from instep.compiler.views import View
+from instep.replica.medium import accumulator
+from instep.replica.placement import AXIS
+from instep.replica.team import Team
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+_Replicas = frozenset[int] | None  # None is all of them
+
+
+class EachReplica(View):
+    """`spread_arguments` and `spread_results` say which of them are stacked arrays, with a block on each device."""
+
+    results_are_stacked = True
+
+    def __init__(
+        self, plan: Plan, team: Team, spread_arguments: Sequence[bool], spread_results: Sequence[bool]
+    ) -> None:
+        self._team = team
+        stacked = [slot for slot, flag in zip(plan.arguments, spread_arguments, strict=True) if flag]
+        self.plan, self._varying = settle(plan, stacked)
+        for slot, flag in zip(self.plan.outputs[len(plan.written) :], spread_results, strict=False):
+            if slot in self._varying and not flag:
+                raise RuntimeError(
+                    "The function returns an array that a replica made and did not return. Return it from the "
+                    "function that strategy.run calls, and use the result of strategy.run."
+                )
+        self._runs_on: dict[Operation, _Replicas] = {}
+        self._assign_replicas()
+
+    def is_spread(self, slot: Slot) -> bool:
+        return slot in self._varying
+
+    def needs_replicas(self, operation: Operation) -> bool:
+        return operation.name in COLLECTIVES or super().needs_replicas(operation)
+
+    def call(
+        self, operations: Sequence[Operation], inputs: Sequence[Slot], outputs: Sequence[Slot], values: Sequence[Any]
+    ) -> list[Any]:
+        uses = collections.Counter([*outputs, *(slot for operation in operations for slot in operation.inputs)])
+
+        def on_device(*blocks: Any) -> list[Any]:
+            for slot, block in zip(inputs, blocks, strict=True):
+                slot.value = block.reshape(slot.shape)
+            for runs, collectives in self._phases(operations):
+                for replicas, work in runs:
+                    self._run_on(replicas, work, uses)
+                self._exchange(collectives)
+            return [jnp.asarray(s.value)[None] if self.is_spread(s) and not s.shape else s.value for s in outputs]
+
+        def specs(slots: Sequence[Slot]) -> list[PartitionSpec]:
+            return [PartitionSpec(AXIS) if self.is_spread(slot) else PartitionSpec() for slot in slots]
+
+        mesh, in_specs = self._team.placement.mesh, tuple(specs(inputs))
+        return jax.shard_map(on_device, mesh=mesh, in_specs=in_specs, out_specs=specs(outputs), check_vma=False)(
+            *values
+        )
+
+    def _assign_replicas(self) -> None:
+        """Where pieces differ in shape, each shape has operations of its own, which only its replicas need to run."""
+        valid_on: dict[Slot, frozenset[int]] = {}
+        workers = [device.process_index for device in self._team.devices]
+        first_on_each_worker = frozenset(map(workers.index, workers))
+        for operation in self.plan.operations:
+            known = [valid_on[slot] for slot in operation.inputs if slot in valid_on]
+            replicas = frozenset.intersection(*known) if known and operation.name not in COLLECTIVES else None
+            if operation.name == CHOOSE:
+                replicas = frozenset(replica for group in operation.params["groups"] for replica in group)
+            elif operation.has_effects and not operation.outputs and self._varying.isdisjoint(operation.inputs):
+                replicas = first_on_each_worker  # so that a shared value is printed once
+            if replicas is not None and len(replicas) < self._team.size:
+                valid_on.update(dict.fromkeys(operation.outputs, replicas))
+                self._runs_on[operation] = None if operation.name == CHOOSE else replicas
+
+    def _phases(
+        self, operations: Sequence[Operation]
+    ) -> list[tuple[list[tuple[_Replicas, list[Operation]]], list[Operation]]]:
+        """Each phase does all the work that it can, and then every collective that has become possible."""
+        work: dict[int, dict[tuple[int, _Replicas], list[Operation]]] = collections.defaultdict(dict)
+        collectives: dict[int, list[Operation]] = collections.defaultdict(list)
+        ready: dict[Slot, tuple[int, int, _Replicas]] = {}  # the phase, the turn in it, and who computes it
+        last_effect: list[tuple[int, int, _Replicas]] = []
+        for operation in operations:
+            replicas = self._runs_on.get(operation)
+            after = [ready[slot] for slot in operation.inputs if slot in ready] + last_effect * operation.has_effects
+            phase, turn = max(((p, t + (theirs != replicas)) for p, t, theirs in after), default=(0, 0))
+            if operation.name in COLLECTIVES:
+                collectives[phase].append(operation)
+                ready[operation.outputs[0]] = (phase + 1, 0, None)
+                continue
+            work[phase].setdefault((turn, replicas), []).append(operation)
+            ready.update(dict.fromkeys(operation.outputs, (phase, turn, replicas)))
+            if operation.has_effects:
+                last_effect = [(phase, turn, replicas)]
+        return [
+            ([(key[1], work[phase][key]) for key in sorted(work[phase], key=lambda key: key[0])], collectives[phase])
+            for phase in range(max([*work, *collectives], default=0) + 1)
+        ]
+
+    def _run_on(self, replicas: _Replicas, work: Sequence[Operation], uses: collections.Counter[Slot]) -> None:
+        if replicas is None:
+            for operation in work:
+                self._run(operation)
+            return
+        inner_uses = collections.Counter(slot for operation in work for slot in operation.inputs)
+        results = [slot for operation in work for slot in operation.outputs if uses[slot] > inner_uses[slot]]
+
+        def compute() -> list[Any]:
+            self._run_on(None, work, uses)
+            return [slot.value for slot in results]
+
+        values = jax.lax.cond(self._is_among(replicas), compute, lambda: [jnp.zeros(s.shape, s.dtype) for s in results])
+        for slot, value in zip(results, values, strict=True):
+            slot.value = value
+
+    def _run(self, operation: Operation) -> None:
+        if operation.name == ID:
+            operation.outputs[0].value = jax.lax.axis_index(AXIS)
+        elif operation.name == CHOOSE:
+            operation.outputs[0].value = self._own(operation, others_give_zero=False)
+        else:
+            operation.run()
+
+    def _exchange(self, collectives: Sequence[Operation]) -> None:
+        sums = collections.defaultdict(list)
+        for operation in collectives:
+            if operation.name == STACK:
+                operation.outputs[0].value = jax.lax.all_gather(self._own(operation, others_give_zero=False), AXIS)
+            else:
+                sums[operation.params.get("packing") or self._team.packing].append(operation)
+        for packing, operations in sums.items():
+            parts = [self._own(operation, others_give_zero=True) for operation in operations]
+            wide = [part.astype(accumulator(part.dtype)) for part in parts]
+            for operation, total in zip(operations, sum_in_buffers(wide, self._team.placement, packing), strict=True):
+                count = sum(map(len, operation.params["groups"])) if operation.name == AGREE else 1
+                operation.outputs[0].value = (total / count if count > 1 else total).astype(operation.outputs[0].dtype)
+
+    def _own(self, marker: Operation, others_give_zero: bool) -> jax.Array:
+        """The marker's input that belongs to this device's replica."""
+        groups, values = marker.params["groups"], [jnp.asarray(slot.value) for slot in marker.inputs]
+        choices = list(zip(groups, values, strict=True))
+        is_whole = sum(map(len, groups)) == self._team.size
+        own = jnp.zeros_like(values[0]) if others_give_zero and not is_whole else choices.pop()[1]
+        for group, value in choices:
+            own = jnp.where(self._is_among(group), value, own)
+        return own
+
+    def _is_among(self, replicas: Any) -> jax.Array:
+        return jnp.asarray(np.isin(range(self._team.size), list(replicas)))[jax.lax.axis_index(AXIS)]

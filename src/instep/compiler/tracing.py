@@ -1,0 +1,143 @@
+"""Trace a function once, and find on the way which variables it reads and writes."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from instep.adapters import jax_tracing, keras_state
+from instep.adapters.jaxprs import Operation, Slot, flatten, prune
+from instep.compiler.traced import Traced, from_first_replica
+from instep.replica import context
+from instep.replica.medium import Medium
+from instep.replica.stores import Store
+from instep.replica.team import Team
+
+import jax
+import keras
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A traced function, from variables and arguments to new values and results."""
+
+    operations: list[Operation]
+    written: list[keras.Variable]
+    read: list[keras.Variable]  # and not written
+    inputs: list[Slot]  # for `written`, `read` and then the arguments
+    outputs: list[Slot]  # for `written` and then the results
+
+    @property
+    def arguments(self) -> list[Slot]:
+        """The inputs that are no variables."""
+        return self.inputs[len(self.written) + len(self.read) :]
+
+    def with_operations(self, operations: list[Operation], outputs: list[Slot]) -> "Plan":
+        """The same function, computed in another way."""
+        return dataclasses.replace(self, operations=prune(operations, outputs), outputs=outputs)
+
+
+class Recorder(Store):
+    """The root store of a trace.
+
+    A variable's first read makes a placeholder in an enclosing trace, which is thrown away. The function's own trace
+    sees it as a constant, and afterwards those constants become inputs. So the function runs only once.
+    """
+
+    def __init__(self, outer_trace: Any) -> None:
+        super().__init__()
+        self.team: Team | None = None
+        self.notes: list[Any] = []
+        self.placeholders: dict[int, tuple[keras.Variable, Any]] = {}
+        self.initial_values: list[tuple[keras.Variable, Any]] = []
+        self._outer_trace = outer_trace
+
+    def read_below(self, variable: keras.Variable) -> Any:
+        if id(variable) not in self.placeholders:
+            value = keras_state.own_value(variable)
+            with jax_tracing.use_trace(self._outer_trace):
+                placeholder = jax.lax.optimization_barrier(jax.lax.full(value.shape, 0, value.dtype))
+            self.placeholders[id(variable)] = (variable, placeholder)
+        return self.placeholders[id(variable)][1]
+
+    def medium(self, team: Team) -> Medium:
+        if self.team not in (None, team):
+            raise RuntimeError(
+                f"One instep.function cannot use both {self.team!r} and {team!r}. Give each a function of its own."
+            )
+        self.team = team
+        with jax_tracing.use_trace(self.trace):
+            return Traced(team, self.notes)
+
+    def initialize_later(self, variable: keras.Variable, value: Any) -> None:
+        if jax_tracing.plain_trace() is not self.trace:
+            super().initialize_later(variable, value)
+        team = context.here().team
+        if team is not None and team.size > 1:
+            self.medium(team)
+            value = from_first_replica(value)
+        self.initial_values.append((variable, value))
+
+
+class Recording:
+    """The trace of `function(recorder, *arrays) -> arrays`."""
+
+    plan: Plan
+    initializers: list[Plan]  # to run once before it, in order
+
+    def __init__(self) -> None:
+        self.recorder: Recorder | None = None
+
+    def record(self, function: Callable[..., Sequence[Any]], arguments: Sequence[jax.ShapeDtypeStruct]) -> None:
+        """Trace `function`. After an error, `recorder` still tells which strategy it had used."""
+
+        def body(outer_trace: Any, *arrays: Any) -> Any:
+            recorder = self.recorder = Recorder(outer_trace)
+            try:
+                with keras_state.use_store(recorder):
+                    results = function(recorder, *arrays)
+            finally:
+                for layer in recorder.layers.values():
+                    keras_state.added_losses(layer).clear()
+            new_values = [jax.lax.convert_element_type(value, value.dtype) for _, value in recorder.writes.values()]
+            return new_values, list(results), [value for _, value in recorder.initial_values]
+
+        def enclosing() -> None:
+            outer_trace = jax_tracing.current_trace()
+
+            def traced(*arrays: Any) -> Any:
+                return body(outer_trace, *arrays)
+
+            traced.__name__ = traced.__qualname__ = "instep.function"
+            self._make_plans(jax.make_jaxpr(traced)(*arguments), arguments)
+
+        jax.eval_shape(enclosing)
+
+    def _make_plans(self, closed: Any, arguments: Sequence[jax.ShapeDtypeStruct]) -> None:
+        recorder = self.recorder
+        assert recorder is not None
+        slots = [Slot(argument.shape, argument.dtype) for argument in arguments]
+        operations, outputs = flatten(closed, slots)
+        constants = {id(s.value): s for s in (*outputs, *(s for op in operations for s in op.inputs))}
+        written = [variable for variable, _ in recorder.writes.values()]
+        for variable in (*written, *(variable for variable, _ in recorder.initial_values)):
+            recorder.read_below(variable)
+        state = {
+            key: (variable, constants.get(id(placeholder)) or Slot(placeholder.shape, placeholder.dtype))
+            for key, (variable, placeholder) in recorder.placeholders.items()
+        }
+        for _, slot in state.values():
+            slot.value = None
+
+        def plan(written: list[keras.Variable], outputs: list[Slot], effects: bool) -> Plan:
+            needed = prune(operations, outputs, effects)
+            used = {*outputs, *(slot for operation in needed for slot in operation.inputs)}
+            keys = [id(variable) for variable in written]
+            read = [key for key, (_, slot) in state.items() if slot in used and key not in set(keys)]
+            inputs = [*(state[key][1] for key in (*keys, *read)), *slots]
+            return Plan(needed, written, [state[key][0] for key in read], inputs, outputs)
+
+        first = len(outputs) - len(recorder.initial_values)
+        self.plan = plan(written, outputs[:first], effects=True)
+        pairs = zip(recorder.initial_values, outputs[first:], strict=True)
+        self.initializers = [plan([variable], [slot], effects=False) for (variable, _), slot in pairs]

@@ -1,0 +1,89 @@
+"""The two ways in which a traced function is spread over devices."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from instep.adapters.jaxprs import Operation, Slot
+from instep.cluster.devices import Device
+from instep.cluster.peers import Peers
+from instep.compiler.packing import run_packed
+from instep.compiler.rows import as_row_sum, row_dimension
+from instep.compiler.tracing import Plan
+from instep.replica.options import Packing
+from instep.replica.placement import Placement
+
+
+class Site(Protocol):
+    """Where a compiled function runs."""
+
+    @property
+    def placement(self) -> Placement: ...
+
+    @property
+    def peers(self) -> Peers: ...
+
+    @property
+    def packing(self) -> Packing: ...
+
+    @property
+    def home(self) -> Device | None:
+        """The device of the variables, unless every replica has a copy."""
+
+
+class View(abc.ABC):
+    """A plan, with the knowledge of which of its values are spread over the devices."""
+
+    plan: Plan
+    results_are_stacked = False  # whether a spread result stays spread, as blocks
+
+    @abc.abstractmethod
+    def is_spread(self, slot: Slot) -> bool:
+        """Whether the devices hold different parts of this value."""
+
+    def needs_replicas(self, operation: Operation) -> bool:
+        """Whether the operation cannot run on one device by itself."""
+        return any(map(self.is_spread, (*operation.inputs, *operation.outputs)))
+
+    @abc.abstractmethod
+    def call(
+        self, operations: Sequence[Operation], inputs: Sequence[Slot], outputs: Sequence[Slot], values: Sequence[Any]
+    ) -> list[Any]:
+        """Under `jax.jit`, run some of the plan's operations on the replicas."""
+
+
+class WholeBatch(View):
+    """The trace computes on the global batch, and XLA divides the work by rows. Without a site, one device does it."""
+
+    def __init__(self, plan: Plan, site: Site | None, has_rows: Sequence[bool] = ()) -> None:
+        self.plan, self._site = plan, site
+        self._rows = {slot: 0 for slot, flag in zip(plan.arguments, has_rows, strict=False) if flag}
+        for operation in plan.operations if self._rows else ():
+            for output in () if as_row_sum(operation, self._rows) else operation.outputs:
+                if (dimension := row_dimension(operation, output, self._rows)) is not None:
+                    self._rows[output] = dimension
+
+    def is_spread(self, slot: Slot) -> bool:
+        return slot in self._rows
+
+    def call(
+        self, operations: Sequence[Operation], inputs: Sequence[Slot], outputs: Sequence[Slot], values: Sequence[Any]
+    ) -> list[Any]:
+        if self._site is None or self._site.placement.replicas == 1:
+            return replay(operations, inputs, outputs, values)
+        for slot, value in zip(inputs, values, strict=True):
+            slot.value = value
+        rows = {slot: self._rows[slot] for slot in inputs if slot in self._rows}
+        run_packed(operations, outputs, rows, self._site.placement, self._site.packing)
+        return [slot.value for slot in outputs]
+
+
+def replay(
+    operations: Sequence[Operation], inputs: Sequence[Slot], outputs: Sequence[Slot], values: Sequence[Any]
+) -> list[Any]:
+    """Run the operations in order, on one device."""
+    for slot, value in zip(inputs, values, strict=True):
+        slot.value = value
+    for operation in operations:
+        operation.run()
+    return [slot.value for slot in outputs]

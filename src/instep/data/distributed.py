@@ -1,0 +1,150 @@
+"""Datasets and iterators that give each replica its piece of a batch."""
+
+import abc
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from instep.compiler.function import ITERATION
+from instep.data.pieces import Step
+from instep.errors import InputError, OutOfRangeError
+from instep.replica import context
+from instep.replica.eager import Eager
+from instep.replica.stores import is_compiling
+from instep.replica.team import Team
+from instep.replica.values import HostPieces
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_END = "The iterator has ended. Make a new one with iter(dataset), or call get_next_as_optional."
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """The shape and the type of one replica's array. The number of rows is None."""
+
+    shape: tuple[int | None, ...]
+    dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class OptionalValue:
+    """The next element of an iterator, or the fact that there is none."""
+
+    _elements: tuple[Any, ...]
+
+    def has_value(self) -> bool:
+        """Whether there was an element."""
+        return bool(self._elements)
+
+    def get_value(self) -> Any:
+        """The element."""
+        if not self._elements:
+            raise InputError("The iterator had ended, so there is no value. Check has_value() first.")
+        return self._elements[0]
+
+
+class DistributedIterator:
+    """One pass over a distributed dataset. It ends at the same step on all workers."""
+
+    def __init__(self, team: Team, steps: Iterator[Step], steps_per_run: int | None, on_host: bool) -> None:
+        self.steps_per_run = steps_per_run
+        self._team, self._steps, self._on_host = team, steps, on_host
+        self._ahead: collections.deque[Step] = collections.deque()
+        self._spec: Any = None
+
+    def __iter__(self) -> "DistributedIterator":
+        return self
+
+    def __next__(self) -> Any:
+        if is_compiling():
+            raise RuntimeError(ITERATION)
+        context.check_entry(self._team, "An iterator")
+        if not self._look_ahead():
+            raise OutOfRangeError(_END)
+        step = self._ahead.popleft()
+        return step.structure.unflatten(map(self._wrap, step.pieces, step.shapes))
+
+    def get_next(self) -> Any:
+        """The next element. At the end it raises OutOfRangeError, which is a StopIteration."""
+        return next(self)
+
+    def get_next_as_optional(self) -> OptionalValue:
+        """The next element, with no error at the end."""
+        try:
+            return OptionalValue((next(self),))
+        except OutOfRangeError:
+            return OptionalValue(())
+
+    @property
+    def element_spec(self) -> Any:
+        """An `ArraySpec` for each array of the first element."""
+        if self._spec is None and not self._look_ahead():
+            raise InputError("The dataset has no elements, so it has no element_spec.")
+        return self._spec
+
+    def _look_ahead(self) -> bool:
+        if not self._ahead:
+            with self._team.peers.joint_work():
+                step = next(self._steps, None)
+            self._ahead.extend([] if step is None else [step])
+            if step is not None and self._spec is None:
+                self._spec = step.structure.unflatten(_spec(pieces[0]) for pieces in step.pieces)
+        return bool(self._ahead)
+
+    def _wrap(self, pieces: list[np.ndarray], shapes: Any) -> Any:
+        if self._team.size > 1:
+            medium = Eager(self._team)
+            return HostPieces(medium, medium.local_parts(pieces), shapes, self._on_host)
+        if self._on_host or pieces[0].dtype.kind in "OUSM":
+            return pieces[0]
+        with jax.default_device(self._team.devices[0]):
+            return jnp.asarray(pieces[0])
+
+
+class DistributedDataset(abc.ABC):
+    """Each element has the structure of a batch, with a PerReplica in place of each array."""
+
+    def __init__(self, team: Team, steps_per_run: int | None, on_host: bool) -> None:
+        self.team = team
+        self._settings = (steps_per_run, on_host)
+        self._started: DistributedIterator | None = None
+
+    @abc.abstractmethod
+    def steps(self) -> Iterator[Step]:
+        """One pass, on the host."""
+
+    def __iter__(self) -> DistributedIterator:
+        if is_compiling():
+            raise RuntimeError(ITERATION)
+        iterator, self._started = self._started, None
+        return iterator or DistributedIterator(self.team, self.steps(), *self._settings)
+
+    @property
+    def element_spec(self) -> Any:
+        """An `ArraySpec` for each array of the first element. That element still begins the next pass."""
+        self._started = iter(self)
+        return self._started.element_spec
+
+    def reduce(self, initial_state: Any, reduce_func: Callable[[Any, Any], Any]) -> Any:
+        """The last state of `state = reduce_func(state, element)` over one pass."""
+        for element in self:
+            initial_state = reduce_func(initial_state, element)
+        return initial_state
+
+
+def check_source(source: Any, what: str) -> None:
+    """Refuse what is plainly no dataset."""
+    if not isinstance(source, Iterable) or isinstance(source, str | bytes | dict | np.ndarray | jax.Array):
+        raise InputError(
+            f"{what} is a {type(source).__name__}, and must be a dataset of batches. For arrays, use "
+            "instep.data.Dataset.from_tensor_slices((x, y)).batch(size)."
+        )
+
+
+def _spec(piece: np.ndarray) -> ArraySpec:
+    dtype = piece.dtype if piece.dtype.kind in "OUSM" else jax.dtypes.canonicalize_dtype(piece.dtype)
+    return ArraySpec((None, *piece.shape[1:]) if piece.ndim else (), dtype)

@@ -1,0 +1,121 @@
+"""One step's data on the host: this worker's pieces, and the shapes of everyone's."""
+
+import itertools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from instep.adapters import keras_data
+from instep.data.columns import Rows
+from instep.errors import InputError
+from instep.replica.team import Team
+from instep.replica.values import Shapes, check_alike, flatten_arrays
+
+import jax
+import numpy as np
+
+
+class Step(NamedTuple):
+    structure: Any
+    pieces: list[list[np.ndarray]]  # for each array of the structure, one for each of this worker's replicas
+    shapes: list[Shapes]
+
+
+def to_host(batch: Any) -> Any:
+    """The batch with NumPy arrays, or `Rows`, in place of any library's."""
+    leaves, structure = flatten_arrays(batch)
+    return structure.unflatten(leaf if isinstance(leaf, Rows) else keras_data.dense(leaf) for leaf in leaves)
+
+
+def split(batch: Any, team: Team) -> Step:
+    """Cut a global batch as evenly as whole rows allow. The first replicas take the rows that are left over."""
+    leaves, structure = jax.tree.flatten(batch)
+    step = Step(structure, [], [])
+    for leaf in leaves:
+        if isinstance(leaf, Rows) or leaf.ndim:
+            each, extra = divmod(len(leaf), team.size)
+            sizes = [each + (replica < extra) for replica in range(team.size)]
+            starts = [0, *itertools.accumulate(sizes)]
+            pieces = [_read(leaf, starts[replica], starts[replica + 1]) for replica in team.local]
+            step.shapes.append(tuple((size, *pieces[0].shape[1:]) for size in sizes))
+        elif team.size == 1:
+            pieces = [leaf]
+            step.shapes.append(((),))
+        else:
+            raise InputError(
+                f"A batch holds a single number, which {team.size} replicas cannot share. Batch the dataset, as in "
+                "dataset.batch(32), or give each replica whole elements with distribute_datasets_from_function."
+            )
+        step.pieces.append(pieces)
+    return step
+
+
+def assemble(batches: Sequence[Any], team: Team, example: Any) -> Step | None:
+    """A step from one batch, or None, for each local replica. The result is None once every worker's data has ended.
+
+    A replica without a batch gets an empty one. `example` is an earlier batch of this worker, if there was one.
+    """
+    own = [None if batch is None else _describe(batch) for batch in batches]
+    told = [outline for theirs in team.peers.gather("the next batch", own) for outline in theirs]
+    first = next((outline for outline in told if outline is not None), None)
+    if first is None:
+        return None
+    for replica, outline in enumerate(told):
+        if outline is not None and outline[0] != first[0]:
+            raise InputError(
+                f"The replicas' batches differ in structure: replica {told.index(first)} has {_nest(first[0])}, and "
+                f"replica {replica} has {_nest(outline[0])}. Give them the same tuples and dict keys."
+            )
+    if None in told and not all(shape for _, shape in first[1]):
+        return None  # A single number has no empty form, so such a last step is dropped.
+    arrays = [outline[1] if outline else [[dtype, [0, *shape[1:]]] for dtype, shape in first[1]] for outline in told]
+    step = Step(jax.tree.structure(_nest(first[0]) if example is None else example), [], [])
+    given = [None if batch is None else jax.tree.leaves(batch) for batch in batches]
+    for position, outlines in enumerate(zip(*arrays, strict=True)):
+        check_alike("a batch", outlines, same_from=1)
+        empty = np.zeros([0, *outlines[0][1][1:]], jax.numpy.dtype(outlines[0][0]))
+        step.pieces.append([empty if leaves is None else leaves[position].copy() for leaves in given])
+        step.shapes.append(tuple(tuple(shape) for _, shape in outlines))
+    return step
+
+
+def map_step(function: Callable[[Any], Any], step: Step) -> Step:
+    """Apply a function that keeps a batch's rows to each of this worker's pieces."""
+    if not step.pieces:
+        return step
+    mapped = [jax.tree.flatten(function(step.structure.unflatten(own))) for own in zip(*step.pieces, strict=True)]
+    if mapped[0][1] == step.structure and all(map(operator.is_, mapped[0][0], (own[0] for own in step.pieces))):
+        return step
+    pieces = [list(map(np.asarray, own)) for own in zip(*(leaves for leaves, _ in mapped), strict=True)]
+    return Step(mapped[0][1], pieces, [tuple(s[:1] + own[0].shape[1:] for s in step.shapes[0]) for own in pieces])
+
+
+def _read(leaf: Rows | np.ndarray, start: int, stop: int) -> np.ndarray:
+    # A generator may refill its array while the step that reads it is still waiting to run.
+    return leaf.read(start, stop) if isinstance(leaf, Rows) else leaf[start:stop].copy()
+
+
+def _describe(batch: Any) -> list[Any]:
+    """The nesting and each array's dtype and shape, as JSON holds them."""
+
+    def nesting(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return ["dict", [[key, nesting(value[key])] for key in sorted(value)]]
+        if isinstance(value, tuple | list):
+            return ["list" if isinstance(value, list) else "tuple", [nesting(item) for item in value]]
+        return None if value is None else "array"
+
+    def dtype(array: np.ndarray) -> str:
+        return array.dtype.kind if array.dtype.kind in "OUS" else str(jax.dtypes.canonicalize_dtype(array.dtype))
+
+    return [nesting(batch), [[dtype(leaf), list(leaf.shape)] for leaf in jax.tree.leaves(batch)]]
+
+
+def _nest(nesting: Any) -> Any:
+    """A structure of the described nesting, with the word "array" at each array."""
+    if not isinstance(nesting, list):
+        return nesting
+    kind, items = nesting
+    if kind == "dict":
+        return {key: _nest(item) for key, item in items}
+    return (list if kind == "list" else tuple)(map(_nest, items))

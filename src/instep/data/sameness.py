@@ -1,0 +1,47 @@
+"""Check that all workers hold the same batches."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from instep.cluster.peers import Peers
+from instep.data.columns import Rows, fingerprint
+from instep.data.dataset import Dataset, shuffles_of
+from instep.errors import InputError
+
+import jax
+
+
+def share_shuffles(dataset: Dataset | None, peers: Peers) -> None:
+    """Give every worker the chief's seeds, before a pass."""
+    shuffles = () if dataset is None else shuffles_of(dataset)
+    chiefs = peers.gather("the start of a dataset", [[shuffle.seed, shuffle.passes] for shuffle in shuffles])[0]
+    for shuffle, state in zip(shuffles, chiefs, strict=False):
+        shuffle.seed, shuffle.passes = state
+
+
+def compared(batches: Iterable[Any], peers: Peers) -> Iterator[Any]:
+    """Batches on the host, each compared with the other workers' before it is used."""
+    number = 0
+    for number, batch in enumerate(batches, 1):
+        if peers.count > 1:
+            leaves = jax.tree.leaves(batch)
+            prints = [leaf.fingerprint if isinstance(leaf, Rows) else fingerprint(leaf) for leaf in leaves]
+            compare(peers, f"batch {number}", prints)
+        yield batch
+    compare(peers, f"batch {number + 1}", ["the end of its data"])
+
+
+def compare(peers: Peers, what: str, own: list[str]) -> None:
+    """Raise on every worker unless all give the same fingerprints."""
+    prints = peers.gather("a batch of data", own)
+    for name, theirs in zip(peers.names, prints, strict=True):
+        if theirs != prints[0]:
+            pairs = zip([*prints[0], "nothing more"], [*theirs, "nothing more"], strict=False)
+            first, second = next(pair for pair in pairs if pair[0] != pair[1])
+            raise InputError(
+                f"The workers' data differ at {what}: {peers.names[0]} has {first}, and {name} has {second}. "
+                "Every worker must be given the same global batches in the same order, and takes its own rows of each. "
+                "The usual cause is a shuffle or an augmentation without a seed: call keras.utils.set_random_seed "
+                "(and torch.manual_seed for a DataLoader) before making the data. For data that is sharded by worker, "
+                "use strategy.distribute_datasets_from_function."
+            )

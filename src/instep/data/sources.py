@@ -1,0 +1,142 @@
+"""The two ways to feed replicas: cut up global batches, or give each replica batches of its own."""
+
+import enum
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from instep.data import pieces
+from instep.data.dataset import INFINITE_CARDINALITY, Dataset, unread_batches
+from instep.data.distributed import DistributedDataset, check_source
+from instep.data.sameness import compared, share_shuffles
+from instep.errors import InputError
+from instep.replica.team import Team
+
+
+@dataclass(frozen=True)
+class InputContext:
+    """Tells an input function which part of the data to give."""
+
+    num_input_pipelines: int = 1
+    input_pipeline_id: int = 0
+    num_replicas_in_sync: int = 1
+
+    def get_per_replica_batch_size(self, global_batch_size: int) -> int:
+        """The global batch size, divided by the number of replicas."""
+        size, left = divmod(global_batch_size, self.num_replicas_in_sync)
+        if left:
+            raise InputError(
+                f"{self.num_replicas_in_sync} replicas do not divide a batch of {global_batch_size}. Use "
+                f"{(size + 1) * self.num_replicas_in_sync}, or strategy.distribute_dataset, which splits any batch."
+            )
+        return size
+
+
+@dataclass(frozen=True)
+class ValueContext:
+    """Tells a value function which replica's value to give."""
+
+    replica_id_in_sync_group: int = 0
+    num_replicas_in_sync: int = 1
+
+
+class InputReplicationMode(enum.Enum):
+    """How often an input function is called."""
+
+    PER_WORKER = "PER_WORKER"
+    PER_REPLICA = "PER_REPLICA"
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    """Settings for a distributed dataset.
+
+    Args:
+        fetch_to_device: False leaves the pieces as NumPy arrays until a replica or a compiled function takes them.
+        replication_mode: PER_REPLICA calls an input function for each replica, in place of each worker.
+    """
+
+    fetch_to_device: bool | None = None
+    replication_mode: InputReplicationMode = InputReplicationMode.PER_WORKER
+
+
+def _checked(options: InputOptions | None) -> tuple[bool, bool]:
+    """Whether the pieces stay on the host, and whether each replica has a pipeline."""
+    if options is not None and not isinstance(options, InputOptions):
+        raise InputError(f"options is {options!r}. Give instep.InputOptions(...), or None.")
+    options = options or InputOptions()
+    return options.fetch_to_device is False, options.replication_mode is InputReplicationMode.PER_REPLICA
+
+
+class SplitBatches(DistributedDataset):
+    """Every worker has the same global batches, and keeps its own replicas' rows."""
+
+    def __init__(self, team: Team, source: Any, options: InputOptions | None, steps_per_run: int | None) -> None:
+        on_host, per_replica = _checked(options)
+        if per_replica:
+            raise InputError("PER_REPLICA needs an input function to call. Use distribute_datasets_from_function.")
+        if isinstance(source, DistributedDataset):
+            raise InputError("The dataset is distributed already. Use it as it is.")
+        check_source(None if isinstance(source, tuple) else source, "The argument of distribute_dataset")
+        super().__init__(team, steps_per_run, on_host)
+        self.source = source
+
+    def steps(self) -> Iterator[pieces.Step]:
+        own = isinstance(self.source, Dataset)
+        share_shuffles(self.source if own else None, self.team.peers)
+        batches = map(pieces.to_host, unread_batches(self.source) if own else self.source)
+        for batch in compared(batches, self.team.peers):
+            yield pieces.split(batch, self.team)
+
+
+class OwnBatches(DistributedDataset):
+    """Each worker brings its own batches, which go to its replicas in turn."""
+
+    def __init__(
+        self,
+        team: Team,
+        dataset_fn: Callable[[InputContext], Any],
+        options: InputOptions | None,
+        steps_per_run: int | None,
+    ) -> None:
+        on_host, per_replica = _checked(options)
+        if not callable(dataset_fn):
+            raise InputError(
+                f"distribute_datasets_from_function got a {type(dataset_fn).__name__}. Give a function from an "
+                "InputContext to a dataset, or use distribute_dataset."
+            )
+        super().__init__(team, steps_per_run, on_host)
+        count, ids = (team.size, team.local) if per_replica else (team.peers.count, [team.peers.rank])
+        self._sources = [dataset_fn(InputContext(count, pipeline, team.size)) for pipeline in ids]
+        for source in self._sources:
+            if not callable(source):
+                check_source(source, "The result of the input function")
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether one of this worker's datasets declares that it never ends."""
+        return any(isinstance(s, Dataset) and s.cardinality() == INFINITE_CARDINALITY for s in self._sources)
+
+    def steps(self) -> Iterator[pieces.Step]:
+        passes = [map(pieces.to_host, _elements(source)) for source in self._sources]
+        by_replica = passes * (len(self.team.local) // len(passes))
+        example = None
+        while True:
+            batches = [next(elements, None) for elements in by_replica]
+            example = next((batch for batch in batches if batch is not None), example)
+            if (step := pieces.assemble(batches, self.team, example)) is None:
+                return
+            yield step
+
+
+def _elements(source: Any) -> Iterator[Any]:
+    """A pass over a dataset, or the results of a function until it raises StopIteration."""
+    if not callable(source) or hasattr(source, "__iter__"):
+        yield from source
+        return
+    while True:
+        try:
+            element = source()
+        except StopIteration:
+            return
+        yield element

@@ -1,0 +1,154 @@
+"""Sums, means and concatenations over the replicas, seen from outside them."""
+
+import enum
+import math
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from instep.errors import InputError
+from instep.replica.medium import Group, Medium, Parts, is_numeric
+from instep.replica.options import Packing
+from instep.replica.sparse import IndexedSlices, densify
+from instep.replica.values import check_alike, outline
+
+import jax
+import jax.numpy as jnp
+import keras
+
+Axes = int | Sequence[int]
+_summed: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class ReduceOp(enum.StrEnum):
+    """How the replicas' values are combined. "sum" and "mean" work too."""
+
+    SUM = "SUM"
+    MEAN = "MEAN"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "ReduceOp":
+        if isinstance(value, str) and value.upper() in cls.__members__:
+            return cls[value.upper()]
+        raise InputError(f'There is no reduction {value!r}. Use "sum" or "mean".')
+
+
+def mark_summed(gradients: Iterable[Any]) -> None:
+    """Remember that these arrays are already sums over the replicas."""
+    _summed.update((id(gradient), gradient) for gradient in gradients)
+
+
+def is_summed(value: Any) -> bool:
+    """Whether `mark_summed` has seen this array."""
+    return _summed.get(id(value), _summed) is value
+
+
+def refuse_second_sum(op: ReduceOp, values: Iterable[Any]) -> None:
+    """A ported program may still add up its gradients, which would multiply them by the number of replicas."""
+    if op is ReduceOp.SUM and any(map(is_summed, values)):
+        raise InputError(
+            "These gradients are already summed over the replicas. Leave this sum out, or ask for each replica's own "
+            "with instep.value_and_grad(..., reduce=False)."
+        )
+
+
+def as_operand(value: Any) -> Any:
+    """An array, or IndexedSlices."""
+    if isinstance(value, keras.Variable):
+        return value.value
+    if isinstance(value, IndexedSlices | jax.Array):
+        return value
+    if not is_numeric(value):
+        raise InputError(f"The replicas can combine only numbers and arrays, and got {value!r}. Leave it out.")
+    return jnp.asarray(value)
+
+
+def reduce(
+    medium: Medium, place: str, op: ReduceOp, values: Sequence[Parts], packing: Packing | None = None
+) -> list[Any]:
+    """Each value's sum or mean over the replicas, element by element. IndexedSlices alone stay sparse."""
+    values = [_each(as_operand, parts) for parts in values]
+    told = medium.tell(place, [_each(lambda v: [isinstance(v, IndexedSlices), *_dense_outline(v)], p) for p in values])
+    sparse = [all(flag for flag, *_ in outlines) for outlines in told]
+    for outlines, is_sparse in zip(told, sparse, strict=True):
+        check_alike(place, [rest for _, *rest in outlines], same_from=int(is_sparse))
+    dense = [_each(_countable, parts) for parts, is_sparse in zip(values, sparse, strict=True) if not is_sparse]
+    totals = iter(medium.sum(place, dense, everyone(medium), packing))
+    results = [_join_slices(medium, place, p) if s else next(totals) for p, s in zip(values, sparse, strict=True)]
+    return results if op is ReduceOp.SUM else [_divided(result, medium.team.size) for result in results]
+
+
+def reduce_along(medium: Medium, place: str, op: ReduceOp, values: Sequence[Parts], axis: Axes) -> list[Any]:
+    """Each value's sum or mean over the replicas and along `axis`, where the pieces' sizes may differ."""
+    values = [_each(lambda value: densify(as_operand(value)), parts) for parts in values]
+    told = medium.tell(place, [_each(outline, parts) for parts in values])
+    counts, sums = [], []
+    for parts, outlines in zip(values, told, strict=True):
+        check_alike(place, outlines, same_from=None)
+        axes = _axes(axis, len(outlines[0][1]))
+        counts.append(sum(math.prod(shape[d] for d in axes) for _, shape in outlines))
+        sums.append([(group, _wide_sum(piece, axes)) for group, piece in parts])
+    results = []
+    for total, count, parts in zip(reduce(medium, place, ReduceOp.SUM, sums), counts, values, strict=True):
+        result, dtype = total if op is ReduceOp.SUM else total / count, parts[0][1].dtype
+        results.append(result.astype(dtype) if jnp.issubdtype(dtype, jnp.floating) else result)
+    return results
+
+
+def gather(medium: Medium, place: str, values: Sequence[Parts], axis: int) -> list[tuple[jax.Array, list[int]]]:
+    """Each value's pieces joined along `axis` in replica order, and their sizes."""
+    values = [_each(lambda value: densify(as_operand(value)), parts) for parts in values]
+    for outlines in medium.tell(place, [_each(outline, parts) for parts in values]):
+        rank = len(outlines[0][1])
+        if isinstance(axis, bool) or not isinstance(axis, int) or not 0 <= axis < rank:
+            repair = f"Use an axis from 0 to {rank - 1}." if rank else "Give a scalar a dimension first, as in x[None]."
+            raise InputError(f"{place} got axis={axis!r} for a value of shape {tuple(outlines[0][1])}. {repair}")
+        check_alike(place, outlines, but=axis)
+    return [(jnp.concatenate(ps, axis), [p.shape[axis] for p in ps]) for ps in medium.collect(place, values)]
+
+
+def everyone(medium: Medium) -> Group:
+    """All replicas."""
+    return tuple(range(medium.team.size))
+
+
+def _each(function: Any, parts: Parts) -> Parts:
+    return [(group, function(value)) for group, value in parts]
+
+
+def _dense_outline(value: Any) -> list[Any]:
+    if isinstance(value, IndexedSlices):
+        return [str(value.dtype), list(value.dense_shape or value.values.shape)]
+    return outline(value)
+
+
+def _countable(value: Any) -> jax.Array:
+    array: jax.Array = densify(value)
+    return array.astype("int32") if array.dtype == bool else array
+
+
+def _wide_sum(piece: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    wide = jnp.promote_types(piece.dtype, "float32") if jnp.issubdtype(piece.dtype, jnp.floating) else None
+    return jnp.sum(piece, axes, dtype=wide)
+
+
+def _divided(value: Any, divisor: int) -> Any:
+    if isinstance(value, IndexedSlices):
+        return IndexedSlices(value.values / divisor, value.indices, value.dense_shape)
+    return value / divisor
+
+
+def _join_slices(medium: Medium, place: str, parts: Parts) -> IndexedSlices:
+    fields = [_each(lambda slices: slices.values, parts), _each(lambda slices: slices.indices, parts)]
+    (values, _), (indices, _) = gather(medium, place, fields, 0)
+    return IndexedSlices(values, indices, parts[0][1].dense_shape)
+
+
+def _axes(axis: Axes, rank: int) -> tuple[int, ...]:
+    axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+    if not all(isinstance(d, int) and -rank <= d < rank for d in axes):
+        raise InputError(
+            f"strategy.reduce got axis={axis!r} for a value with {rank} dimension(s). Name a dimension that it has, "
+            "or use axis=None to combine the replicas alone."
+        )
+    return tuple(d % rank for d in axes)

@@ -1,0 +1,117 @@
+"""Replicas that hold real arrays. Between workers these travel over the hosts' channel, so a failure is heard at once."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from instep.adapters.jax_tracing import on_device
+from instep.errors import InputError
+from instep.replica.chief import checksum, settle_disputes
+from instep.replica.medium import Group, Medium, Parts, accumulator, is_numeric
+from instep.replica.options import Packing
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+class Eager(Medium):
+    """Each local replica has a pass of its own, on its own device."""
+
+    def groups(self, values: Sequence[Parts]) -> list[Group]:
+        return [(replica,) for replica in self.team.local]
+
+    def local_parts(self, values: Sequence[Any]) -> Parts:
+        return list(zip(self.groups(()), values, strict=True))
+
+    def local_values(self, parts: Parts) -> list[Any]:
+        return [value for _, value in parts]
+
+    def replica_id(self, group: Group) -> jax.Array:
+        return jnp.asarray(group[0], "int32")
+
+    def bring(self, value: Any, group: Group) -> Any:
+        return jax.tree.map(lambda leaf: on_device(leaf, self.team.devices[group[0]]), value)
+
+    def take(self, parts: Parts, group: Group) -> Any:
+        with self.enter(group):
+            value = jax.tree.map(lambda leaf: jnp.asarray(leaf) if is_numeric(leaf) else leaf, dict(parts)[group])
+        return self.bring(value, group)
+
+    def is_common(self, array: Any) -> bool:
+        return len(self.team.local) > 1
+
+    def joint_work(self) -> contextlib.AbstractContextManager[None]:
+        return self.team.peers.joint_work()
+
+    def tell(self, place: str, facts: Sequence[Parts]) -> list[list[Any]]:
+        return self._by_replica(place, self.team.peers.gather(place, [self.local_values(parts) for parts in facts]))
+
+    def collect(self, place: str, values: Sequence[Parts]) -> list[list[Any]]:
+        own = [[on_device(array, self.team.device) for _, array in parts] for parts in values]
+        peers = self.team.peers
+        if peers.count == 1:
+            return own
+        outlines = [[(array.dtype.name, array.shape) for array in arrays] for arrays in own]
+        data = b"".join(np.asarray(array).tobytes() for arrays in own for array in arrays)
+        offers = peers.exchange(place, outlines, data)
+        return self._by_replica(place, [own if rank == peers.rank else _unpack(*o) for rank, o in enumerate(offers)])
+
+    def sum(self, place: str, values: Sequence[Parts], among: Group, packing: Packing | None = None) -> list[Any]:
+        sizes = [parts[0][1].nbytes for parts in values]
+        packs = packing.split(sizes) if packing else [list(range(len(values)))] * bool(values)
+        collected = [arrays for pack in packs for arrays in self.collect(place, [values[index] for index in pack])]
+        return [_total([arrays[replica] for replica in among]) for arrays in collected]
+
+    def agree(self, place: str, values: Sequence[Parts], among: Group, complaints: Sequence[str | None]) -> list[Any]:
+        sums = self.tell(place, [[(group, checksum(array)) for group, array in parts] for parts in values])
+        # Another kind of device rounds in its own way.
+        platform = self.team.devices[among[0]].platform
+        comparable = [replica for replica in among if self.team.devices[replica].platform == platform]
+        for checks, complaint in zip(sums, complaints, strict=True):
+            if complaint and len({checks[replica] for replica in comparable}) > 1:
+                raise InputError(complaint)
+        agreed = [parts[0][1] for parts in values]
+        if disputed := [index for index, checks in enumerate(sums) if len(set(checks)) > 1]:
+            for index, arrays in zip(disputed, self.collect(place, [values[i] for i in disputed]), strict=True):
+                if complaints[index] or len({sums[index][replica] for replica in among}) == 1:
+                    agreed[index] = jnp.asarray(arrays[among[0]])
+                else:
+                    agreed[index] = _total([arrays[replica] for replica in among], divisor=len(among))
+        return agreed
+
+    def chiefs_values(self, place: str, values: Sequence[Any]) -> dict[int, Any]:
+        peers = self.team.peers
+        if peers.count == 1:
+            return {}
+        changes = peers.gather(place, {str(index): checksum(value) for index, value in enumerate(values)})
+        return settle_disputes(peers, place, changes, values.__getitem__)
+
+    def _by_replica(self, place: str, by_worker: list[list[list[Any]]]) -> list[list[Any]]:
+        counts = [len(values) for values in by_worker]
+        if len(set(counts)) > 1:
+            raise InputError(
+                f"The workers bring different numbers of values to {place}: {counts}. Give each the same structure."
+            )
+        return [[piece for pieces in value for piece in pieces] for value in zip(*by_worker, strict=True)]
+
+
+def _unpack(outlines: list[list[tuple[str, list[int]]]], data: bytes) -> list[list[np.ndarray]]:
+    start = 0
+
+    def read(dtype: str, shape: list[int]) -> np.ndarray:
+        nonlocal start
+        array = np.frombuffer(data, jnp.dtype(dtype), math.prod(shape), start).reshape(shape)
+        start += array.nbytes
+        return array
+
+    return [[read(*outline) for outline in value] for value in outlines]
+
+
+def _total(arrays: Sequence[Any], divisor: int = 1) -> jax.Array:
+    """Add in replica order, so that every worker gets the same bits."""
+    dtype = arrays[0].dtype
+    total = functools.reduce(jnp.add, [jnp.asarray(array, accumulator(dtype)) for array in arrays])
+    return (total if divisor == 1 else total / divisor).astype(dtype)

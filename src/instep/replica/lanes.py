@@ -1,0 +1,201 @@
+"""One call of `strategy.run`. A *lane* is one pass through the user's function, for one replica or for several alike."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from instep.adapters import jax_tracing, keras_state
+from instep.errors import InputError
+from instep.replica import context
+from instep.replica.medium import Group, Medium, Parts, is_array
+from instep.replica.merging import ReplicaStore, merge_stores
+from instep.replica.stores import Store, medium_for
+from instep.replica.team import Team
+from instep.replica.turns import Turns
+from instep.replica.values import PerReplica, Spread, check_alike, flatten, outline, parts_of, transpose
+
+import jax
+
+
+def run(team: Team, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
+    """Call `function` on each replica. The variables change only if all of them succeed."""
+    context.check_entry(team, "strategy.run")
+    if not isinstance(args, tuple | list):
+        raise InputError(f"args is a {type(args).__name__}. Give a tuple, as in strategy.run(fn, args=(batch,)).")
+    medium = medium_for(team, "strategy.run")
+    arguments = (tuple(args), dict(kwargs or {}))
+    with medium.joint_work():
+        attempt = _Run(medium, function, arguments)
+        try:
+            return attempt.complete()
+        except jax_tracing.NEEDS_A_VALUE:
+            # Python may want the replica's id or a constant of its own, which one pass for all replicas cannot give.
+            slower = medium.one_by_one()
+            if slower is None or not attempt.hid_known_values:
+                raise
+        return _Run(slower, function, arguments, attempt.created).complete()
+
+
+class _Run:
+    def __init__(
+        self, medium: Medium, function: Callable[..., Any], arguments: Any, created: dict[Any, Any] | None = None
+    ) -> None:
+        self.medium = medium
+        self.created = created or {}  # the variables that the first lane made, for the others to share
+        self.caller = context.here()
+        self.store = Store()
+        leaves, self._structure = flatten(arguments)
+        self._leaves = [jax_tracing.uncommitted(leaf, medium.team.device) for leaf in leaves]
+        self._common = {id(leaf) for leaf in self._leaves}
+        spread = [leaf for leaf in leaves if isinstance(leaf, PerReplica)]
+        self._parts = {id(leaf): parts_of(leaf, medium) for leaf in spread}
+        self.hid_known_values = any(not jax_tracing.is_traced(parts[0][1]) for parts in self._parts.values())
+        self.rows, self.active = self._measure(spread)
+        groups = medium.groups(list(self._parts.values()))
+        with keras_state.use_store(self.store):
+            self.lanes = [Lane(self, index, group) for index, group in enumerate(groups)]
+        bodies = [functools.partial(self._in_lane, lane, function) for lane in self.lanes]
+        self.turns = Turns(bodies, [f"replica {group[0]}" for group in groups])
+
+    def complete(self) -> Any:
+        results = self.turns.run()
+        with self.between_replicas():
+            value = self.regroup(self.parts(results), "the result of strategy.run")
+            self.merge("the end of strategy.run")
+        for variable, new_value in self.store.writes.values():
+            self.store.keep_below(variable, new_value)
+        return value
+
+    def parts(self, offers: Sequence[Any]) -> Parts:
+        return [(lane.group, offer) for lane, offer in zip(self.lanes, offers, strict=True)]
+
+    def is_common(self, parts: Parts) -> bool:
+        """Whether every replica holds one object that none of them made."""
+        first = parts[0][1]
+        if any(value is not first for _, value in parts):
+            return False
+        is_data = is_array(first) or bool(jax.tree.leaves(first) and jax.tree.leaves(first)[0] is not first)
+        return not is_data or id(first) in self._common or self.medium.is_common(first)
+
+    def regroup(self, parts: Parts, what: str) -> Any:
+        """One structure in which each leaf that differs between the replicas is a PerReplica."""
+        leaves, structure = transpose(parts, what)
+        return structure.unflatten(p[0][1] if self.is_common(p) else Spread(self.medium, p) for p in leaves)
+
+    def merge(self, place: str) -> None:
+        merge_stores(self.medium, place, [lane.store for lane in self.lanes], self.active)
+
+    @contextlib.contextmanager
+    def between_replicas(self) -> Iterator[None]:
+        """The cross-replica context. As in TensorFlow, it is in the first replica's variable scope."""
+        team, first = self.medium.team, context.here()
+        names = {"variable_prefix": first.variable_prefix, "reuse": first.reuse}
+        with (
+            context.at(self.caller, team=team, cross_replica=True, **names),
+            keras_state.use_store(self.store),
+            jax_tracing.use_trace(self.store.trace) if team.size > 1 else contextlib.nullcontext(),
+            jax.default_device(team.device),
+        ):
+            yield
+
+    def _in_lane(self, lane: "Lane", function: Callable[..., Any]) -> Any:
+        with (
+            context.at(self.caller, team=lane.team, lane=lane, cross_replica=False),
+            keras_state.use_store(lane.store),
+            self.medium.enter(lane.group),
+        ):
+            own = {key: self.medium.take(parts, lane.group) for key, parts in self._parts.items()}
+            args, kwargs = self._structure.unflatten(own.get(id(leaf), leaf) for leaf in self._leaves)
+            return function(*args, **kwargs)
+
+    def _measure(self, spread: Sequence[PerReplica]) -> tuple[list[int], Group]:
+        """Check the arguments' pieces. Return each replica's number of rows, and the replicas that have any."""
+        what, size = "an argument of strategy.run", self.medium.team.size
+        leaves = [(value, parts) for value in spread for parts in transpose(self._parts[id(value)], what)[0]]
+        told = self.medium.tell("strategy.run", [[(g, outline(piece)) for g, piece in parts] for _, parts in leaves])
+        for (value, _), outlines in zip(leaves, told, strict=True):
+            if not any(dtype.startswith(("object", "IndexedSlices")) for dtype, _ in outlines):
+                check_alike(what, outlines, same_from=1 if getattr(value, "is_input", True) else None)
+        counts = [[shape[0] for _, shape in outlines] for outlines in told if all(shape for _, shape in outlines)]
+        rows = next((count for count in counts if len(set(count)) > 1), [1] * size)
+        active = tuple(replica for replica in range(size) if any(count[replica] for count in counts))
+        return rows, active or tuple(range(size))
+
+
+class Lane:
+    """What the code in a replica can ask for."""
+
+    def __init__(self, run: _Run, index: int, group: Group) -> None:
+        self.medium, self.team, self.group = run.medium, run.medium.team, group
+        self.store = ReplicaStore(run.medium, group)
+        self.is_first = index == 0
+        self.made: list[Any] = []  # the keys of the variables that this lane asked for
+        self._run, self._index = run, index
+
+    @property
+    def created(self) -> dict[Any, Any]:
+        """The variables that the first lane has made in this run."""
+        return self._run.created
+
+    @property
+    def active(self) -> Group:
+        """The replicas that have rows. The others' updates count for nothing."""
+        return self._run.active
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether this lane's piece of the batch has no rows."""
+        return not self.share
+
+    @property
+    def share(self) -> float:
+        """This replica's fraction of the batch's rows."""
+        return self._run.rows[self.group[0]] / sum(self._run.rows)
+
+    def visible_id(self) -> Any:
+        """The replica's id, for the user's code."""
+        self._run.hid_known_values = True
+        return self.medium.visible_id(self.group)
+
+    def is_common(self, parts: Parts) -> bool:
+        """Whether every replica holds one object that none of them made."""
+        return self._run.is_common(parts)
+
+    def meet(self, place: str, offer: Any, resolve: Callable[[Parts], Any]) -> Any:
+        """Wait for the other replicas, and return what `resolve` makes of all offers, outside the replicas."""
+        if self.team.size > 1 and jax_tracing.plain_trace() is not self.store.trace:
+            raise RuntimeError(
+                f"{place} needs the other replicas, and cannot wait for them inside jax.jit, jax.checkpoint, a scan or "
+                "a cond. Call it outside that function. To average a loss there, give compute_average_loss its "
+                "global_batch_size."
+            )
+
+        def outside(offers: list[Any]) -> Any:
+            with self._run.between_replicas():
+                return resolve(self._run.parts(offers))
+
+        # The replicas share the layers, and each call of a layer replaces its list of losses.
+        losses = [(kept := keras_state.added_losses(layer), list(kept)) for layer in self.store.layers.values()]
+        outcome = self._run.turns.meet(self._index, place, offer, outside)
+        for kept, own in losses:
+            kept[:] = own
+        return outcome
+
+    def merge_call(self, place: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Merge the variables, call the first replica's `function` once, and return this replica's part of its result."""
+
+        def resolve(parts: Parts) -> Any:
+            all_args, all_kwargs = self._run.regroup(parts, f"the arguments of {place}")
+            self._run.merge(place)
+            return function(*all_args, **all_kwargs)
+
+        leaves, structure = flatten(self.meet(place, (tuple(args), dict(kwargs or {})), resolve))
+        own = [
+            self.medium.take(parts_of(v, self.medium), self.group) if isinstance(v, PerReplica) else v for v in leaves
+        ]
+        return structure.unflatten(own)
+
+    def total(self, place: str, count: int) -> int:
+        """The sum over the replicas of a number that Python knows, such as a size."""
+        return int(self.meet(place, count, lambda parts: sum(self.medium.tell(place, [parts])[0])))

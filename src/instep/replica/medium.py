@@ -1,0 +1,142 @@
+"""The one interface through which replicas get their values and combine them, eager or compiled."""
+
+import abc
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from instep.replica.options import Packing
+from instep.replica.team import Team
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Group = tuple[int, ...]  # the ids of replicas that one pass through Python code stands for
+Parts = list[tuple[Group, Any]]  # one value that differs between replicas
+
+
+def is_array(value: Any) -> bool:
+    """Whether `value` is an array that a device can hold."""
+    return isinstance(value, jax.Array) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcV")
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether `value` is such an array, or a Python number."""
+    return is_array(value) or isinstance(value, int | float | complex)
+
+
+def accumulator(dtype: Any) -> Any:
+    """One device adds half-precision numbers in float32 and rounds once, so parts of a sum must not round either."""
+    return jnp.dtype("float32") if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
+
+
+class Medium(abc.ABC):
+    """Each method takes a list of values, so that they can travel together. `place` names the step for errors."""
+
+    def __init__(self, team: Team) -> None:
+        self.team = team
+
+    @abc.abstractmethod
+    def groups(self, values: Sequence[Parts]) -> list[Group]:
+        """The passes that this worker needs to run a function on these arguments."""
+
+    @abc.abstractmethod
+    def local_parts(self, values: Sequence[Any]) -> Parts:
+        """The parts of a value that is given as one for each of this worker's replicas."""
+
+    @abc.abstractmethod
+    def local_values(self, parts: Parts) -> list[Any]:
+        """The reverse of `local_parts`."""
+
+    def enter(self, group: Group) -> contextlib.AbstractContextManager[Any]:
+        """The block in which a group computes."""
+        return jax.default_device(self.team.devices[group[0]])
+
+    @abc.abstractmethod
+    def replica_id(self, group: Group) -> jax.Array:
+        """The id of the replica that is computing."""
+
+    @abc.abstractmethod
+    def bring(self, value: Any, group: Group) -> Any:
+        """A value that all replicas share, for the use of one group."""
+
+    @abc.abstractmethod
+    def take(self, parts: Parts, group: Group) -> Any:
+        """A group's own part of a value."""
+
+    @abc.abstractmethod
+    def is_common(self, array: Any) -> bool:
+        """Whether an array that every group returned must have been made outside the replicas."""
+
+    @abc.abstractmethod
+    def tell(self, place: str, facts: Sequence[Parts]) -> list[list[Any]]:
+        """For each fact, which JSON can hold, every replica's version."""
+
+    @abc.abstractmethod
+    def collect(self, place: str, values: Sequence[Parts]) -> list[list[Any]]:
+        """For each value, every replica's array. Their shapes may differ."""
+
+    @abc.abstractmethod
+    def sum(self, place: str, values: Sequence[Parts], among: Group, packing: Packing | None = None) -> list[Any]:
+        """For each value, the sum over the replicas `among`."""
+
+    @abc.abstractmethod
+    def agree(self, place: str, values: Sequence[Parts], among: Group, complaints: Sequence[str | None]) -> list[Any]:
+        """For each value, what the replicas `among` hold. Where they differ, raise its complaint, or else average."""
+
+    def joint_work(self) -> contextlib.AbstractContextManager[None]:
+        """A block whose error the other workers must hear of."""
+        return contextlib.nullcontext()
+
+    def one_by_one(self) -> "Medium | None":
+        """A slower medium in which each replica has a pass of its own, if this is not one."""
+        return None
+
+    def visible_id(self, group: Group) -> Any:
+        """The replica's id, as the user's code gets it."""
+        return self.replica_id(group)
+
+    def chiefs_values(self, place: str, values: Sequence[Any]) -> dict[int, Any]:
+        """By position, the chief's version of each variable's value on which the workers differ."""
+        return {}
+
+
+class Alone(Medium):
+    """One replica, which has nothing to exchange and so runs under any JAX transformation."""
+
+    def groups(self, values: Sequence[Parts]) -> list[Group]:
+        return [(0,)]
+
+    def local_parts(self, values: Sequence[Any]) -> Parts:
+        return [((0,), values[0])]
+
+    def local_values(self, parts: Parts) -> list[Any]:
+        return [parts[0][1]]
+
+    def replica_id(self, group: Group) -> jax.Array:
+        return jnp.zeros((), "int32")
+
+    def visible_id(self, group: Group) -> Any:
+        return np.int32(0)
+
+    def bring(self, value: Any, group: Group) -> Any:
+        return value
+
+    def take(self, parts: Parts, group: Group) -> Any:
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf) if is_numeric(leaf) else leaf, parts[0][1])
+
+    def is_common(self, array: Any) -> bool:
+        return True
+
+    def tell(self, place: str, facts: Sequence[Parts]) -> list[list[Any]]:
+        return [[parts[0][1]] for parts in facts]
+
+    def collect(self, place: str, values: Sequence[Parts]) -> list[list[Any]]:
+        return self.tell(place, values)
+
+    def sum(self, place: str, values: Sequence[Parts], among: Group, packing: Packing | None = None) -> list[Any]:
+        return [parts[0][1] for parts in values]
+
+    def agree(self, place: str, values: Sequence[Parts], among: Group, complaints: Sequence[str | None]) -> list[Any]:
+        return self.sum(place, values, among)

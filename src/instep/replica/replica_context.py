@@ -1,0 +1,203 @@
+"""What the code in a replica sees of the others."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from instep.adapters import jax_tracing
+from instep.cluster.devices import full_device_name
+from instep.errors import InputError
+from instep.replica import collectives, context
+from instep.replica.collectives import ReduceOp
+from instep.replica.lanes import Lane, run
+from instep.replica.medium import Parts
+from instep.replica.options import CommunicationOptions, Packing
+from instep.replica.sparse import densify
+from instep.replica.team import Team
+from instep.replica.values import flatten, flatten_arrays, transpose
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_Arrays = list[Any]
+
+
+class ReplicaContext:
+    """The running replica, from `get_replica_context()`. All replicas must call its methods in the same order."""
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+
+    @property
+    def strategy(self) -> Any:
+        """The strategy that runs this replica."""
+        return self._team.strategy
+
+    @property
+    def num_replicas_in_sync(self) -> int:
+        """The number of replicas on all workers."""
+        return self._team.size
+
+    @property
+    def replica_id_in_sync_group(self) -> Any:
+        """This replica's number, as an int32 scalar."""
+        return self._in_lane("replica_id_in_sync_group", Lane.visible_id)
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """The name of this replica's device."""
+        replica = int(self.replica_id_in_sync_group)
+        return (full_device_name(self._team.devices[replica], self._team.peers.names),)
+
+    def merge_call(
+        self, merge_fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        """Pause the replicas, and call `merge_fn(strategy, *args, **kwargs)` once, in the cross-replica context.
+
+        An argument that differs between the replicas arrives as a PerReplica. Each replica gets its part of the result.
+        """
+        if not isinstance(args, tuple | list):
+            raise InputError(f"args is a {type(args).__name__}. Give a tuple, as in merge_call(fn, args=(value,)).")
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        if self._team.size > 1:
+            leaves = [jax_tracing.without_idle_derivatives(leaf) for leaf in leaves]
+            if any(jax_tracing.primal(leaf) is not leaf for leaf in leaves):
+                raise RuntimeError(
+                    "No gradient flows through merge_call. Use all_reduce or all_gather, which have gradients, or pass "
+                    "jax.lax.stop_gradient(value)."
+                )
+
+        def merge(*args: Any, **kwargs: Any) -> Any:
+            return merge_fn(self.strategy, *args, **kwargs)
+
+        return self._in_lane(
+            "merge_call", lambda lane: lane.merge_call("merge_call", merge, *structure.unflatten(leaves))
+        )
+
+    def all_reduce(self, reduce_op: ReduceOp | str, value: Any, options: CommunicationOptions | None = None) -> Any:
+        """The sum or the mean of `value` over the replicas, on each of them. It has a gradient."""
+        op = ReduceOp(reduce_op)
+        leaves, structure = flatten_arrays(value)
+        collectives.refuse_second_sum(op, leaves)
+        return structure.unflatten(
+            self._in_lane("all_reduce", lambda lane: all_reduce(lane, "all_reduce", op, leaves, options, structure))
+        )
+
+    def all_gather(self, value: Any, axis: int, options: CommunicationOptions | None = None) -> Any:
+        """The replicas' values joined along `axis` in replica order, on each of them. It has a gradient."""
+        leaves, structure = flatten_arrays(value)
+        return structure.unflatten(
+            self._in_lane("all_gather", lambda lane: _all_gather(lane, leaves, axis, options, structure))
+        )
+
+    def _in_lane(self, what: str, function: Callable[[Lane], Any]) -> Any:
+        place = context.here()
+        if place.lane is not None and place.team is self._team:
+            return function(place.lane)
+        if self._team.is_default and not place.cross_replica and place.lane is None:
+            return run(self._team, lambda: self._in_lane(what, function), (), None)
+        raise RuntimeError(
+            f"{what} belongs in the function that strategy.run calls, and not in a merge function or after the run. "
+            "Outside the replicas, use strategy.reduce or strategy.gather."
+        )
+
+
+def all_reduce(
+    lane: Lane,
+    place: str,
+    op: ReduceOp,
+    leaves: Sequence[Any],
+    options: CommunicationOptions | None = None,
+    structure: Any = None,
+) -> _Arrays:
+    """`ReplicaContext.all_reduce` of a flat list."""
+
+    def resolve(values: list[Parts]) -> _Arrays:
+        return collectives.reduce(lane.medium, place, op, values, packing_of(options))
+
+    def forward(own: _Arrays) -> _Arrays:
+        return [lane.medium.bring(total, lane.group) for total in _meet(lane, place, own, structure, options, resolve)]
+
+    def backward(cotangents: _Arrays, _: list[int]) -> _Arrays:
+        return all_reduce(lane, f"the gradient of {place}", op, cotangents, options)
+
+    return _linear(lane, forward, backward, [collectives.as_operand(leaf) for leaf in leaves])
+
+
+def _all_gather(
+    lane: Lane, leaves: Sequence[Any], axis: int, options: CommunicationOptions | None, structure: Any
+) -> _Arrays:
+    sizes: list[list[int]] = []
+
+    def resolve(values: list[Parts]) -> Any:
+        return collectives.gather(lane.medium, "all_gather", values, axis)
+
+    def forward(own: _Arrays) -> _Arrays:
+        gathered = _meet(lane, "all_gather", own, structure, options, resolve)
+        sizes[:] = [each for _, each in gathered]
+        return [lane.medium.bring(whole, lane.group) for whole, _ in gathered]
+
+    def backward(cotangents: _Arrays, positions: list[int]) -> _Arrays:
+        totals = all_reduce(lane, "the gradient of all_gather", ReduceOp.SUM, cotangents, options)
+        replica, pieces = lane.medium.replica_id(lane.group), []
+        for total, position in zip(totals, positions, strict=True):
+            starts = jnp.asarray(np.array([0, *itertools.accumulate(sizes[position])], "int32"))
+            pieces.append(jax.lax.dynamic_slice_in_dim(total, starts[replica], sizes[position][lane.group[0]], axis))
+        return pieces
+
+    return _linear(lane, forward, backward, [densify(collectives.as_operand(leaf)) for leaf in leaves])
+
+
+def packing_of(options: CommunicationOptions | None) -> Packing | None:
+    """The packing that one call asks for, in place of the strategy's."""
+    if options is not None and not isinstance(options, CommunicationOptions):
+        raise InputError(f"options is {options!r}. Give instep.CommunicationOptions(...), or None.")
+    return Packing(bytes_per_pack=options.bytes_per_pack) if options and options.bytes_per_pack else None
+
+
+def patience(team: Team, options: CommunicationOptions | None) -> contextlib.AbstractContextManager[None]:
+    """A block with the timeout that one call asks for."""
+    packing_of(options)
+    return team.peers.waiting_at_most(options.timeout_seconds if options else None)
+
+
+def _meet(
+    lane: Lane,
+    place: str,
+    leaves: _Arrays,
+    structure: Any,
+    options: CommunicationOptions | None,
+    resolve: Callable[[list[Parts]], Any],
+) -> Any:
+    def outside(parts: Parts) -> Any:
+        with patience(lane.team, options):
+            return resolve(transpose(parts, f"the value of {place}", flatten)[0])
+
+    return lane.meet(place, leaves if structure is None else structure.unflatten(leaves), outside)
+
+
+def _linear(
+    lane: Lane,
+    forward: Callable[[_Arrays], _Arrays],
+    backward: Callable[[_Arrays, list[int]], _Arrays],
+    leaves: _Arrays,
+) -> _Arrays:
+    """`forward(leaves)`, which meets the other replicas, with a gradient that meets them again."""
+    leaves = jax.tree.map(jax_tracing.without_idle_derivatives, leaves)
+    if lane.team.size == 1 or all(jax_tracing.primal(leaf) is leaf for leaf in jax.tree.leaves(leaves)):
+        return forward(leaves)
+    leaves = list(map(densify, leaves))
+    positions = [index for index, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
+
+    def again(inputs: _Arrays) -> _Arrays:
+        return _linear(lane, forward, backward, inputs)
+
+    def pull_back(_: None, cotangents: _Arrays) -> tuple[_Arrays]:
+        found = dict(zip(positions, backward([cotangents[index] for index in positions], positions), strict=True))
+        return ([found.get(index) for index in range(len(leaves))],)
+
+    function = jax.custom_vjp(again)
+    function.defvjp(lambda inputs: (again(inputs), None), pull_back)
+    return function(leaves)

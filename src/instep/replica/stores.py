@@ -1,0 +1,85 @@
+"""Layers of variable values. A replica, a trace or a branch writes to its own, which is merged afterwards."""
+
+from typing import Any
+
+from instep.adapters import jax_tracing, keras_state
+from instep.replica.eager import Eager
+from instep.replica.medium import Alone, Medium
+from instep.replica.team import Team
+
+import keras
+
+
+class Store:
+    """The writes made in a block, over the values that were current when it began."""
+
+    def __init__(self) -> None:
+        self.parent: Store | None = keras_state.current_store()
+        self.trace = jax_tracing.plain_trace()
+        self.writes: dict[int, tuple[keras.Variable, Any]] = {}
+        # The layers that called add_loss, and so hold arrays from this block.
+        self.layers: dict[int, keras.Layer] = self.parent.layers if self.parent else {}
+
+    def read(self, variable: keras.Variable) -> Any:
+        """The variable's value in this block."""
+        entry = self.writes.get(id(variable))
+        return self.read_below(variable) if entry is None else entry[1]
+
+    def read_below(self, variable: keras.Variable) -> Any:
+        """The variable's value without this block's writes."""
+        return keras_state.own_value(variable) if self.parent is None else self.parent.read(variable)
+
+    def write(self, variable: keras.Variable, value: Any) -> None:
+        """Assign the variable. As in TensorFlow, no gradient flows through an assignment."""
+        if jax_tracing.plain_trace() is not self.trace:
+            raise RuntimeError(
+                f"{variable.path} is assigned inside a JAX transformation such as jax.jit, lax.scan or lax.cond, which "
+                "would drop the assignment. Return the value and assign it outside, or use instep.function in place of "
+                "jax.jit and keras.ops.cond in place of lax.cond."
+            )
+        self.keep(variable, jax_tracing.primal(value))
+
+    def keep(self, variable: keras.Variable, value: Any) -> None:
+        """Record a value that belongs to this block's trace."""
+        self.writes[id(variable)] = (variable, value)
+
+    def keep_below(self, variable: keras.Variable, value: Any) -> None:
+        """Hand a value to the enclosing block."""
+        if self.parent is None:
+            keras_state.set_own_value(variable, value)
+        else:
+            self.parent.keep(variable, value)
+
+    @property
+    def root(self) -> "Store":
+        """The outermost store."""
+        return self if self.parent is None else self.parent.root
+
+    def medium(self, team: Team) -> Medium | None:
+        """On the root: how the replicas combine values, unless they run eagerly."""
+        return None
+
+    def initialize_later(self, variable: keras.Variable, value: Any) -> None:
+        """On the root: give a new variable a traced initial value."""
+        raise RuntimeError(f"{variable.path} is created inside a JAX transformation. Create it before.")
+
+
+def is_compiling() -> bool:
+    """Whether this thread is tracing the body of an `instep.function`."""
+    store = keras_state.current_store()
+    return store is not None and store.root.trace is not jax_tracing.EAGER
+
+
+def medium_for(team: Team, what: str) -> Medium:
+    """How `team`'s replicas run at this point of the program."""
+    store = keras_state.current_store()
+    traced = None if store is None or team.is_default else store.root.medium(team)
+    if team.size == 1:
+        return Alone(team)
+    if jax_tracing.current_trace() is not (jax_tracing.EAGER if traced is None else store.root.trace):
+        raise RuntimeError(
+            f"{what} cannot be used inside a JAX transformation such as jax.jit, jax.grad or lax.scan. Compile with "
+            "instep.function, differentiate inside the replica with instep.value_and_grad, and loop with "
+            "instep.function(steps=n)."
+        )
+    return traced or Eager(team)

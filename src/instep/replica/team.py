@@ -1,0 +1,58 @@
+"""What a strategy tells the code that runs its replicas."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from instep.cluster.devices import Device
+from instep.cluster.peers import Peers
+from instep.replica.options import Packing
+from instep.replica.placement import Placement
+
+import jax
+
+
+@dataclass(eq=False)
+class Team:
+    """The replicas of one strategy, on all workers."""
+
+    strategy: Any
+    devices: Sequence[Device]
+    peers: Peers
+    packing: Packing
+    home: Device | None = None  # where the variables live, unless each replica has a copy
+    distributes_variables: bool = True
+    is_default: bool = False
+    variables: weakref.WeakValueDictionary[int, Any] = field(default_factory=weakref.WeakValueDictionary)
+    serials: itertools.count = field(default_factory=itertools.count)  # type: ignore[type-arg]
+
+    @property
+    def size(self) -> int:
+        """The number of replicas."""
+        return len(self.devices)
+
+    @functools.cached_property
+    def local(self) -> list[int]:
+        """The ids of this worker's replicas."""
+        return [index for index, device in enumerate(self.devices) if device.process_index == jax.process_index()]
+
+    @property
+    def device(self) -> Device:
+        """Where this worker computes outside the replicas."""
+        return self.home or self.devices[self.local[0]]
+
+    @functools.cached_property
+    def placement(self) -> Placement:
+        """The devices as one compiled program sees them. Eager replicas need none, and so may mix kinds of device."""
+        return Placement(self.devices)
+
+    def enrol(self, variable: Any) -> None:
+        """Number a new variable, so that the workers can name it to each other."""
+        variable._instep_serial = next(self.serials)
+        self.variables[variable._instep_serial] = variable
+
+    def __repr__(self) -> str:
+        return repr(self.strategy)

@@ -1,0 +1,46 @@
+"""What the tests of the replica model share."""
+
+import instep
+from instep import testing
+from instep.testing import strategies as named
+
+import jax
+import numpy as np
+
+TWO = [named.mirrored_2, named.multi_worker_2x1]
+LOCAL = testing.generate(testing.combine(strategy=named.mirrored_2, mode=testing.modes))
+PAIRS = testing.generate(testing.combine(strategy=TWO, mode=testing.modes))
+WORKERS = testing.generate(testing.combine(strategy=named.multi_worker_2x1, mode=testing.modes))
+
+
+def on(*strategies, **options):
+    """Each of these strategies, eager and compiled."""
+    return testing.generate(testing.combine(strategy=list(strategies), mode=testing.modes, **options))
+
+
+def spread(strategy, *values, dtype="float32"):
+    """One of `values` on each replica."""
+    return strategy.distribute_values_from_function(lambda c: np.asarray(values[c.replica_id_in_sync_group], dtype))
+
+
+def run(strategy, mode, fn, *args):
+    return mode(lambda *args: strategy.run(fn, args))(*args)
+
+
+def replica_id():
+    return instep.get_replica_context().replica_id_in_sync_group
+
+
+def own(strategy, values):
+    """This worker's part of a list that has an entry for each replica."""
+    ids = strategy.local_results(strategy.distribute_values_from_function(lambda c: c.replica_id_in_sync_group))
+    return [values[replica] for replica in ids]
+
+
+def listed(value):
+    return jax.tree.map(lambda leaf: np.asarray(leaf).tolist(), value)
+
+
+def assert_each(strategy, value, *expected):
+    """`value` has these parts, of which this worker checks its own."""
+    assert listed(list(strategy.local_results(value))) == own(strategy, expected)
