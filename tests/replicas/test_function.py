@@ -147,7 +147,7 @@ def test_python_values_select_a_trace_and_methods_have_their_own():
 
 
 def test_a_compiled_function_can_be_given_to_run():
-    assert listed(mirrored(2).run(instep.function(lambda: instep.get_replica_context().all_reduce("sum", 1.0))).values) == [2, 2]
+    assert listed(mirrored(2).run(instep.function(lambda: instep.get_replica_context().all_reduce("sum", 1.0))).values) == (2, 2)
 
 
 @LOCAL
@@ -187,7 +187,7 @@ def test_side_effects_that_later_calls_would_drop_are_refused():
         instep.function(next)(iterator)
     with pytest.raises(TypeError) as caught:
         instep.function(float)(jnp.ones(()))
-    assert "have no values yet" in caught.value.__notes__[0]
+    assert "have no values yet" in caught.value.__notes__[-1]
 
 
 def test_variables_that_each_trace_would_make_anew_are_refused():

@@ -94,8 +94,7 @@ def test_a_keras_loss_divides_as_on_one_device(strategy, mode, reduction):
     loss = keras.losses.MeanSquaredError(reduction=reduction)
 
     def variants(y, predicted, weights):
-        masked = predicted + 0
-        masked._keras_mask = weights > 0.5
+        masked = layers.Masking()(predicted * (weights > 0.5)[..., None])
         return [loss(y, predicted), loss(y, predicted, weights), loss(y, masked), loss(y, masked, weights)]
 
     for rows in (2, 4):

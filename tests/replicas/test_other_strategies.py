@@ -32,22 +32,22 @@ def test_a_named_strategy_is_of_its_class(strategy):
     assert (strategy.num_workers, strategy.num_replicas_in_sync) in kinds[type(strategy).__name__]
 
 
-class Spy(keras.optimizers.SGD):
-    """Records the device of each update, as it runs."""
-
-    def update_step(self, gradient, variable, learning_rate):
-        super().update_step(gradient, variable, learning_rate)
-        jax.debug.inspect_array_sharding(variable.value, callback=lambda sharding: self.seen.append(sharding.device_set))
-
-
 @on(named.central_storage)
-def test_central_variables_live_and_are_updated_on_the_parameter_device(strategy, mode, monkeypatch):
-    home, sent = {jax.devices()[2]}, []
-    move = executables.Staged._move
-    monkeypatch.setattr(executables.Staged, "_move", lambda s, slot, v, to_home: (to_home or sent.append(v)) and None or move(s, slot, v, to_home))
+def test_central_variables_live_and_are_updated_on_the_parameter_device(strategy, mode):
+    home, updated_on = {jax.devices()[2]}, []
+
+    class Spy(keras.optimizers.SGD):
+        def update_step(self, gradient, variable, learning_rate):
+            def note(value):
+                updated_on.append(value.devices())
+                return value
+
+            # The update needs the callback's result, and the callback needs the optimizer's state.
+            rate = jax.pure_callback(note, jax.ShapeDtypeStruct((), "float32"), learning_rate.value)
+            super().update_step(gradient, variable, rate)
+
     with strategy.scope():
         w, optimizer = instep.Variable(np.ones(7, "float32")), Spy(0.5, momentum=0.5)
-        optimizer.seen = []
 
     def replica():
         optimizer.apply(instep.value_and_grad(lambda: (w * w).sum() * replica_id(), [w])()[1], [w])
@@ -56,13 +56,24 @@ def test_central_variables_live_and_are_updated_on_the_parameter_device(strategy
     step = mode(lambda: strategy.run(replica))
     step()
     assert_same(strategy.local_results(step()), [np.full(7, -0.5)] * 2)
-    assert [v.value.devices() for v in (w, *optimizer.variables)] == [home] * 4
-    assert [part.value.devices() for part in w.values] == [home]
-    assert optimizer.seen and all(devices == home for devices in optimizer.seen)
-    assert not any(value is optimizer.momentums[0].value for value in sent)
+    assert [v.value.devices() for v in (w, *w.values, *optimizer.variables)] == [home] * 5
+    assert len(updated_on) == 2  # once a step, and not once on each replica
     assert strategy.extended.parameter_devices == ("/job:localhost/replica:0/task:0/device:CPU:2",)
     with pytest.raises(ValueError, match="aggregation"):
         mode(lambda: strategy.run(lambda: w.assign([1.0] * 7)))()
+
+
+def test_the_optimizers_state_never_goes_to_the_replicas(monkeypatch):
+    strategy, sent, move = instep.CentralStorageStrategy(["CPU:1", "CPU:2"]), [], executables.Staged._move
+
+    def spy(self, slot, value, to_home):
+        sent.extend([] if to_home else [slot.shape])
+        return move(self, slot, value, to_home)
+
+    monkeypatch.setattr(executables.Staged, "_move", spy)
+    model, step, _ = trainer(strategy)
+    instep.function(step)(next(iter(batches(strategy, 4, 4))))
+    assert sent.count(model.weights[0].shape) == 1  # the kernel, and not its momentum
 
 
 @pytest.mark.parametrize("options", [{}, {"run_eagerly": True}, {"steps_per_execution": 2}])

@@ -1,7 +1,7 @@
 """JAX's traces, its thread-local settings, and arrays that stay free to move between devices."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +26,11 @@ _SETTINGS = {
 def is_traced(value: Any) -> bool:
     """Whether `value` stands for an array that has yet to be computed."""
     return isinstance(value, core.Tracer)
+
+
+def is_from(value: Any, traces: Sequence[Any]) -> bool:
+    """Whether one of `traces` recorded `value`."""
+    return is_traced(value) and any(getattr(primal(value), "_trace", None) is trace for trace in traces)
 
 
 def current_trace() -> Any:
@@ -90,7 +95,7 @@ def keeping_the_mesh(context: Any) -> Iterator[None]:
 
 
 def on_device(value: Any, device: Any) -> Any:
-    """A JAX array on `device` and not committed to it, so that it can meet arrays from other devices in one operation."""
+    """A JAX array on `device` and not committed to it, so that it can meet arrays from other devices."""
     if not isinstance(value, array.ArrayImpl):
         return value
     sharding = SingleDeviceSharding(device)

@@ -21,9 +21,12 @@ POINTS = {
     "cond": [(backend.ops, "cond"), (backend.ops.core, "cond")],
     "global_seed": [(seed_generator, "global_seed_generator")],
     "loss_as_reported": [(loss, "unscale_loss_for_distribution")],
+    "masked_moments": [(keras.layers.BatchNormalization, "_moments")],
     "moments": [(backend.ops.nn, "moments")],
+    "new_batch_normalization": [(keras.layers.BatchNormalization, "__init__")],
     "next_seed": [(keras.random.SeedGenerator, "next")],
     "reduce_loss": [(loss, "reduce_weighted_values")],
+    "scale_loss": [(keras.optimizers.LossScaleOptimizer, "scale_loss")],
     "update_mean": [(keras.metrics.Mean, "update_state")],
 }
 
@@ -38,6 +41,7 @@ def intercept(point: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         def function(*args: Any, **kwargs: Any) -> Any:
             return replacement(stock, *args, **kwargs)
 
+        vars(function)["__signature__"] = inspect.signature(stock)  # Keras reads a layer's to make its config.
         setattr(owner, name, function)
 
     def decorate(replacement: Callable[..., Any]) -> Callable[..., Any]:

@@ -175,6 +175,7 @@ def session_dict(name: str) -> dict[Any, Any]:
 
 def capture_settings() -> Callable[[], None]:
     """This thread's name scope, name counters, dtype policy and the like, as a function for a new thread to call."""
+    session_dict("_keras_mask_dict")  # Keras keeps the masks of traced arrays here, and any thread may drop one.
     state = vars(global_state.GLOBAL_STATE_TRACKER)
     copied = {name: copy.copy(value) if name in _OWN_IN_EACH_THREAD else value for name, value in state.items()}
     return lambda: vars(global_state.GLOBAL_STATE_TRACKER).update(copied)

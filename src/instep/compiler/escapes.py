@@ -5,10 +5,10 @@ import contextlib
 import functools
 import itertools
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from instep.adapters.jax_tracing import is_traced
+from instep.adapters.jax_tracing import is_from
 
 _LIBRARIES = {"builtins", "instep", "jax", "jaxlib", "keras", "numpy", "grain", "optax", "_pytest", "logging"}
 _DEPTH = 6
@@ -16,13 +16,13 @@ _ITEMS = 64  # of each container; of a list, the last ones
 _OBJECTS = 20_000
 
 
-def find_escape(function: Any, arguments: Any) -> str | None:
-    """The expression, such as `losses[-1]`, that reaches a traced array from the function's surroundings."""
+def find_escape(function: Any, arguments: Any, traces: Sequence[Any]) -> str | None:
+    """The expression, such as `losses[-1]`, that reaches an array of `traces` from the function's surroundings."""
     queue = collections.deque([("", function, 0), *(("an argument", argument, 1) for argument in arguments)])
     seen: dict[int, Any] = {}
     while queue and len(seen) < _OBJECTS:
         name, value, depth = queue.popleft()
-        if is_traced(value):
+        if is_from(value, traces):
             return name
         if id(value) not in seen and depth < _DEPTH:
             seen[id(value)] = value

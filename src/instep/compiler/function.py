@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -68,6 +69,7 @@ class Function:
         self._name = getattr(fn, "__name__", type(fn).__name__)
         self._attribute: str | None = None
         self._compiled: dict[Any, _Compiled] = {}
+        self._births: set[Any] = set()
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name
@@ -161,8 +163,6 @@ class Function:
             results.append(result_outline)
             return result_arrays
 
-        surroundings = (self.python_function, [fixed.value for fixed in outline.fixed])
-        stale = find_escape(*surroundings)
         try:
             recording.record(traced, outline.shapes())
         except jax_tracing.NEEDS_A_VALUE as error:
@@ -171,14 +171,9 @@ class Function:
                 "branch with keras.ops.cond or keras.ops.where, or print with jax.debug.print."
             )
             raise
-        escape = find_escape(*surroundings)
-        if escape is not None and escape != stale:
-            raise RuntimeError(
-                f"{self._name} stores an array in {escape}. Python code runs only while the function is traced, so later "
-                "calls would not do that. Return the array, or assign it to an instep.Variable or a Keras metric."
-            )
         recorder = recording.recorder
         assert recorder is not None
+        self._refuse_dropped_effects(recording, recorder, outline)
         team = recorder.team
 
         def program(plan: Plan, stacked_results: list[bool]) -> Program:
@@ -186,7 +181,23 @@ class Function:
                 return Program(WholeBatch(plan, team), team, self._name)
             return Program(EachReplica(plan, team, outline.stacked, stacked_results), team, self._name, recorder.notes)
 
-        main = program(recording.plan, results[0].stacked)
+        main = program(recording.plan, results[-1].stacked)
         for plan in recording.initializers:
             program(plan, [])([boundary.to_devices(values, team)])
-        return _Compiled(main, results[0], team)
+        return _Compiled(main, results[-1], team)
+
+    def _refuse_dropped_effects(self, recording: Recording, recorder: Recorder, outline: Outline) -> None:
+        others = [fixed.value for fixed in outline.fixed]
+        if escape := find_escape(self.python_function, others, [recorder.trace, recorder.outer_trace]):
+            raise RuntimeError(
+                f"{self._name} stores an array in {escape}. Python code runs only while the function is traced, so "
+                "later calls would not do that. Return the array, or assign it to an instep.Variable or a Keras metric."
+            )
+        names = tuple(re.sub(r"_\d+", "", variable.path) for variable in recording.births)
+        key = (outline.structure, outline.fixed, context.here().team, context.here().variable_prefix, names)
+        if names and key in self._births:
+            raise RuntimeError(
+                f"{self._name} creates {recording.births[0].path} anew for each batch shape, and would forget what the "
+                "earlier one has learned. Create the layer or variable once, outside the function."
+            )
+        self._births.add(key)

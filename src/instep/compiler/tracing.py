@@ -1,6 +1,7 @@
 """Trace a function once, and find on the way which variables it reads and writes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,12 +51,12 @@ class Recorder(Store):
         self.notes: list[Any] = []
         self.placeholders: dict[int, tuple[keras.Variable, Any]] = {}
         self.initial_values: list[tuple[keras.Variable, Any]] = []
-        self._outer_trace = outer_trace
+        self.outer_trace = outer_trace
 
     def read_below(self, variable: keras.Variable) -> Any:
         if id(variable) not in self.placeholders:
             value = keras_state.own_value(variable)
-            with jax_tracing.use_trace(self._outer_trace):
+            with jax_tracing.use_trace(self.outer_trace):
                 placeholder = jax.lax.optimization_barrier(jax.lax.full(value.shape, 0, value.dtype))
             self.placeholders[id(variable)] = (variable, placeholder)
         return self.placeholders[id(variable)][1]
@@ -83,10 +84,11 @@ class Recording:
     """The trace of `function(recorder, *arrays) -> arrays`."""
 
     plan: Plan
-    initializers: list[Plan]  # to run once before it, in order
 
     def __init__(self) -> None:
         self.recorder: Recorder | None = None
+        self.initializers: list[Plan] = []  # to run once before the plan, in order
+        self.births: list[keras.Variable] = []  # the variables that the function made
 
     def record(self, function: Callable[..., Sequence[Any]], arguments: Sequence[jax.ShapeDtypeStruct]) -> None:
         """Trace `function`. After an error, `recorder` still tells which strategy it had used."""
@@ -111,7 +113,10 @@ class Recording:
             traced.__name__ = traced.__qualname__ = "instep.function"
             self._make_plans(jax.make_jaxpr(traced)(*arguments), arguments)
 
-        jax.eval_shape(enclosing)
+        with context.at(context.here(), births=self.births):
+            jax.eval_shape(enclosing)
+            if self.recorder is not None and self.recorder.is_provisional:
+                jax.eval_shape(functools.partial(enclosing))
 
     def _make_plans(self, closed: Any, arguments: Sequence[jax.ShapeDtypeStruct]) -> None:
         recorder = self.recorder
@@ -140,4 +145,4 @@ class Recording:
         first = len(outputs) - len(recorder.initial_values)
         self.plan = plan(written, outputs[:first], effects=True)
         pairs = zip(recorder.initial_values, outputs[first:], strict=True)
-        self.initializers = [plan([variable], [slot], effects=False) for (variable, _), slot in pairs]
+        self.initializers += [plan([variable], [slot], effects=False) for (variable, _), slot in pairs]

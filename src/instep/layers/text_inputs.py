@@ -15,7 +15,7 @@ import numpy as np
 
 def install() -> None:
     """Let every Keras model that has a StringLookup take text."""
-    keras_text.install(_converter_for, lambda inputs: any(map(is_text, _flatten(inputs)[0])))
+    keras_text.install(_converter_for, lambda inputs: any(map(is_text, jax.tree.leaves(inputs, _is_one_input))))
 
 
 def _converter_for(model: keras.Model) -> keras_text.Convert | None:
@@ -23,7 +23,7 @@ def _converter_for(model: keras.Model) -> keras_text.Convert | None:
         return None
 
     def convert(inputs: Any) -> Any:
-        paths, structure = jax.tree.flatten_with_path(inputs, is_leaf=is_text)
+        paths, structure = jax.tree.flatten_with_path(inputs, is_leaf=_is_one_input)
         leaves = [leaf.read() if isinstance(leaf, Rows) and is_text(leaf.read(0, 1)) else leaf for _, leaf in paths]
         if not any(map(is_text, leaves)):
             return inputs
@@ -55,5 +55,5 @@ def _lookups_in(operation: Any) -> list[StringLookup]:
     return [layer for layer in layers if isinstance(layer, StringLookup) and not layer.invert]
 
 
-def _flatten(inputs: Any) -> Any:
-    return jax.tree.flatten(inputs, is_leaf=is_text)
+def _is_one_input(value: Any) -> bool:
+    return not isinstance(value, tuple | list | dict) or is_text(value)

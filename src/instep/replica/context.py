@@ -28,6 +28,7 @@ class Place:
     building: bool = False  # a layer is making its variables, which is no part of the step
     updating: bool = False  # an optimizer is assigning values that need no aggregation
     creators: tuple[Callable[..., Any], ...] = ()
+    births: list[Any] | None = None  # collects the new variables
     variable_prefix: str = ""
     reuse: Any = False
 

@@ -117,6 +117,14 @@ def _update_mean(stock: _Stock, metric: keras.Metric, values: Any, sample_weight
     return stock(metric, values, sample_weight)
 
 
+@intercept("new_batch_normalization")
+def _new_batch_normalization(stock: _Stock, layer: keras.Layer, *args: Any, **kwargs: Any) -> None:
+    """Keras refuses `synchronized` on JAX."""
+    synchronized = kwargs.pop("synchronized", False)
+    stock(layer, *args, **kwargs)
+    layer.synchronized = synchronized
+
+
 @intercept("moments")
 def _moments(stock: _Stock, x: Any, axes: Any, keepdims: bool = False, synchronized: bool = False) -> Any:
     """Outside a replica the array is the whole batch, so its plain moments are the synchronized ones."""
@@ -124,17 +132,39 @@ def _moments(stock: _Stock, x: Any, axes: Any, keepdims: bool = False, synchroni
     if lane is None or (x.size and not synchronized):
         return stock(x, axes, keepdims)
     axes = tuple(axes) if isinstance(axes, tuple | list) else (axes,)
+    moments = _moments_over(lane if synchronized else None, x, True, axes)
+    return tuple(moment if keepdims else jnp.squeeze(moment, axes) for moment in moments)
+
+
+@intercept("masked_moments")
+def _masked_moments(stock: _Stock, layer: keras.Layer, x: Any, mask: Any) -> Any:
+    lane = context.shared_lane()
+    if lane is None or mask is None or not layer.synchronized:
+        return stock(layer, x, mask)
+    axes = tuple(axis for axis in range(x.ndim) if axis != layer.axis % x.ndim)
+    return tuple(jnp.squeeze(moment, axes) for moment in _moments_over(lane, x, mask[..., None].astype(bool), axes))
+
+
+def _moments_over(lane: Lane | None, x: Any, mask: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:
+    """The mean and the variance, over all replicas if there is a lane. Those of nothing are 0."""
+
+    def totals(*arrays: Any) -> list[Any]:
+        sums = [jnp.sum(jnp.where(mask, array, 0), axes, keepdims=True) for array in arrays]
+        return sums if lane is None else all_reduce(lane, "synchronized moments", ReduceOp.SUM, sums)
+
     wide = x.astype(jnp.promote_types(x.dtype, "float32"))
-    count = math.prod(x.shape[axis] for axis in axes)
-    count = max(lane.total("synchronized moments", count) if synchronized else count, 1)
+    total, count = totals(wide, jnp.ones_like(wide))
+    count = jnp.maximum(count, 1)
+    (squares,) = totals(jnp.square(wide - total / count))
+    return (total / count).astype(x.dtype), (squares / count).astype(x.dtype)
 
-    def mean_of(values: Any) -> Any:
-        total = jnp.sum(values, axes, keepdims=True)
-        return (all_reduce(lane, "synchronized moments", ReduceOp.SUM, [total])[0] if synchronized else total) / count
 
-    mean = mean_of(wide)
-    moments = (mean, mean_of(jnp.square(wide - mean)))
-    return tuple((moment if keepdims else jnp.squeeze(moment, axes)).astype(x.dtype) for moment in moments)
+@intercept("scale_loss")
+def _scale_loss(stock: _Stock, optimizer: keras.Optimizer, loss: Any) -> Any:
+    """Until it is built the optimizer scales by a constant, which a trace would keep for ever."""
+    if not optimizer.built and (store := keras_state.current_store()) is not None:
+        store.root.is_provisional = True
+    return stock(optimizer, loss)
 
 
 @intercept("apply_gradients")

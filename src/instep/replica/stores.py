@@ -13,6 +13,8 @@ import keras
 class Store:
     """The writes made in a block, over the values that were current when it began."""
 
+    is_provisional = False  # on the root: the code took a path that it will not take again
+
     def __init__(self) -> None:
         self.parent: Store | None = keras_state.current_store()
         self.trace = jax_tracing.plain_trace()

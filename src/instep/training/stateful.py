@@ -80,7 +80,7 @@ class StatefulStep(Step):
         )
         for initializer in initializers:
             initializer([leaves])
-        return main, structures[0]
+        return main, structures[-1]
 
     def _on_variables(self, padded: Any, batch: Placed) -> Any:
         data = batch._replace(data=padded).unpadded()

@@ -91,6 +91,8 @@ def repeated(value: jax.Array, times: int) -> jax.Array:
 def fill(variable: keras.Variable, initializer: Any, settings: dict[str, Any]) -> None:
     """Run Keras's constructor. A traced initial value is computed before the compiled function first runs."""
     store, initializer = keras_state.current_store(), jax_tracing.primal(initializer)
+    if (births := context.here().births) is not None:
+        births.append(variable)
     if store is None:
         keras_state.initialize(variable, initializer=initializer, **settings)
         return

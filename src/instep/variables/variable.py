@@ -311,7 +311,7 @@ class Component(keras_state.ComputedVariable):
 def is_watched() -> bool:
     """Whether a Keras variable that is made now needs instep's attention."""
     place = context.here()
-    return bool(place.team is not None or place.creators or keras_state.current_store() is not None)
+    return bool(place.team or place.creators or place.births is not None or keras_state.current_store())
 
 
 def create_for_keras(arguments: dict[str, Any]) -> Any:
