@@ -48,7 +48,9 @@ def test_tower_local_variables_and_ways_to_read():
 
     variable = strategy.call_for_each_tower(tower)
     assert isinstance(variable, instep.TowerLocalVariable) and isinstance(variable, instep.DistributedValues)
-    assert listed([strategy.read_var(variable), strategy.extended.read_var(variable), strategy.fetch(variable)]) == [7] * 3
+    assert (
+        listed([strategy.read_var(variable), strategy.extended.read_var(variable), strategy.fetch(variable)]) == [7] * 3
+    )
     fetched = strategy.fetch(variable, "CPU:3", fn=lambda value: value * 2)
     assert (fetched, fetched.devices()) == (14, {jax.devices()[3]})
     with strategy.scope(), strategy.tower_local_var_scope("mean"), strategy.colocate_vars_with(variable):
@@ -104,7 +106,9 @@ def test_the_collective_strategy(strategy):
     assert (type(old), old.num_replicas_in_sync) == (instep.CollectiveAllReduceStrategy, strategy.num_replicas_in_sync)
     one_each = instep.CollectiveAllReduceStrategy(num_gpus_per_worker=0)
     hints = instep.experimental.CollectiveHints(bytes_per_pack=4, timeout_seconds=60)
-    step = instep.function(lambda: one_each.run(lambda: instep.get_replica_context().all_reduce("sum", (1.0, 2.0), hints)))
+    step = instep.function(
+        lambda: one_each.run(lambda: instep.get_replica_context().all_reduce("sum", (1.0, 2.0), hints))
+    )
     assert parts(one_each, step()) == [(2, 4)]
     assert step.export("cpu").mlir_module().count("stablehlo.collective_permute") == 2
 

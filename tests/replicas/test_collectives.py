@@ -2,13 +2,13 @@
 
 import instep
 from instep.testing import strategies as named
+from replicas.parts import LOCAL, PAIRS, assert_each, listed, on, own, replica_id, run, spread
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import mirrored
-from replicas.parts import LOCAL, PAIRS, assert_each, listed, on, own, replica_id, run, spread
 
 
 def context():
@@ -133,7 +133,10 @@ def test_half_precision_is_added_in_float32():
 def test_strategies_of_different_sizes_coexist():
     for size in (2, 4, 2):
         strategy = mirrored(size)
-        assert instep.function(lambda s=strategy: s.reduce("sum", s.run(lambda: replica_id() + 1), None))() == size * (size + 1) / 2
+        assert (
+            instep.function(lambda s=strategy: s.reduce("sum", s.run(lambda: replica_id() + 1), None))()
+            == size * (size + 1) / 2
+        )
 
 
 @on(named.mirrored_2, named.multi_worker_2x1, named.central_storage)

@@ -8,6 +8,7 @@ import instep
 from instep import testing
 from instep.data import Dataset
 from instep.testing import strategies as named
+from replicas.parts import LOCAL, listed, replica_id, run, spread
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,6 @@ import keras
 import numpy as np
 import pytest
 from helpers import assert_same, mirrored
-from replicas.parts import LOCAL, listed, replica_id, run, spread
 from scenarios.parts import table
 
 
@@ -29,7 +29,9 @@ def trainer(strategy, *extra):
 
     def replica_step(x, y):
         traces.append("replica")
-        loss, grads = instep.value_and_grad(lambda: keras.losses.Huber()(y, model(x, training=True)), model.trainable_variables)()
+        loss, grads = instep.value_and_grad(
+            lambda: keras.losses.Huber()(y, model(x, training=True)), model.trainable_variables
+        )()
         optimizer.apply(grads, model.trainable_variables)
         metric.update_state(loss)
         return loss
@@ -66,7 +68,9 @@ def test_gradients_loss_metrics_and_statistics_share_one_collective(rows):
     assert re.findall(r"stablehlo\.(all_\w+|collective_\w+)", program) == ["all_reduce"]
 
 
-@testing.generate(testing.combine(strategy=[named.default, named.mirrored_2, named.central_storage, named.multi_worker_2x1]))
+@testing.generate(
+    testing.combine(strategy=[named.default, named.mirrored_2, named.central_storage, named.multi_worker_2x1])
+)
 def test_several_steps_in_a_call_equal_single_calls(strategy):
     (single, step, _), (model, same_step, traces) = trainer(strategy), trainer(strategy)
     losses = [step(batch) for batch in batches(strategy, 29, 4)]
@@ -147,7 +151,9 @@ def test_python_values_select_a_trace_and_methods_have_their_own():
 
 
 def test_a_compiled_function_can_be_given_to_run():
-    assert listed(mirrored(2).run(instep.function(lambda: instep.get_replica_context().all_reduce("sum", 1.0))).values) == (2, 2)
+    assert listed(
+        mirrored(2).run(instep.function(lambda: instep.get_replica_context().all_reduce("sum", 1.0))).values
+    ) == (2, 2)
 
 
 @LOCAL

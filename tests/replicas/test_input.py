@@ -6,14 +6,13 @@ import instep
 from instep import testing
 from instep.data import Dataset
 from instep.testing import strategies as named
+from replicas.parts import TWO, listed, on, own
 
 import keras
 import numpy as np
 import pytest
 from helpers import assert_same, mirrored
-from replicas.parts import TWO, listed, on, own
 from scenarios.parts import Stage, in_batches, table
-
 
 
 def pieces(strategy, dataset):
@@ -24,8 +23,12 @@ def pieces(strategy, dataset):
 def test_each_batch_is_split_as_evenly_as_it_can_be(strategy):
     for rows, size in ((10, 4), (9, 4), (1, 4), (10, 5)):
         dataset = strategy.distribute_dataset(Dataset.from_tensor_slices(np.arange(rows)).batch(size))
-        expected = [np.array_split(batch, strategy.num_replicas_in_sync) for (batch,) in in_batches(size, np.arange(rows))]
-        assert pieces(strategy, dataset) == pieces(strategy, dataset) == [listed(own(strategy, step)) for step in expected]
+        expected = [
+            np.array_split(batch, strategy.num_replicas_in_sync) for (batch,) in in_batches(size, np.arange(rows))
+        ]
+        assert (
+            pieces(strategy, dataset) == pieces(strategy, dataset) == [listed(own(strategy, step)) for step in expected]
+        )
 
 
 def test_iterators_end_in_three_ways_and_describe_their_elements():
@@ -60,7 +63,11 @@ def test_bad_sources():
     for arrays in (np.ones((4, 2)), table(4)):
         with pytest.raises(ValueError, match="from_tensor_slices"):
             strategy.distribute_dataset(arrays)
-    unlike = {r"\(1, 2\).*\(1, 3\)": np.ones((1, 3), "f"), "float32.*int32": np.ones((1, 2), "i"), "structure": (np.ones(1),)}
+    unlike = {
+        r"\(1, 2\).*\(1, 3\)": np.ones((1, 3), "f"),
+        "float32.*int32": np.ones((1, 2), "i"),
+        "structure": (np.ones(1),),
+    }
     for text, other in unlike.items():
         with pytest.raises(ValueError, match=text):
             next(iter(strategy.distribute_datasets_from_function(lambda _, other=other: [np.ones((1, 2), "f"), other])))
@@ -84,7 +91,9 @@ def test_an_input_function_feeds_the_replicas_in_turn(strategy, as_callable):
 
 def test_input_contexts():
     strategy, options = mirrored(2), instep.InputOptions(replication_mode=instep.InputReplicationMode.PER_REPLICA)
-    dataset = strategy.distribute_datasets_from_function(lambda c: [[c.num_input_pipelines, c.input_pipeline_id]], options)
+    dataset = strategy.distribute_datasets_from_function(
+        lambda c: [[c.num_input_pipelines, c.input_pipeline_id]], options
+    )
     assert pieces(strategy, dataset) == [[[2, 0], [2, 1]]]
     assert instep.InputContext(num_replicas_in_sync=2).get_per_replica_batch_size(4) == 2
     with pytest.raises(ValueError, match="Use 6"):
@@ -126,7 +135,10 @@ def test_fit_takes_each_workers_own_rows(strategy, run_eagerly):
 
     results = []
     whole = Dataset.from_generator(lambda: ((x[rows], y[rows]) for rows in steps))
-    for stage, data in ((Stage(strategy, None), strategy.distribute_datasets_from_function(dataset_fn)), (Stage(None, None), whole)):
+    for stage, data in (
+        (Stage(strategy, None), strategy.distribute_datasets_from_function(dataset_fn)),
+        (Stage(None, None), whole),
+    ):
         keras.utils.set_random_seed(0)
         model = stage.compiled(run_eagerly=run_eagerly)
         history = model.fit(data, epochs=2, validation_data=data, verbose=0, shuffle=False).history

@@ -13,7 +13,9 @@ from helpers import assert_same, mirrored
 from keras import layers
 from scenarios.parts import Stage, exercised, normal, table
 
-STRATEGIES = testing.generate(testing.combine(strategy=[named.mirrored_3, named.central_storage, named.multi_worker_2x1]))
+STRATEGIES = testing.generate(
+    testing.combine(strategy=[named.mirrored_3, named.central_storage, named.multi_worker_2x1])
+)
 
 
 def critic_loss(real_scores, fake_scores):
@@ -29,7 +31,10 @@ class Gan(keras.Model):
 
     def compile(self, **options):
         super().compile(**options)
-        self.critic_optimizer, self.generator_optimizer = keras.optimizers.Adam(0.05), keras.optimizers.SGD(0.1, momentum=0.5)
+        self.critic_optimizer, self.generator_optimizer = (
+            keras.optimizers.Adam(0.05),
+            keras.optimizers.SGD(0.1, momentum=0.5),
+        )
 
     @property
     def metrics(self):
@@ -40,7 +45,9 @@ class TensorFlowGan(Gan):
     def train_step(self, real):
         noise = keras.random.normal((len(real), 2), seed=self.seeds)
         weights = self.critic.trainable_variables
-        loss, grads = instep.value_and_grad(lambda: critic_loss(self.critic(real), self.critic(self.generator(noise))), weights)()
+        loss, grads = instep.value_and_grad(
+            lambda: critic_loss(self.critic(real), self.critic(self.generator(noise))), weights
+        )()
         self.critic_optimizer.apply(grads, weights)
         weights = self.generator.trainable_variables
         _, grads = instep.value_and_grad(lambda: -self.critic(self.generator(noise)).mean(), weights)()
@@ -61,7 +68,9 @@ def by_hand(gan, batches):
         loss, grads = jax.value_and_grad(critic)([v.value for v in gan.critic.trainable_variables])
         gan.critic_optimizer.apply(grads, gan.critic.trainable_variables)
         weights = [v.value for v in gan.generator.trainable_variables]
-        grads = jax.grad(lambda w, noise=noise: -gan.critic(gan.generator.stateless_call(w, [], noise)[0]).mean())(weights)
+        grads = jax.grad(lambda w, noise=noise: -gan.critic(gan.generator.stateless_call(w, [], noise)[0]).mean())(
+            weights
+        )
         gan.generator_optimizer.apply(grads, gan.generator.trainable_variables)
         losses.append(loss)
     return np.mean(losses)
@@ -112,7 +121,11 @@ def test_a_tensorflow_style_step_equals_the_stock_one(kind, options):
     for stage, cls in ((Stage(mirrored(4), None), kind), (Stage(None, None), keras.Sequential)):
         keras.utils.set_random_seed(0)
         with stage.scope():
-            stack = [layers.Dense(4, kernel_regularizer="l2"), layers.BatchNormalization(synchronized=True), layers.Dropout(0.2)]
+            stack = [
+                layers.Dense(4, kernel_regularizer="l2"),
+                layers.BatchNormalization(synchronized=True),
+                layers.Dropout(0.2),
+            ]
             model = cls([keras.Input((3,)), *stack, layers.Dense(2)])
             model.compile(keras.optimizers.SGD(0.05, momentum=0.9), "mse", metrics=["mae"], **options)
         halve = keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2)

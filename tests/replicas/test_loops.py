@@ -4,6 +4,7 @@ import instep
 from instep import testing
 from instep.testing import strategies as named
 from instep.zoo import datasets
+from replicas.parts import LOCAL, PAIRS, assert_each, listed, on, replica_id, run, spread
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,6 @@ import numpy as np
 import pytest
 from helpers import assert_same, mirrored
 from keras import layers
-from replicas.parts import LOCAL, PAIRS, assert_each, listed, on, replica_id, run, spread
 from scenarios.parts import in_batches, labels, normal, table
 
 
@@ -43,10 +43,19 @@ def twins(strategy, make):
 
 def regularised():
     dense = layers.Dense(4, "tanh", kernel_regularizer="l2", activity_regularizer="l1")
-    return keras.Sequential([keras.Input((3,)), dense, layers.Dense(2)]), keras.optimizers.Adam(0.05, global_clipnorm=0.5)
+    return keras.Sequential([keras.Input((3,)), dense, layers.Dense(2)]), keras.optimizers.Adam(
+        0.05, global_clipnorm=0.5
+    )
 
 
-@on(named.default, named.mirrored_4, named.central_storage, named.multi_worker_2x1, named.multi_worker_2x2, named.mirrored_2_gpus)
+@on(
+    named.default,
+    named.mirrored_4,
+    named.central_storage,
+    named.multi_worker_2x1,
+    named.multi_worker_2x2,
+    named.mirrored_2_gpus,
+)
 def test_short_and_empty_pieces_give_the_numbers_of_one_device(strategy, mode):
     model, optimizer, stock, stock_optimizer = twins(strategy, regularised)
     with strategy.scope():
@@ -73,13 +82,19 @@ def test_an_lstm_with_masks_weights_and_loss_scaling(strategy, mode):
     def make():
         stack = [layers.Embedding(6, 3, mask_zero=True), layers.LSTM(2, return_sequences=True)]
         inner = keras.optimizers.SGD(0.1, momentum=0.9)
-        return keras.Sequential([keras.Input((4,), dtype="int32"), *stack]), keras.optimizers.LossScaleOptimizer(inner, dynamic_growth_steps=2)
+        return keras.Sequential([keras.Input((4,), dtype="int32"), *stack]), keras.optimizers.LossScaleOptimizer(
+            inner, dynamic_growth_steps=2
+        )
 
     model, optimizer, stock, stock_optimizer = twins(strategy, make)
     loss = keras.losses.MeanSquaredError()
     x, y, weights = labels(6, 4, 4), normal(4, 4, 2), np.abs(normal(4, 4))
     x[0, 1:] = 0
-    batches = [(x, y, weights), (x, y * np.where(np.arange(4) == 3, 1e36, 1)[:, None, None].astype("f"), weights), *[(x, y, weights)] * 2]
+    batches = [
+        (x, y, weights),
+        (x, y * np.where(np.arange(4) == 3, 1e36, 1)[:, None, None].astype("f"), weights),
+        *[(x, y, weights)] * 2,
+    ]
     loop(strategy, mode, model, optimizer, lambda x, y, w: loss(y, model(x, training=True), w), batches)
     stock.compile(stock_optimizer, loss, auto_scale_loss=False)
     for batch in batches:
@@ -100,7 +115,9 @@ def test_a_keras_loss_divides_as_on_one_device(strategy, mode, reduction):
     for rows in (2, 4):
         batch = (normal(rows, 3, 2), normal(rows, 3, 2, seed=1), np.abs(normal(rows, 3)))
         pieces = next(iter(strategy.distribute_dataset([batch])))
-        assert_same(strategy.reduce("sum", run(strategy, mode, variants, *pieces), None), variants(*map(jnp.asarray, batch)))
+        assert_same(
+            strategy.reduce("sum", run(strategy, mode, variants, *pieces), None), variants(*map(jnp.asarray, batch))
+        )
 
 
 @on(named.mirrored_3)
@@ -121,7 +138,9 @@ def test_batch_statistics_are_per_replica_and_averaged_unless_synchronized(strat
     run(strategy, mode, lambda x: [norm(x, training=True) for norm in norms], x)  # This builds them.
 
     def gradients(x):
-        return instep.value_and_grad(lambda: sum(jnp.sum(n(x, training=True) ** 2) for n in norms), [n.gamma for n in norms])()[1]
+        return instep.value_and_grad(
+            lambda: sum(jnp.sum(n(x, training=True) ** 2) for n in norms), [n.gamma for n in norms]
+        )()[1]
 
     moments = [[norm.moving_mean.numpy()[0], norm.moving_variance.numpy()[0]] for norm in norms]
     assert_same(moments, [[(1 + 7) / 2, (1 + 14 / 3) / 2], [4.6, np.var([0, 2, 4, 8, 9])]])
@@ -132,7 +151,11 @@ def test_batch_statistics_are_per_replica_and_averaged_unless_synchronized(strat
 def test_random_numbers_differ_between_replicas_and_steps(strategy, mode):
     with strategy.scope():
         dropout = layers.Dropout(0.5, seed=1)
-    draw = mode(lambda: strategy.gather(strategy.run(lambda: (dropout(jnp.ones((1, 64)), training=True), keras.random.normal((1, 4)))), 0))
+    draw = mode(
+        lambda: strategy.gather(
+            strategy.run(lambda: (dropout(jnp.ones((1, 64)), training=True), keras.random.normal((1, 4)))), 0
+        )
+    )
     for kind in zip(draw(), draw(), strict=True):
         assert len({tuple(row) for row in np.concatenate(kind)}) == 4
 
@@ -140,7 +163,10 @@ def test_random_numbers_differ_between_replicas_and_steps(strategy, mode):
 @PAIRS
 def test_average_and_regularisation_losses(strategy, mode):
     def losses(x):
-        return [instep.compute_average_loss(x, **options) for options in ({}, {"global_batch_size": 4}, {"sample_weight": x * 0 + 2}, {"global_batch_size": 0})]
+        return [
+            instep.compute_average_loss(x, **options)
+            for options in ({}, {"global_batch_size": 4}, {"sample_weight": x * 0 + 2}, {"global_batch_size": 0})
+        ]
 
     for pieces, expected in {
         ((1, 2), (3, 4)): ([0.75, 0.75, 1.5, 0], [1.75, 1.75, 3.5, 0]),
@@ -152,7 +178,11 @@ def test_average_and_regularisation_losses(strategy, mode):
 
 
 def test_bad_losses():
-    for error, options in ((ValueError, {"global_batch_size": -1}), (TypeError, {"global_batch_size": 4.0}), (ValueError, {"sample_weight": [1, 2, 3]})):
+    for error, options in (
+        (ValueError, {"global_batch_size": -1}),
+        (TypeError, {"global_batch_size": 4.0}),
+        (ValueError, {"sample_weight": [1, 2, 3]}),
+    ):
         with pytest.raises(error, match="Give"):
             instep.compute_average_loss([1.0, 2.0], **options)
     with pytest.raises(ValueError, match="scalar"):
@@ -176,9 +206,13 @@ def test_gradients_are_summed_once(strategy, mode):
     assert_each(strategy, run(strategy, mode, gradient, x), 5, 5)
     assert_each(strategy, run(strategy, mode, lambda x: gradient(x, reduce=False), x), 1, 4)
     mistakes = {
-        "already summed": lambda x: strategy.run(lambda x: instep.get_replica_context().all_reduce("sum", gradient(x)), (x,)),
+        "already summed": lambda x: strategy.run(
+            lambda x: instep.get_replica_context().all_reduce("sum", gradient(x)), (x,)
+        ),
         "reduce=False": lambda x: strategy.reduce("sum", strategy.run(gradient, (x,)), None),
-        "summed over the replicas, as": lambda x: strategy.run(lambda x: optimizer.apply([gradient(x, reduce=False)], [w]), (x,)),
+        "summed over the replicas, as": lambda x: strategy.run(
+            lambda x: optimizer.apply([gradient(x, reduce=False)], [w]), (x,)
+        ),
         "no variables": lambda _: instep.value_and_grad(print, layers.Dense(1).trainable_variables),
         "jax.grad": lambda x: instep.value_and_grad(print, [jnp.ones(1)]),
     }
@@ -192,7 +226,11 @@ def test_gradients_are_summed_once(strategy, mode):
 def test_an_optimizer_bypasses_a_variables_aggregation(strategy, mode):
     with strategy.scope():
         w, optimizer = instep.Variable(10.0, aggregation="sum"), keras.optimizers.SGD(1.0)
-    run(strategy, mode, lambda: optimizer.apply_gradients(zip(instep.value_and_grad(lambda: w * 1, [w])()[1], [w], strict=True)))
+    run(
+        strategy,
+        mode,
+        lambda: optimizer.apply_gradients(zip(instep.value_and_grad(lambda: w * 1, [w])()[1], [w], strict=True)),
+    )
     assert w == 8
 
 
@@ -207,11 +245,18 @@ def test_a_gradient_penalty_and_spectral_normalisation(strategy, mode):
         slopes = jax.grad(lambda x: model(x, training=True).sum())(x)
         return instep.compute_average_loss(jnp.square(slopes).sum(axis=1))
 
-    gradients = run(strategy, mode, lambda x: instep.value_and_grad(penalty, model.trainable_variables)(x)[1], spread(strategy, normal(4, 3)[:2], normal(4, 3)[2:]))
+    gradients = run(
+        strategy,
+        mode,
+        lambda x: instep.value_and_grad(penalty, model.trainable_variables)(x)[1],
+        spread(strategy, normal(4, 3)[:2], normal(4, 3)[2:]),
+    )
     stock(normal(4, 3), training=True)
 
     def reference(weights):
-        return jnp.square(jax.grad(lambda x: jnp.tanh(x @ weights[0] + weights[1]).sum())(normal(4, 3))).sum(axis=1).mean()
+        return (
+            jnp.square(jax.grad(lambda x: jnp.tanh(x @ weights[0] + weights[1]).sum())(normal(4, 3))).sum(axis=1).mean()
+        )
 
     assert_same(strategy.local_results(gradients)[1], jax.grad(reference)([v.value for v in stock.trainable_variables]))
 
@@ -224,13 +269,26 @@ def test_a_metric_that_only_one_worker_updates(strategy):
     assert listed([metric.result() for metric in sums]) == [5, 6]
 
 
-@testing.generate(testing.combine(strategy=[s for s in named.all_strategies if s not in (named.mirrored_1, named.mirrored_2, named.mirrored_4)]))
+@testing.generate(
+    testing.combine(
+        strategy=[s for s in named.all_strategies if s not in (named.mirrored_1, named.mirrored_2, named.mirrored_4)]
+    )
+)
 def test_a_digit_classifier_learns(strategy):
     (x, y), (test_x, test_y) = datasets.load(instep.zoo.Config("digits"))
     keras.utils.set_random_seed(0)
     with strategy.scope():
-        stack = [layers.Flatten(), layers.Dense(48), layers.BatchNormalization(momentum=0.8), layers.ReLU(), layers.Dropout(0.1)]
-        model, optimizer = keras.Sequential([keras.Input((8, 8, 1)), *stack, layers.Dense(10)]), keras.optimizers.Adam(0.01)
+        stack = [
+            layers.Flatten(),
+            layers.Dense(48),
+            layers.BatchNormalization(momentum=0.8),
+            layers.ReLU(),
+            layers.Dropout(0.1),
+        ]
+        model, optimizer = (
+            keras.Sequential([keras.Input((8, 8, 1)), *stack, layers.Dense(10)]),
+            keras.optimizers.Adam(0.01),
+        )
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     batches = instep.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).repeat().batch(96).take(45)
     loop(strategy, instep.function, model, optimizer, lambda x, y: loss(y, model(x, training=True)), batches)

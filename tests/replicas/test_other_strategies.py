@@ -8,14 +8,14 @@ from instep.compiler import executables
 from instep.strategies import tpu
 from instep.testing import strategies as named
 from instep.training.steps import Step
+from replicas.parts import on, replica_id
+from replicas.test_function import batches, trainer
 
 import jax
 import keras
 import numpy as np
 import pytest
 from helpers import assert_same, mirrored
-from replicas.parts import on, replica_id
-from replicas.test_function import batches, trainer
 from scenarios.parts import Stage, exercised, normal, table
 
 
@@ -81,11 +81,19 @@ def test_fit_under_central_storage(options):
     results = []
     for strategy in (instep.CentralStorageStrategy(["CPU:1", "CPU:2", "CPU:3"]), None):
         keras.utils.set_random_seed(0)
-        stack = (keras.Input((3,)), keras.layers.Dense(4), keras.layers.BatchNormalization(), keras.layers.Dropout(0.2), keras.layers.Dense(2))
+        stack = (
+            keras.Input((3,)),
+            keras.layers.Dense(4),
+            keras.layers.BatchNormalization(),
+            keras.layers.Dropout(0.2),
+            keras.layers.Dense(2),
+        )
         model = Stage(strategy, None).compiled(*stack, metrics=["mae"], **options)
         results.append(exercised(model, *table(10), 6, shuffle=False, validation_data=table(4)))
         if strategy:
-            assert {d for v in (*model.variables, *model.optimizer.variables) for d in v.value.devices()} == {jax.devices()[0]}
+            assert {d for v in (*model.variables, *model.optimizer.variables) for d in v.value.devices()} == {
+                jax.devices()[0]
+            }
     assert_same(*results)
 
 
@@ -104,7 +112,9 @@ def test_a_device_assignment_chooses_the_cores_and_their_order(four_cores):
     cases = [(None, [0, 1, 2, 3]), (instep.DeviceAssignment.build(num_replicas=1), [0]), ([3, 1], [3, 1])]
     for assignment, expected in cases:
         strategy = instep.TPUStrategy(device_assignment=assignment)
-        ids = strategy.local_results(instep.function(lambda s=strategy: s.run(lambda: replica_id() + jax.numpy.zeros(())))())
+        ids = strategy.local_results(
+            instep.function(lambda s=strategy: s.run(lambda: replica_id() + jax.numpy.zeros(())))()
+        )
         assert [part.devices() for part in ids] == [{jax.devices()[core]} for core in expected]
     for assignment, text in (([0, 0], "repeated"), ([4], "has 4"), ([], "at least one")):
         with pytest.raises(ValueError, match=text):
@@ -129,10 +139,18 @@ def test_training_steps_lower_for_accelerators(four_cores, monkeypatch, platform
     _, step, _ = trainer(strategy, keras.layers.BatchNormalization(), keras.layers.Dropout(0.1))
     exports = [instep.function(step).export(platform, next(iter(batches(strategy, rows, rows))))]
     stock = Step._run
-    monkeypatch.setattr(Step, "_run", lambda s, state, b: exports.append(jax.export.export(s.jitted, platforms=[platform])(state, *b)) or stock(s, state, b))
+    monkeypatch.setattr(
+        Step,
+        "_run",
+        lambda s, state, b: (
+            exports.append(jax.export.export(s.jitted, platforms=[platform])(state, *b)) or stock(s, state, b)
+        ),
+    )
     model = Stage(strategy, None).compiled(keras.Input((4, 4, 1)), keras.layers.Conv2D(2, 3), keras.layers.Flatten())
     model.train_on_batch(normal(rows, 4, 4, 1), normal(rows, 8))
-    assert [(e.platforms, e.nr_devices, len(re.findall("stablehlo.all_reduce", e.mlir_module()))) for e in exports] == [((platform,), 4, 1)] * 2
+    assert [(e.platforms, e.nr_devices, len(re.findall("stablehlo.all_reduce", e.mlir_module()))) for e in exports] == [
+        ((platform,), 4, 1)
+    ] * 2
 
 
 @testing.generate(testing.combine(strategy=named.multi_worker_2x2))

@@ -4,6 +4,7 @@ import threading
 
 import instep
 from instep.testing import strategies as named
+from replicas.parts import LOCAL, PAIRS, WORKERS, assert_each, listed, on, replica_id, run, spread
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,6 @@ import keras
 import numpy as np
 import pytest
 from helpers import mirrored
-from replicas.parts import LOCAL, PAIRS, WORKERS, assert_each, listed, on, replica_id, run, spread
 
 
 def where():
@@ -61,7 +61,9 @@ def test_one_replica_gives_plain_values(strategy, mode):
 @PAIRS
 def test_nested_arguments_and_results_are_per_leaf(strategy, mode):
     shared, token = jnp.ones(2), object()
-    step = mode(lambda x, s: strategy.run(lambda a, b: ({"own": a[0] * b["k"]}, a[1], token, None), ([x, s],), {"b": {"k": 2}}))
+    step = mode(
+        lambda x, s: strategy.run(lambda a, b: ({"own": a[0] * b["k"]}, a[1], token, None), ([x, s],), {"b": {"k": 2}})
+    )
     result = step(spread(strategy, 1, 4), shared)
     assert_each(strategy, result[0], {"own": 2}, {"own": 8})
     assert (listed(result[1]), result[2], result[3]) == ([1, 1], token, None)
@@ -99,7 +101,9 @@ def test_merge_call_groups_its_arguments_and_hands_back_parts(strategy, mode):
         assert (given, constant, isinstance(x, instep.PerReplica)) == (strategy, "same", True)
         return strategy.reduce("sum", x, None), strategy.run(lambda v: v * 10, (x,))
 
-    total, tens = run(strategy, mode, lambda x: jax.tree.map(jnp.add, merge(merge_fn, x, "same"), (x, x)), spread(strategy, 1, 4))
+    total, tens = run(
+        strategy, mode, lambda x: jax.tree.map(jnp.add, merge(merge_fn, x, "same"), (x, x)), spread(strategy, 1, 4)
+    )
     assert_each(strategy, total, 6, 9)
     assert_each(strategy, tens, 11, 44)
 
@@ -145,9 +149,17 @@ MISTAKES = {
     "reduce in run": (RuntimeError, "all_reduce", lambda s: s.reduce("sum", 1.0, None)),
     "gather in run": (RuntimeError, "all_gather", lambda s: s.gather(jnp.ones(1), 0)),
     "set_strategy in run": (RuntimeError, "Leave that", instep.set_strategy),
-    "merge in merge": (RuntimeError, "not in a merge", lambda _: (c := instep.get_replica_context()).merge_call(lambda _: c.merge_call(print))),
+    "merge in merge": (
+        RuntimeError,
+        "not in a merge",
+        lambda _: (c := instep.get_replica_context()).merge_call(lambda _: c.merge_call(print)),
+    ),
     "merge in scan": (RuntimeError, "cannot wait", _merge_in_scan),
-    "unequal merges": (RuntimeError, "out of step|differently", lambda _: [merge(lambda _: None) for _ in range(replica_id())]),
+    "unequal merges": (
+        RuntimeError,
+        "out of step|differently",
+        lambda _: [merge(lambda _: None) for _ in range(replica_id())],
+    ),
     "unequal structures": (ValueError, "structure", lambda _: [jnp.ones(1)] * (int(replica_id()) + 1)),
 }
 

@@ -5,6 +5,7 @@ import pickle
 
 import instep
 from instep.testing import strategies as named
+from replicas.parts import LOCAL, PAIRS, WORKERS, assert_each, listed, on, replica_id, run, spread
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,6 @@ import keras
 import numpy as np
 import pytest
 from helpers import mirrored
-from replicas.parts import LOCAL, PAIRS, WORKERS, assert_each, listed, on, replica_id, run, spread
 
 METHODS = ("assign", "assign_add", "assign_sub")
 OWN, CONSTANT = [(1, 4), (11, 14), (9, 6)], [4, 14, 6]
@@ -32,7 +32,9 @@ READS = {"sum": sum, "mean": np.mean, "only_first_replica": lambda parts: parts[
 
 def make(strategy, value, *settings, **options):
     with strategy.scope():
-        return instep.Variable(value, **dict(zip(("synchronization", "aggregation"), settings, strict=False)), **options)
+        return instep.Variable(
+            value, **dict(zip(("synchronization", "aggregation"), settings, strict=False)), **options
+        )
 
 
 @pytest.mark.parametrize("kind", TABLE, ids="-".join)
@@ -78,7 +80,12 @@ def test_a_sum_takes_arrays_that_each_replica_made(strategy, mode):
 @PAIRS
 def test_without_aggregation_only_a_value_that_is_the_same_everywhere(strategy, mode):
     variable = make(strategy, 10.0)
-    run(strategy, mode, lambda x: variable.assign_sub(instep.get_replica_context().all_reduce("sum", x.sum())), spread(strategy, [1], [2, 2]))
+    run(
+        strategy,
+        mode,
+        lambda x: variable.assign_sub(instep.get_replica_context().all_reduce("sum", x.sum())),
+        spread(strategy, [1], [2, 2]),
+    )
     assert_each(strategy, variable, 5, 5)
     with pytest.raises(ValueError, match="copies would differ"):
         run(strategy, mode, lambda x: variable.assign(jnp.float32(len(x))), spread(strategy, [1], [2, 2]))
@@ -142,7 +149,13 @@ def test_scatter_updates(strategy, mode):
 
     assert scatter(make(strategy, [1.0, 1.0], "on_write", "sum"), "scatter_add") == [3, 4]
     assert scatter(make(strategy, [1.0, 1.0], "on_write", "mean"), "scatter_sub") == [0, -0.5]
-    for method, first in {"scatter_update": 2, "scatter_max": 4, "scatter_min": 2, "scatter_mul": 8, "scatter_div": 2}.items():
+    for method, first in {
+        "scatter_update": 2,
+        "scatter_max": 4,
+        "scatter_min": 2,
+        "scatter_mul": 8,
+        "scatter_div": 2,
+    }.items():
         assert scatter(make(strategy, [4.0, 1.0], "on_write", "only_first_replica"), method) == [first, 1]
     for kind, method in ((("on_write", "sum"), "scatter_max"), (("on_read", "sum"), "scatter_add")):
         with pytest.raises(NotImplementedError):
@@ -156,11 +169,18 @@ def test_kinds_defaults_and_names():
     with strategy.scope(), keras.name_scope("outer"):
         unnamed = instep.Variable(1)
     foo, on_read = make(strategy, 1.0, name="foo"), make(strategy, 1.0, instep.VariableSynchronization.ON_READ)
-    assert (type(foo), foo.synchronization, foo.aggregation, foo.trainable) == (instep.MirroredVariable, "on_write", "none", True)
+    assert (type(foo), foo.synchronization, foo.aggregation, foo.trainable) == (
+        instep.MirroredVariable,
+        "on_write",
+        "none",
+        True,
+    )
     assert isinstance(foo, keras.Variable) and isinstance(on_read, instep.SyncOnReadVariable) and not on_read.trainable
     assert [part.name for part in strategy.local_results(foo)] == ["foo", "foo/replica_1"]
     assert (unnamed.name, unnamed.dtype) == ("outer/Variable", "int32")
-    assert type(make(instep.OneDeviceStrategy("CPU:1"), 1.0)) is type(make(instep.get_strategy(), 1.0)) is instep.Variable
+    assert (
+        type(make(instep.OneDeviceStrategy("CPU:1"), 1.0)) is type(make(instep.get_strategy(), 1.0)) is instep.Variable
+    )
     for settings, text in ((["none"], "drift"), (["on_write", "mean"], "cannot hold a mean"), (["always"], "on_read")):
         with pytest.raises(ValueError, match=text):
             make(strategy, 1, *settings)
@@ -180,7 +200,9 @@ def test_a_variable_from_outside_the_scope_follows_the_same_rules(strategy, mode
 @on(named.mirrored_2, named.multi_worker_2x2, named.central_storage)
 def test_a_variable_made_in_run_is_shared_and_starts_from_replica_0(strategy, mode):
     def replica():
-        return instep.Variable(5.0 + replica_id(), name="foo"), instep.Variable(jnp.ones(2), synchronization="on_read", aggregation="sum")
+        return instep.Variable(5.0 + replica_id(), name="foo"), instep.Variable(
+            jnp.ones(2), synchronization="on_read", aggregation="sum"
+        )
 
     foo, total = run(strategy, mode, replica)
     assert strategy.extended.variable_created_in_scope(foo)
@@ -200,7 +222,11 @@ def test_the_chiefs_values_win(strategy, mode):
     assert variable == 3
     variable.assign(7.0 + task)
     optimizer = keras.optimizers.SGD(1.0)
-    run(strategy, mode, lambda: optimizer.apply(instep.value_and_grad(lambda: variable * 0.5, [variable])()[1], [variable]))
+    run(
+        strategy,
+        mode,
+        lambda: optimizer.apply(instep.value_and_grad(lambda: variable * 0.5, [variable])()[1], [variable]),
+    )
     assert variable == 6
     with pytest.raises(ValueError, match="differ"):
         run(strategy, mode, variable.assign, jnp.float32(task))
@@ -272,7 +298,10 @@ def test_moving_average(strategy, mode, inside):
     w.assign(0.5)
     apply()
     assert average.average(w).numpy() == pytest.approx(0.9)
-    assert (average.average(w).name, type(average.average(w))) == ("w/ExponentialMovingAverage", instep.MirroredVariable)
+    assert (average.average(w).name, type(average.average(w))) == (
+        "w/ExponentialMovingAverage",
+        instep.MirroredVariable,
+    )
 
 
 def test_a_moving_average_starts_faster_with_a_step_count():

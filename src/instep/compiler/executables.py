@@ -103,7 +103,9 @@ class Staged:
             outputs = [values[slot] if slot in values else jnp.asarray(slot.value, slot.dtype) for slot in plan.outputs]
             written = [on_device(value, self._site.home) for value in outputs[: len(written)]]
         results = outputs[len(written) :]
-        return written, results if self._view.results_are_stacked else list(map(self._site.placement.replicate, results))
+        return written, results if self._view.results_are_stacked else list(
+            map(self._site.placement.replicate, results)
+        )
 
     def _move(self, slot: Slot, value: Any, to_home: bool) -> Any:
         if to_home:
