@@ -55,6 +55,15 @@ def test_arguments_reach_each_worker_unchanged_and_output_is_labelled():
     assert sorted(done.stderr.splitlines()) == ["[worker 0] note", "[worker 1] note"]
 
 
+def test_the_script_is_still_the_main_module_in_an_exit_handler():
+    body = """
+        import atexit, pickle
+        class Own: pass
+        atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Own())))))
+    """
+    assert launch(1, script(body)).stdout == "[worker 0] <class '__main__.Own'>\n"
+
+
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="this system cannot pin a process")
 @pytest.mark.parametrize("extra", [0, 1])
 def test_workers_get_their_own_cores_while_there_are_enough(extra):

@@ -6,6 +6,7 @@ import instep
 from instep.training.steps import Step
 
 import jax
+import jax.numpy as jnp
 import keras
 import numpy as np
 import pytest
@@ -56,6 +57,67 @@ def test_an_embedding_gradient_joins_that_collective(programs):
     model = Stage(mirrored(2), None).compiled(keras.Input((3,), dtype="int32"), layers.Embedding(9, 2))
     model.train_on_batch(labels(9, 8, 3), normal(8, 3, 2))
     assert collectives(programs[0]) == ["all-reduce"]
+
+
+def same_as_one_device(replicas, make_layers, x, y):
+    results = []
+    for strategy in (mirrored(replicas), None):
+        keras.utils.set_random_seed(1)
+        model = Stage(strategy, None).compiled(keras.Input(x.shape[1:], dtype=x.dtype.name), *make_layers())
+        results.append((model.train_on_batch(x, y), model.get_weights()))
+    assert_same(*results)
+
+
+class Turns(layers.Layer):
+    """A loop of `turn(state, item, kernel)` over the time steps."""
+
+    def __init__(self, turn):
+        super().__init__()
+        self.turn = turn
+
+    def build(self, shape):
+        self.kernel = self.add_weight((2, 2))
+
+    def call(self, x):
+        kernel = self.kernel.value
+        return jax.lax.scan(lambda state, item: (self.turn(state, item, kernel), None), x[:, 0], x.swapaxes(0, 1))[0]
+
+
+def inner_loop(state, item, kernel):
+    return jax.lax.scan(lambda inner, row: (jnp.tanh(inner @ kernel + row), None), state + item, kernel)[0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "make_layers"),
+    [
+        (9, lambda: [layers.LSTM(2)]),
+        (
+            8,
+            lambda: [layers.Masking(), layers.Bidirectional(layers.GRU(3, return_sequences=True)), layers.SimpleRNN(2)],
+        ),
+        (9, lambda: [Turns(inner_loop)]),
+        (9, lambda: [Turns(lambda state, item, kernel: jnp.tanh(state @ (kernel @ jnp.sin(kernel)) + item))]),
+    ],
+)
+def test_a_recurrent_layer_takes_no_collective_on_each_time_step(programs, rows, make_layers):
+    same_as_one_device(3, make_layers, normal(rows, 5, 2), normal(rows, 2))
+    (entry,) = (body for body in programs[0].split("\n\n") if body.startswith("ENTRY"))
+    assert collectives(programs[0]) == collectives(entry) == ["all-reduce"]
+
+
+def test_a_loop_that_uses_its_sums_gets_them_whole():
+    def turn(state, item, kernel):
+        return jnp.tanh((state - state.mean(0)) @ kernel + item / jnp.square(item).sum())
+
+    same_as_one_device(3, lambda: [Turns(turn)], normal(7, 5, 2), normal(7, 2))
+
+
+def test_sorting_a_batch_that_does_not_divide():
+    def stack():
+        in_a_loop = Turns(lambda state, item, kernel: jnp.sort(state @ kernel + item))
+        return [layers.Dense(2), layers.Lambda(jnp.sort), layers.Lambda(jax.checkpoint(jnp.sort)), in_a_loop]
+
+    same_as_one_device(2, stack, normal(7, 3, 2), normal(7, 2))
 
 
 def test_replica_statistics_add_no_collective(programs):

@@ -48,7 +48,9 @@ def test_a_users_suite_runs_under_the_plugin():
         from instep import testing
         from instep.testing import strategies
 
-        @testing.generate(testing.combine(strategy=[strategies.mirrored_3, strategies.multi_worker_2x1, strategies.tpu]))
+        three = [strategies.mirrored_3, strategies.multi_worker_2x1, strategies.tpu]
+
+        @testing.generate(testing.combine(strategy=three))
         def test_three(strategy, tmp_path):
             assert tmp_path.is_dir() and strategy.num_replicas_in_sync == 3
     """

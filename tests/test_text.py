@@ -129,7 +129,7 @@ def test_batches_padded_to_their_own_longest_row(strategy):
             layers.Conv1D(4, 3, padding="same")(layers.Embedding(9, 4)(inputs))
         )
         model, encoder = (
-            keras.Model(inputs, layers.Dense(1, "sigmoid")(layers.GlobalMaxPooling1D()(features))),
+            keras.Model(inputs, layers.Dense(1, "sigmoid")(layers.GlobalAveragePooling1D()(features))),
             keras.Model(inputs, features),
         )
         model.compile(keras.optimizers.Adam(0.05), "binary_crossentropy", metrics=["accuracy"])

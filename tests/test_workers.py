@@ -11,7 +11,7 @@ from helpers import assert_same, launch, run, script
 pytestmark = pytest.mark.xdist_group("workers")
 
 PREAMBLE = """
-    import json, os, pathlib, random, signal, instep, keras, numpy as np
+    import json, os, pathlib, random, signal, time, instep, keras, numpy as np
     from instep.data import Dataset
     strategy = instep.create_strategy()
     worker = strategy.cluster_resolver.task_id
@@ -89,6 +89,34 @@ CASES = """
         return saved, weights(model), weights(keras.models.load_model("all.keras"))
 
     @case
+    def a_slow_reader():
+        model, found = make(), []
+        for value in (1.0, 2.0):
+            model.set_weights([np.full(weight.shape, value) for weight in model.weights])
+            model.save_weights("again.weights.h5")
+            time.sleep(worker)
+            model.load_weights("again.weights.h5")
+            found.append(weights(model)[0])
+        return found
+
+    @case
+    def a_thread_predicts():
+        teacher, student = make(), make()
+        teacher.set_weights([np.ones((3, 1)), np.zeros(1)])
+        label = lambda rows: (rows, teacher.predict_on_batch(rows))
+        student.fit(Dataset.from_tensor_slices(x).batch(20).map(label).prefetch(2), epochs=40, verbose=0)
+        return student.evaluate(x, x.sum(1), verbose=0)
+
+    @case
+    def a_logger_adds_to_the_logs():
+        class Logger(keras.callbacks.CSVLogger):
+            def on_epoch_end(self, epoch, logs):
+                logs["left"] = np.float32(3 - epoch)
+                super().on_epoch_end(epoch, logs)
+
+        return make().fit(x, y, epochs=2, callbacks=[Logger("log.csv")], verbose=0).history["left"]
+
+    @case
     def own_rows_only():
         class Counting(np.ndarray):
             def __getitem__(self, rows):
@@ -133,7 +161,7 @@ CASES = """
         make().fit(x[:0], y[:0], verbose=0)
 
     make().fit(x, y, epochs=2)
-    pathlib.Path(f"{worker}.json").write_text(json.dumps(results))
+    pathlib.Path(f"{worker}.json").write_text(json.dumps(results, default=float))
 """
 
 
@@ -182,6 +210,18 @@ def test_saving_on_the_chief_or_everywhere_gives_files_that_stock_keras_opens(jo
     assert reloaded == late
     x = np.linspace(-1, 1, 300).reshape(100, 3)
     assert_same(np.load(job["folder"] / "predicted.npy")[:, 0], x @ early[:3] + early[3])
+
+
+def test_the_chief_does_not_save_over_a_file_that_another_worker_has_yet_to_read(job):
+    assert job["a_slow_reader"] == ([1, 2], [1, 2])
+
+
+def test_a_thread_that_prepares_batches_may_predict(job):
+    assert max(job["a_thread_predicts"]) < 1e-4
+
+
+def test_every_worker_sees_what_the_chiefs_logger_adds_to_the_logs(job):
+    assert job["a_logger_adds_to_the_logs"] == ([3, 2], [3, 2])
 
 
 def test_a_worker_reads_only_its_own_rows_of_arrays(job):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import array, config, core
+from jax._src import ad_util, array, config, core
 from jax._src.interpreters import ad
 from jax.sharding import SingleDeviceSharding
 
@@ -60,7 +60,7 @@ def primal(value: Any) -> Any:
 
 def without_idle_derivatives(value: Any) -> Any:
     """`value`, which is its own `primal` unless a derivative depends on it."""
-    while isinstance(value, ad.JVPTracer | ad.LinearizeTracer) and type(value.tangent) is ad.Zero:
+    while isinstance(value, ad.JVPTracer | ad.LinearizeTracer) and type(value.tangent) is ad_util.Zero:
         value = value.primal
     return value
 

@@ -1,11 +1,13 @@
 """A traced function as a flat list of operations that can be replayed in another order."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from instep.adapters.jax_tracing import keeping_the_mesh
 
+import jax
 from jax.core import ShapedArray
 from jax.extend import core
 
@@ -65,7 +67,7 @@ class Operation:
 def flatten(closed: core.ClosedJaxpr, inputs: Sequence[Slot]) -> tuple[list[Operation], list[Slot]]:
     """The operations that the outputs need, in an order that works, and the outputs."""
     operations: list[Operation] = []
-    outputs = _inline(closed, inputs, operations)
+    outputs = _inline(_with_int32_scatters(closed), inputs, operations)
     return prune(operations, outputs), outputs
 
 
@@ -104,6 +106,40 @@ def _inline(closed: core.ClosedJaxpr, inputs: Sequence[Slot], operations: list[O
             operations.append(Operation(equation, operands, results))
         slots.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def _with_int32_scatters(value: Any) -> Any:
+    """A parameter of an operation, with int32 indices for each scatter in it.
+
+    XLA aborts the process when it partitions an uneven scatter with other indices, such as the gradient of a sort.
+    """
+    if isinstance(value, core.ClosedJaxpr):
+        jaxpr = _with_int32_scatters(value.jaxpr)
+        return value if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr)
+    if type(value) is tuple and value and isinstance(value[0], core.ClosedJaxpr):
+        branches = tuple(map(_with_int32_scatters, value))
+        return value if all(map(operator.is_, branches, value)) else branches
+    if not isinstance(value, core.Jaxpr):
+        return value
+    equations = []
+    for equation in value.eqns:
+        params = {name: _with_int32_scatters(param) for name, param in equation.params.items()}
+        if not all(map(operator.is_, params.values(), equation.params.values())):
+            equation = equation.replace(params=params)
+        if equation.primitive.name.startswith("scatter") and equation.invars[1].aval.dtype != "int32":
+            table, indices, updates = equation.invars
+            (cast,) = jax.make_jaxpr(_to_int32)(indices.aval).eqns
+            equations.append(cast.replace(invars=[indices], outvars=[core.Var(cast.outvars[0].aval)]))
+            equation = equation.replace(invars=[table, *equations[-1].outvars, updates])
+        equations.append(equation)
+    return value if all(map(operator.is_, equations, value.eqns)) else value.replace(eqns=equations)
+
+
+@jax.jit
+def _to_int32(indices: jax.Array) -> jax.Array:
+    limits = jax.numpy.iinfo(indices.dtype)
+    bounds = (jax.numpy.asarray(n, indices.dtype) for n in (max(limits.min, -(2**31)), min(limits.max, 2**31 - 1)))
+    return indices.clip(*bounds).astype("int32")
 
 
 def _slot(atom: Any, value: Any = None) -> Slot:

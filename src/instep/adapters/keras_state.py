@@ -124,8 +124,8 @@ class ComputedVariable(keras.Variable):
 
     def _describe_as(self, other: keras.Variable, shape: tuple[int, ...], **changes: Any) -> None:
         """Take the dtype and the settings of `other`. This stands in for the constructor."""
-        vars(self).update({name: v for name, v in vars(other).items() if "instep" not in name and name != "_value"})
-        vars(self).update({f"_{name}": value for name, value in changes.items()}, _shape=shape, _ndim=len(shape))
+        self.__dict__.update({name: v for name, v in vars(other).items() if "instep" not in name and name != "_value"})
+        self.__dict__.update({f"_{name}": value for name, value in changes.items()}, _shape=shape, _ndim=len(shape))
 
     _value = property(lambda self: self._get(), lambda self, value: self._set(value))
 

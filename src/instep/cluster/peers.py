@@ -9,7 +9,7 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from instep.cluster.channel import GONE, Channel, Message
@@ -60,7 +60,10 @@ class Peers:
             self.timeout = outer
 
     def all_came(self, place: str) -> bool:
-        """Whether all workers are at `place`. If not, the others wait while this one does that work alone."""
+        """Whether all workers are at `place`. If not, the others wait while this one does that work alone.
+
+        A side thread, such as one that prepares batches, always works alone: threads run in no agreed order.
+        """
         return True
 
     @contextlib.contextmanager
@@ -68,12 +71,9 @@ class Peers:
         """A stretch in which the others depend on this worker, and must hear of its error."""
         yield
 
-    def announce_file(self, path: str) -> None:
-        """On the chief: tell the others that `path` is complete."""
-
-    def chief_wrote(self, path: str) -> bool:
-        """On another worker: wait for the chief's next move, and say whether it was to write `path`."""
-        return False
+    def write_once(self, path: str, write: Callable[[], None]) -> None:
+        """Call `write`, unless the chief writes the same `path`. Either way, return when the file is complete."""
+        write()
 
 
 class ConnectedPeers(Peers):
@@ -88,6 +88,8 @@ class ConnectedPeers(Peers):
         self._told: BaseException | None = None  # the error that needs no further announcement
         self._broken = False
         self._pid = os.getpid()
+        self._speaker = threading.current_thread()  # the thread that last began joint work
+        self._written: dict[str, int] = {}  # the round in which the chief wrote each path
         self._channel = Channel(links, self._watch)
 
     def gather(self, place: str, value: Any = None) -> list[Any]:
@@ -100,10 +102,14 @@ class ConnectedPeers(Peers):
         return self._meet(place, data=data if self.is_chief else b"")[0].data
 
     def all_came(self, place: str) -> bool:
+        if self._on_side_thread():
+            return False
         return all(message.body["place"] == place for message in self._exchange(place, optional=True))
 
     @contextlib.contextmanager
     def joint_work(self) -> Iterator[None]:
+        if not self._depth:
+            self._speaker = threading.current_thread()
         self._depth += 1
         try:
             yield
@@ -117,10 +123,23 @@ class ConnectedPeers(Peers):
         finally:
             self._depth -= 1
 
-    def announce_file(self, path: str) -> None:
-        self._channel.send(Message(_WROTE, {"round": self._round, "path": path}))
+    def write_once(self, path: str, write: Callable[[], None]) -> None:
+        self._written = {known: when for known, when in self._written.items() if when == self._round}
+        if path in self._written:
+            self.all_came(f"saving {path} again")  # A slower worker may still be reading the last version.
+        if self.is_chief:
+            write()
+            self._channel.send(Message(_WROTE, {"round": self._round, "path": path}))
+        elif not self._chief_wrote(path):
+            write()
+            return
+        self._written[path] = self._round
 
-    def chief_wrote(self, path: str) -> bool:
+    def _on_side_thread(self) -> bool:
+        return self._speaker is not threading.current_thread() and self._speaker.is_alive()
+
+    def _chief_wrote(self, path: str) -> bool:
+        """Wait for the chief's next move, and say whether it was to write `path`."""
         while True:
             message = self._wait_for(0)
             if message.kind == _WROTE and message.body["round"] == self._round:
@@ -157,8 +176,8 @@ class ConnectedPeers(Peers):
                     self._raise(
                         ClusterError(
                             f"The workers are out of step: {self.names[self.rank]} is at {place}, and {name} is at "
-                            f"{message.body['place']}. Every worker must make the same distributed calls, with the same "
-                            "arguments, in the same order; do not put them under `if strategy.is_chief`."
+                            f"{message.body['place']}. Every worker must make the same distributed calls, with the "
+                            "same arguments, in the same order; do not put them under `if strategy.is_chief`."
                         )
                     )
             return messages

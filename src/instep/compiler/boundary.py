@@ -126,7 +126,7 @@ def split_arguments(arguments: Any) -> tuple[Outline, list[Any]]:
         if hasattr(leaf, "__array__") and not (is_array(leaf) or isinstance(leaf, Spread | keras.Variable | str)):
             raise InputError(
                 f"A compiled function takes NumPy and JAX arrays of numbers, and got a {type(leaf).__name__} of "
-                f"{getattr(leaf, 'dtype', 'values')}. Convert it first; for text, apply the StringLookup in dataset.map."
+                f"{getattr(leaf, 'dtype', 'values')}. Convert it first; for text, use a StringLookup in dataset.map."
             )
     kinds = [_Blocks(*v.outline(), v.medium.team, v.is_input) if isinstance(v, Spread) else _kind(v) for v in leaves]
     return Outline(structure, tuple(kinds)), [
@@ -171,5 +171,7 @@ def _flatten(value: Any) -> tuple[list[Any], Any]:
 
     leaves, structure = jax.tree.flatten(value)
     if any(map(by_pieces, leaves)):
-        return _flatten(structure.unflatten(_Pieces(leaf.values) if by_pieces(leaf) else leaf for leaf in leaves))
+        return _flatten(
+            jax.tree.unflatten(structure, [_Pieces(leaf.values) if by_pieces(leaf) else leaf for leaf in leaves])
+        )
     return leaves, structure

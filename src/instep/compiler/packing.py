@@ -6,20 +6,19 @@ the order of the additions, so it holds for any model, loss and optimizer.
 """
 
 import collections
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from instep.adapters.jaxprs import Operation, Slot, flatten
 from instep.compiler.buffers import sum_in_buffers
-from instep.compiler.rows import RowSum, as_row_sum, row_dimension
+from instep.compiler.loops import Sums, divide
+from instep.compiler.rows import map_blocks
 from instep.replica.options import Packing
-from instep.replica.placement import AXIS, Placement
+from instep.replica.placement import Placement
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-
-_Sums = list[tuple[Slot, RowSum]]
 
 
 def call_packed(
@@ -42,18 +41,18 @@ def run_packed(
     packing: Packing,
 ) -> None:
     """Under `jax.jit`, run the operations. `rows` has the dimension that runs over rows, for inputs that have one."""
-    for local_work, sums in _phases(operations, outputs, dict(rows)):
-        for operation in local_work:
-            operation.run()
+    for local_work, sums in _phases(operations, outputs, dict(rows), placement):
+        for run in local_work:
+            run()
         if sums:
             _add_up(sums, placement, packing)
 
 
 def _phases(
-    operations: Sequence[Operation], outputs: Sequence[Slot], rows: dict[Slot, int]
-) -> list[tuple[list[Operation], _Sums]]:
+    operations: Sequence[Operation], outputs: Sequence[Slot], rows: dict[Slot, int], placement: Placement
+) -> list[tuple[list[Callable[[], None]], Sums]]:
     """Order the work so that each phase does all it can, and then takes every sum that has become possible."""
-    phases: list[tuple[list[Operation], _Sums]] = []
+    phases: list[tuple[list[Callable[[], None]], Sums]] = []
     ready_in: dict[Slot, int] = {}
     last_effect = 0
     uses = collections.Counter([*outputs, *(slot for operation in operations for slot in operation.inputs)])
@@ -66,44 +65,22 @@ def _phases(
             phase = last_effect = max(phase, last_effect)
         if phase == len(phases):
             phases.append(([], []))
-        if row_sum := as_row_sum(operation, rows):
-            total = operation.outputs[0]
+        work = divide(operation, rows, placement)
+        if work.run is not None:
+            phases[phase][0].append(work.run)
+        ready_in.update(dict.fromkeys(operation.outputs, phase))
+        for total, row_sum in work.sums:
             if total in transposes and row_sum.base is None:
                 # JAX transposes a dense kernel's gradient. Beside its product that is free; after the sum it is a copy.
                 row_sum, total = row_sum.then(transposes[total]), transposes[total].outputs[0]
             phases[phase][1].append((total, row_sum))
             ready_in[total] = phase + 1
-            continue
-        phases[phase][0].append(operation)
-        for output in operation.outputs:
-            ready_in[output] = phase
-            if (dimension := row_dimension(operation, output, rows)) is not None:
-                rows[output] = dimension
     return phases
 
 
-def _add_up(sums: _Sums, placement: Placement, packing: Packing) -> None:
+def _add_up(sums: Sums, placement: Placement, packing: Packing) -> None:
     """Fill the slots of `sums`."""
-
-    def on_replica(blocks: list[list[jax.Array]]) -> list[jax.Array]:
-        parts = [row_sum.part(*operands) for (_, row_sum), operands in zip(sums, blocks, strict=True)]
-        return sum_in_buffers(parts, placement, packing)
-
-    blocks = [
-        [_pad(slot.value, d, placement.replicas) for slot, d in zip(row_sum.operands, row_sum.dimensions, strict=True)]
-        for _, row_sum in sums
-    ]
-    specs = [[PartitionSpec(*[None] * d, AXIS) for d in row_sum.dimensions] for _, row_sum in sums]
-    totals = jax.shard_map(
-        on_replica, mesh=placement.mesh, in_specs=(specs,), out_specs=PartitionSpec(), check_vma=False
-    )(blocks)
+    add = functools.partial(sum_in_buffers, placement=placement, packing=packing)
+    totals = map_blocks([row_sum for _, row_sum in sums], add, placement, PartitionSpec())
     for (slot, row_sum), total in zip(sums, totals, strict=True):
-        slot.value = total.astype(slot.dtype) if row_sum.base is None else row_sum.base.value + total.astype(slot.dtype)
-
-
-def _pad(value: jax.Array, dimension: int, replicas: int) -> jax.Array:
-    """Append zeros, which add nothing to a sum, until the replicas divide `dimension`."""
-    missing = -value.shape[dimension] % replicas
-    if not missing:
-        return value
-    return jnp.pad(value, [(0, missing if d == dimension else 0) for d in range(value.ndim)])
+        slot.value = row_sum.finish(total, slot.dtype)

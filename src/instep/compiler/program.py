@@ -36,7 +36,7 @@ class Resident(keras_state.Held):
 
 def as_local(array: jax.Array, placement: Placement | None) -> jax.Array:
     """One copy of a replicated array, which this worker can use without the others."""
-    return array if placement is None else jax_tracing.on_device(array, placement.local.devices[0])  # type: ignore[no-any-return]
+    return array if placement is None else jax_tracing.on_device(array, placement.local.devices[0])
 
 
 class Program:

@@ -5,14 +5,17 @@ runs over, and XLA moves the data to wherever the parts need it.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from instep.adapters.jaxprs import Operation, Slot
 from instep.replica.medium import accumulator
+from instep.replica.placement import AXIS, Placement
 
+import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 
 RowDimensions = Mapping[Slot, int]
 
@@ -31,6 +34,37 @@ class RowSum:
     def then(self, linear: Operation) -> "RowSum":
         """The sum with `linear` applied to each part."""
         return RowSum(self.operands, self.dimensions, lambda *blocks: linear.apply(self.part(*blocks))[0])
+
+    def finish(self, total: jax.Array, dtype: Any) -> jax.Array:
+        """The operation's result, from the sum of its parts."""
+        return total.astype(dtype) if self.base is None else total.astype(dtype) + jnp.asarray(self.base.value)
+
+
+def map_blocks(
+    sums: Sequence[RowSum],
+    then: Callable[[list[jax.Array]], list[jax.Array]],
+    placement: Placement,
+    spec: PartitionSpec,
+) -> list[jax.Array]:
+    """Have each replica take its part of each sum, and give those to `then`, whose results lie as `spec` says."""
+
+    def on_replica(blocks: list[list[jax.Array]]) -> list[jax.Array]:
+        return then([row_sum.part(*operands) for row_sum, operands in zip(sums, blocks, strict=True)])
+
+    blocks = [
+        [_pad(slot.value, d, placement.replicas) for slot, d in zip(row_sum.operands, row_sum.dimensions, strict=True)]
+        for row_sum in sums
+    ]
+    specs = [[PartitionSpec(*[None] * d, AXIS) for d in row_sum.dimensions] for row_sum in sums]
+    return jax.shard_map(on_replica, mesh=placement.mesh, in_specs=(specs,), out_specs=spec, check_vma=False)(blocks)
+
+
+def _pad(value: jax.Array, dimension: int, replicas: int) -> jax.Array:
+    """Append zeros, which add nothing to a sum, until the replicas divide `dimension`."""
+    missing = -value.shape[dimension] % replicas
+    if not missing:
+        return value
+    return jnp.pad(value, [(0, missing if d == dimension else 0) for d in range(value.ndim)])
 
 
 def as_row_sum(operation: Operation, rows: RowDimensions) -> RowSum | None:

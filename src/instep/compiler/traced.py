@@ -62,7 +62,9 @@ class Traced(Medium):
         collected: dict[int, list[Any]] = {}
         (by_replica,) = self.tell("", [parts])
         flat = [(replica, *jax.tree.flatten(by_replica[replica])) for replica in self.team.local]
-        return [tree.unflatten(own(r, leaf, i) for i, leaf in enumerate(leaves)) for r, leaves, tree in flat]
+        return [
+            jax.tree.unflatten(tree, [own(r, leaf, i) for i, leaf in enumerate(leaves)]) for r, leaves, tree in flat
+        ]
 
     def enter(self, group: Group) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()

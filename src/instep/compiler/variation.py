@@ -17,7 +17,8 @@ COLLECTIVES = (SUM, STACK, AGREE)
 
 def settle(plan: Plan, spread_inputs: Sequence[Slot]) -> tuple[Plan, set[Slot]]:
     """The plan without the agreements that hold by construction, and its values that may differ between replicas."""
-    varying, aliases, formulas = set(spread_inputs), {}, _Formulas()
+    varying, formulas = set(spread_inputs), _Formulas()
+    aliases: dict[Slot, Slot] = {}
     operations = []
     for traced in plan.operations:
         inputs = [aliases.get(slot, slot) for slot in traced.inputs]

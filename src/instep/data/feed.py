@@ -43,7 +43,9 @@ class Placed(NamedTuple):
             return jax.numpy.concatenate(runs) if runs[1:] else runs[0]
 
         leaves, structure = jax.tree.flatten(self.data)
-        return structure.unflatten(cut(leaf) if flag else leaf for leaf, flag in zip(leaves, self.split, strict=True))
+        return jax.tree.unflatten(
+            structure, [cut(leaf) if flag else leaf for leaf, flag in zip(leaves, self.split, strict=True)]
+        )
 
 
 class Batches:
@@ -92,11 +94,11 @@ class OwnPieces(Batches):
         return example_of(next(self._batches))
 
     def _place(self, batch: Step, split: bool) -> Placed:
-        counts = {tuple(shape[0] if shape else None for shape in shapes) for shapes in batch.shapes}
+        counts = {tuple(shape[0] if shape else -1 for shape in shapes) for shapes in batch.shapes}
         rows = next(iter(counts))
-        if len(counts) > 1 or None in rows:
+        if len(counts) > 1 or -1 in rows:
             raise InputError(
-                f"Expected batches whose arrays all have the same rows, received shapes {[s[0] for s in batch.shapes]}. "
+                f"Expected batches whose arrays have the same rows, received shapes {[s[0] for s in batch.shapes]}. "
                 "Batch the dataset in the input function."
             )
         if not any(rows):
@@ -130,8 +132,8 @@ def open_input(adapter: Any, steps: int | None, placement: Placement, peers: Pee
     if isinstance(adapter, OwnBatchesAdapter):
         if adapter.dataset.team.devices != list(placement.devices):
             raise InputError(
-                f"The dataset is distributed by {adapter.dataset.team!r}, and this call runs on other replicas. Use the "
-                "model's own strategy, and make the call on every worker."
+                f"The dataset is distributed by {adapter.dataset.team!r}, and this call runs on other replicas. Use "
+                "the model's own strategy, and make the call on every worker."
             )
         return lambda: OwnPieces(adapter.steps(), placement, peers)
     if arrays := keras_data.Arrays.inside(adapter):

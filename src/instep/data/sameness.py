@@ -42,6 +42,7 @@ def compare(peers: Peers, what: str, own: list[str]) -> None:
                 f"The workers' data differ at {what}: {peers.names[0]} has {first}, and {name} has {second}. "
                 "Every worker must be given the same global batches in the same order, and takes its own rows of each. "
                 "The usual cause is a shuffle or an augmentation without a seed: call keras.utils.set_random_seed "
-                "(and torch.manual_seed for a DataLoader) before making the data. For data that is sharded by worker, "
+                "(and torch.manual_seed for a DataLoader) before making the data. Threads that draw random numbers, as "
+                "in a PyDataset with workers, differ even then. For those, and for data that is sharded by worker, "
                 "use strategy.distribute_datasets_from_function."
             )

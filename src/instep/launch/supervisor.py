@@ -23,6 +23,8 @@ _HOST = "127.0.0.1"
 _SETTLE_SECONDS = 0.5  # for the failures of one cause to come in
 _CAUSE_SECONDS = 3.0  # for the cause to follow a failure that it caused
 _EXIT_SECONDS = 3.0  # between asking a worker to end and killing it
+# XLA frees a step's scratch memory after each step. glibc would hand it back, and fault each page in again.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_ARENA_MAX": "1"}
 
 
 @dataclass(frozen=True)
@@ -203,4 +205,6 @@ def worker_environment(addresses: Sequence[str], index: int, gpus: Sequence[str]
     if gpus:
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    elif not any(name.startswith("MALLOC_") for name in environment):
+        environment.update(_KEEP_FREED_MEMORY)
     return environment

@@ -12,6 +12,8 @@ import socket
 import sys
 import threading
 import traceback
+import types
+from pathlib import Path
 
 from instep.errors import ClusterError, InputError, PeerError
 
@@ -46,7 +48,10 @@ def _run(program: list[str]) -> None:
     else:
         sys.argv = program
         sys.path.insert(0, os.path.dirname(os.path.realpath(program[0])))
-        runpy.run_path(os.path.abspath(program[0]), run_name="__main__")
+        # Unlike runpy's, this module stays `__main__` for the threads and exit handlers that outlive the script.
+        script = sys.modules["__main__"] = types.ModuleType("__main__")
+        script.__file__ = os.path.abspath(program[0])
+        exec(compile(Path(script.__file__).read_bytes(), script.__file__, "exec"), vars(script))
 
 
 def _describe(error: BaseException, script: str) -> tuple[int, str]:

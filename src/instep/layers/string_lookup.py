@@ -43,7 +43,7 @@ class StringLookup(keras.Layer):
 
     Args:
         max_tokens: The largest size of the vocabulary, with the mask and the unknown tokens.
-        num_oov_indices: How many numbers stand for unknown tokens, which are hashed onto them. With 0 they are an error.
+        num_oov_indices: How many numbers stand for unknown tokens, which are hashed onto them. 0 makes them an error.
         mask_token: The token, such as "", that gets number 0 in mode "int" and is left out in the other modes.
         oov_token: What `get_vocabulary` and `invert` give for an unknown token.
         vocabulary: The tokens, or a file with one on each line. Otherwise call `adapt` or `set_vocabulary`.
@@ -132,7 +132,7 @@ class StringLookup(keras.Layer):
             self._table.weights = [float(np.mean(idf_weights))] * missing + list(map(float, idf_weights))
 
     def adapt(self, data: Any, steps: int | None = None) -> None:
-        """Learn the vocabulary, commonest token first, from arrays or lists of tokens, or `steps` batches of a dataset."""
+        """Learn the vocabulary, commonest token first, from arrays, lists, or `steps` batches of a dataset."""
         counts: collections.Counter[str] = collections.Counter()
         in_documents: collections.Counter[str] = collections.Counter()
         documents = 0
@@ -221,7 +221,7 @@ class StringLookup(keras.Layer):
                 f"{self.name} gives text, which compiled code cannot hold. Apply it to the model's results."
             )
         tokens, numbers = np.array([*self._special, *self._numbers(), self.oov_token]), np.asarray(numbers, "int64")
-        return tokens[np.where((numbers >= 0) & (numbers < len(tokens)), numbers, -1)]  # type: ignore[no-any-return]
+        return tokens[np.where((numbers >= 0) & (numbers < len(tokens)), numbers, -1)]
 
     def _text(self, token: Any) -> str:
         if not isinstance(token, str | bytes):

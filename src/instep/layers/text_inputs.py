@@ -28,9 +28,12 @@ def _converter_for(model: keras.Model) -> keras_text.Convert | None:
         if not any(map(is_text, leaves)):
             return inputs
         names = [path[0].key if isinstance(inputs, Mapping) else None for path, _ in paths]
-        return structure.unflatten(
-            _lookup_for(model, position, name).find(np.asarray(leaf)) if is_text(leaf) else leaf
-            for position, (name, leaf) in enumerate(zip(names, leaves, strict=True))
+        return jax.tree.unflatten(
+            structure,
+            [
+                _lookup_for(model, position, name).find(np.asarray(leaf)) if is_text(leaf) else leaf
+                for position, (name, leaf) in enumerate(zip(names, leaves, strict=True))
+            ],
         )
 
     return convert
@@ -43,8 +46,8 @@ def _lookup_for(model: keras.Model, position: int, name: str | None) -> StringLo
         lookups = list({id(found): found for taker in takers for found in _lookups_in(taker)}.values())
     if len(lookups) != 1:
         raise InputError(
-            f"Input {name or position} of {model.name} is text, and {len(lookups)} StringLookup layers could take it. In "
-            "a functional model, give each text input straight to one lookup. Or look the text up first, as in "
+            f"Input {name or position} of {model.name} is text, and {len(lookups)} StringLookup layers could take it. "
+            "In a functional model, give each text input straight to one lookup. Or look the text up first, as in "
             "dataset.map(lambda x, y: (lookup(x), y))."
         )
     return lookups[0]

@@ -48,11 +48,12 @@ def here() -> Place:
 @contextlib.contextmanager
 def at(place: Place, **changes: Any) -> Iterator[None]:
     """A block in which this thread is at `place`, with `changes`."""
-    outer, _thread.place = _thread.place, dataclasses.replace(place, **changes)
+    thread = _thread  # A scope that is never left ends at exit, when the module's names are gone.
+    outer, thread.place = thread.place, dataclasses.replace(place, **changes)
     try:
         yield
     finally:
-        _thread.place = outer
+        thread.place = outer
 
 
 def shared_lane() -> Lane | None:

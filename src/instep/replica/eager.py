@@ -1,4 +1,4 @@
-"""Replicas that hold real arrays. Between workers these travel over the hosts' channel, so a failure is heard at once."""
+"""Replicas that hold real arrays. Between workers these take the hosts' channel, so a failure is heard at once."""
 
 import contextlib
 import functools

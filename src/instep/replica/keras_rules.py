@@ -227,6 +227,6 @@ class _Branch:
         self._structure = jax.tree.structure(shapes)
 
     def replay(self, variables: dict[int, keras.Variable]) -> Any:
-        result, values = self._structure.unflatten(jax.extend.core.jaxpr_as_fun(self._jaxpr)())
+        result, values = jax.tree.unflatten(self._structure, jax.extend.core.jaxpr_as_fun(self._jaxpr)())
         own = dict(zip(self.written, values, strict=True))
         return result, [own[key] if key in own else keras_state.current_value(v) for key, v in variables.items()]

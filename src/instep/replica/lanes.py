@@ -1,4 +1,4 @@
-"""One call of `strategy.run`. A *lane* is one pass through the user's function, for one replica or for several alike."""
+"""One call of `strategy.run`. A *lane* is one pass through the user's function, for one replica or several alike."""
 
 import contextlib
 import functools
@@ -183,7 +183,7 @@ class Lane:
         return outcome
 
     def merge_call(self, place: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Merge the variables, call the first replica's `function` once, and return this replica's part of its result."""
+        """Merge the variables, call the first replica's `function` once, and return this replica's part of that."""
 
         def resolve(parts: Parts) -> Any:
             all_args, all_kwargs = self._run.regroup(parts, f"the arguments of {place}")

@@ -21,8 +21,9 @@ def compute_average_loss(per_example_loss: Any, sample_weight: Any = None, globa
     losses = keras.ops.convert_to_tensor(per_example_loss)
     if not losses.ndim:
         raise InputError(
-            "compute_average_loss needs one loss for each row, and got a scalar. Make the Keras loss with reduction=None, "
-            "or leave compute_average_loss out: a Keras loss object already divides by the rows of all replicas."
+            "compute_average_loss needs one loss for each row, and got a scalar. Make the Keras loss with "
+            "reduction=None, or leave compute_average_loss out: a Keras loss object already divides by the rows of "
+            "all replicas."
         )
     if global_batch_size is None:
         _refuse_cross_replica("compute_average_loss without global_batch_size")
@@ -35,7 +36,7 @@ def compute_average_loss(per_example_loss: Any, sample_weight: Any = None, globa
     if sample_weight is not None:
         losses = losses * _aligned(keras.ops.convert_to_tensor(sample_weight).astype(wide), losses)
     if isinstance(divisor, numbers.Integral):
-        return (jnp.sum(losses) / divisor if divisor else jnp.zeros((), wide)).astype(dtype)
+        return jnp.asarray(jnp.sum(losses) / divisor if divisor else 0, dtype)
     return jnp.asarray(keras.ops.divide_no_nan(jnp.sum(losses), divisor.astype(wide)), dtype)
 
 
@@ -53,7 +54,7 @@ def own_share(lane: Lane | None, loss: Any) -> jax.Array:
     """A replica's part of a loss that it computed as if it held the whole batch."""
     if lane is None:
         return loss  # type: ignore[no-any-return]
-    return loss * lane.share if lane.share else jnp.zeros_like(loss)  # type: ignore[no-any-return]
+    return loss * lane.share if lane.share else jnp.zeros_like(loss)
 
 
 def _refuse_cross_replica(what: str) -> None:

@@ -51,7 +51,7 @@ class Medium(abc.ABC):
 
     def enter(self, group: Group) -> contextlib.AbstractContextManager[Any]:
         """The block in which a group computes."""
-        return jax.default_device(self.team.devices[group[0]])
+        return jax.default_device(self.team.devices[group[0]])  # type: ignore[no-any-return]
 
     @abc.abstractmethod
     def replica_id(self, group: Group) -> jax.Array:

@@ -1,6 +1,8 @@
 """Turn the replicas' writes into one value for each variable."""
 
 import enum
+import functools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -93,8 +95,8 @@ def would_differ(variable: keras.Variable) -> str:
     """The error for an assignment that would leave the copies of a mirrored variable unequal."""
     return (
         f"The replicas assign different values to {variable.path}, so its copies would differ. Create it in the "
-        'strategy\'s scope with an aggregation, such as aggregation="mean", or all_reduce the value first. An optimizer '
-        "needs gradients that are summed over the replicas, as instep.value_and_grad returns them by default."
+        'strategy\'s scope with an aggregation, such as aggregation="mean", or all_reduce the value first. An '
+        "optimizer needs gradients that are summed over the replicas, as instep.value_and_grad returns them by default."
     )
 
 
@@ -102,21 +104,29 @@ def _written_anywhere(medium: Medium, place: str, stores: Sequence[ReplicaStore]
     """The variables that any replica wrote, in one order on all workers."""
     own = list({key: variable for store in stores for key, (variable, _) in store.writes.items()}.values())
     labels = [[getattr(variable, "_instep_serial", None), variable.path, list(variable.shape)] for variable in own]
-    (told,) = medium.tell(place, [[(store.group, labels) for store in stores]])
+    (told,) = medium.tell(place, [[(store.group, [medium.team.enrolled, labels]) for store in stores]])
     # Either of a variable's number and its name may differ on a worker that has made more of them.
-    if all(len(theirs) == len(labels) and all(map(_same_label, labels, theirs)) for theirs in told):
+    same = functools.partial(_same_label, numbers_hold=len({enrolled for enrolled, _ in told}) == 1)
+    if all(len(theirs) == len(labels) and all(map(same, labels, theirs)) for _, theirs in told):
         return own
     found = {}
-    for serial, path, shape in (label for theirs in told for label in theirs):
-        found[serial] = medium.team.variables.get(serial)
-        if found[serial] is None or list(found[serial].shape) != shape:
+    for serial, path, shape in (label for _, theirs in told for label in theirs):
+        variable = medium.team.variables.get(serial)
+        if variable is None or list(variable.shape) != shape or _stem(variable.path) != _stem(path):
             raise InputError(
                 f"The workers assign different variables in strategy.run, and cannot match up {path}. Assign the same "
                 "ones on every worker, or create them all in the strategy's scope, in the same order."
             )
+        found[serial] = variable
     return list(found.values())
 
 
-def _same_label(first: list[Any], second: list[Any]) -> bool:
+def _same_label(first: list[Any], second: list[Any], numbers_hold: bool) -> bool:
     same_number = first[0] == second[0] and first[0] is not None
-    return bool(first[2] == second[2] and (same_number or first[1] == second[1]))
+    same_name = first[1] == second[1] and (first[0] is None or not numbers_hold)
+    return bool(first[2] == second[2] and (same_number or same_name))
+
+
+def _stem(path: str) -> str:
+    """A path without the counts that Keras adds to make names unique."""
+    return re.sub(r"_\d+", "", path)

@@ -81,10 +81,10 @@ class Placement:
                 piece = np.concatenate([piece, np.zeros((each - len(piece), *piece.shape[1:]), piece.dtype)])
             pieces[replica * each] = piece
         shape = (each * self.replicas, *piece.shape[1:])
-        return jax.make_array_from_callback(shape, self.by_rows, lambda index: pieces[index[0].start or 0])
+        return jax.make_array_from_callback(shape, self.by_rows, lambda at: pieces[(at and at[0].start) or 0])
 
     def stack(self, pieces: Sequence[Any], shapes: Sequence[Sequence[int]]) -> jax.Array:
-        """This worker's pieces as blocks of one array. `shapes` has every replica's, and zeros pad each to the largest."""
+        """This worker's pieces as blocks of one array. Zeros pad each to the largest of all replicas' `shapes`."""
         block = block_shape(shapes)
         blocks = [padded(piece, block) for piece in pieces]
         shape = (block[0] * self.replicas, *block[1:])

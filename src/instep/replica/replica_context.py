@@ -73,7 +73,7 @@ class ReplicaContext:
             return merge_fn(self.strategy, *args, **kwargs)
 
         return self._in_lane(
-            "merge_call", lambda lane: lane.merge_call("merge_call", merge, *structure.unflatten(leaves))
+            "merge_call", lambda lane: lane.merge_call("merge_call", merge, *jax.tree.unflatten(structure, leaves))
         )
 
     def all_reduce(self, reduce_op: ReduceOp | str, value: Any, options: CommunicationOptions | None = None) -> Any:
@@ -81,15 +81,16 @@ class ReplicaContext:
         op = ReduceOp(reduce_op)
         leaves, structure = flatten_arrays(value)
         collectives.refuse_second_sum(op, leaves)
-        return structure.unflatten(
-            self._in_lane("all_reduce", lambda lane: all_reduce(lane, "all_reduce", op, leaves, options, structure))
+        return jax.tree.unflatten(
+            structure,
+            self._in_lane("all_reduce", lambda lane: all_reduce(lane, "all_reduce", op, leaves, options, structure)),
         )
 
     def all_gather(self, value: Any, axis: int, options: CommunicationOptions | None = None) -> Any:
         """The replicas' values joined along `axis` in replica order, on each of them. It has a gradient."""
         leaves, structure = flatten_arrays(value)
-        return structure.unflatten(
-            self._in_lane("all_gather", lambda lane: _all_gather(lane, leaves, axis, options, structure))
+        return jax.tree.unflatten(
+            structure, self._in_lane("all_gather", lambda lane: _all_gather(lane, leaves, axis, options, structure))
         )
 
     def _in_lane(self, what: str, function: Callable[[Lane], Any]) -> Any:
@@ -175,7 +176,7 @@ def _meet(
         with patience(lane.team, options):
             return resolve(transpose(parts, f"the value of {place}", flatten)[0])
 
-    return lane.meet(place, leaves if structure is None else structure.unflatten(leaves), outside)
+    return lane.meet(place, leaves if structure is None else jax.tree.unflatten(structure, leaves), outside)
 
 
 def _linear(

@@ -1,7 +1,6 @@
 """What a strategy tells the code that runs its replicas."""
 
 import functools
-import itertools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -27,7 +26,7 @@ class Team:
     distributes_variables: bool = True
     is_default: bool = False
     variables: weakref.WeakValueDictionary[int, Any] = field(default_factory=weakref.WeakValueDictionary)
-    serials: itertools.count = field(default_factory=itertools.count)  # type: ignore[type-arg]
+    enrolled: int = 0
 
     @property
     def size(self) -> int:
@@ -51,7 +50,7 @@ class Team:
 
     def enrol(self, variable: Any) -> None:
         """Number a new variable, so that the workers can name it to each other."""
-        variable._instep_serial = next(self.serials)
+        variable._instep_serial, self.enrolled = self.enrolled, self.enrolled + 1
         self.variables[variable._instep_serial] = variable
 
     def __repr__(self) -> str:

@@ -85,7 +85,7 @@ class Spread(PerReplica):
     def stackable(self) -> bool:
         """Whether the pieces can enter a compiled function as one array."""
         pieces = [piece for _, piece in self._own]
-        return all(is_array(piece) and not jax.dtypes.issubdtype(piece.dtype, jax.dtypes.prng_key) for piece in pieces)
+        return all(is_array(piece) and not jnp.issubdtype(piece.dtype, jax.dtypes.prng_key) for piece in pieces)
 
     def outline(self) -> tuple[Shapes, Any]:
         """Every replica's shape, and the type that they share."""

@@ -78,7 +78,7 @@ class Strategy(abc.ABC):
 
     @contextlib.contextmanager
     def scope(self) -> Iterator["Strategy"]:
-        """A block in which each new variable, and each Keras model that is made, loaded or compiled, is this strategy's.
+        """A block in which each new variable, and each Keras model made, loaded or compiled, is this strategy's.
 
         The model stays distributed after the block ends. A scope belongs to the thread that entered it.
         """

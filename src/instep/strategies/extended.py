@@ -43,7 +43,7 @@ class StrategyExtended:
     def reduce_to(
         self, reduce_op: ReduceOp | str, value: Any, destinations: Any, options: CommunicationOptions | None = None
     ) -> Any:
-        """The sum or the mean of a PerReplica, as one array that `destinations` can use: a variable, value or device."""
+        """The sum or mean of a PerReplica, as one array that `destinations` can use: a variable, value or device."""
         return self.batch_reduce_to(reduce_op, [(value, destinations)], options)[0]
 
     def batch_reduce_to(

@@ -39,7 +39,7 @@ def create_strategy(name: str = "auto", **options: Any) -> Strategy:
     """The strategy called `name`, made with `options`.
 
     The names are "off" or "default", "one_device", "mirrored", "multi_worker_mirrored", "central_storage" and "tpu".
-    "auto" takes what the process was started on: the workers of `instep launch` or TF_CONFIG, or else the local devices.
+    "auto" takes what the process was started on: the workers of `instep launch` or TF_CONFIG, or else local devices.
     """
     key = name.lower().replace("-", "_") if isinstance(name, str) else name
     if key == "auto":

@@ -82,7 +82,7 @@ class TPUStrategy(Strategy):
             )
         if (indices := self._peers.gather("the start of TPUStrategy", jax.process_index())) != sorted(indices):
             raise InputError(
-                f"The slice numbers its hosts {indices}, and this one is task {rank}. List the tasks in the slice's order."
+                f"The slice numbers its hosts {indices}, and this one is task {rank}. List the tasks in that order."
             )
         if hosts != sorted(hosts) or len(set(hosts)) != self.num_workers:
             raise InputError(

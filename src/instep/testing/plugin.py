@@ -43,5 +43,5 @@ def _reserve_cpus(counts: Sequence[int]) -> None:
 
         import jax
 
-        if not devices_are_in_use() and jax.config.jax_num_cpu_devices < 1:
+        if not devices_are_in_use() and jax.config.values["jax_num_cpu_devices"] < 1:
             instep.set_logical_cpus(max(counts))

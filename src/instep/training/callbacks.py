@@ -12,6 +12,7 @@ from instep.training.agreement import Agreement
 
 import jax
 import keras
+import numpy as np
 
 _Logs = dict[str, Any] | None
 _BATCH_HOOKS = [f"on_{kind}_batch_{end}" for kind in ("train", "test", "predict") for end in ("begin", "end")]
@@ -119,8 +120,15 @@ class JointCallbacks(keras.callbacks.CallbackList):
         """Make the list as Keras would, which is possible only now that the number of steps is known."""
         ready_made = isinstance(self._given, keras.callbacks.CallbackList)
         given = self._given.callbacks if ready_made else keras.tree.flatten(self._given or [])
-        taken = self._peers.gather("the callbacks", [_destination(callback) for callback in given])[0]
-        kept = [callback for callback in given if self._peers.is_chief or not _is_left_to_chief(callback, taken)]
+        given = [callback for callback in given if not isinstance(callback, _ChiefsLogs)]
+        taken = self._peers.gather("the callbacks", [_destination(callback) for callback in given])
+        kept = []
+        for callback in given:
+            if self._peers.is_chief or not _is_left_to_chief(callback, taken[0]):
+                kept.append(callback)
+            is_subclass = _destination(callback) is not None and type(callback) not in _DESTINATIONS
+            if is_subclass and len(taken) > 1 and all(_destination(callback) in theirs for theirs in taken):
+                kept.append(_ChiefsLogs(self._peers))
         self._checkpoints = [callback for callback in given if isinstance(callback, keras.callbacks.ModelCheckpoint)]
         if ready_made:
             self._inner = self._given
@@ -173,6 +181,25 @@ class JointCallbacks(keras.callbacks.CallbackList):
         self._drawn = time.monotonic()
         for bar in self._bars:
             getattr(bar, hook)(batch, None if "predict" in hook else keras_callbacks.pythonify_logs(logs))
+
+
+class _ChiefsLogs(keras.callbacks.Callback):
+    """Follows a subclass that runs on the chief alone, and hands what it put in an epoch's logs to all workers."""
+
+    def __init__(self, peers: Peers) -> None:
+        super().__init__()
+        self._peers = peers
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
+        scalars = {name: np.asarray(value) for name, value in logs.items() if np.isscalar(value) or _is_0d(value)}
+        own = {name: value.item() for name, value in scalars.items() if value.dtype.kind in "biufU"}
+        chiefs = self._peers.gather(f"the logs of epoch {epoch + 1}", own)[0]
+        if not self._peers.is_chief:
+            logs.update(chiefs)
+
+
+def _is_0d(value: Any) -> bool:
+    return getattr(value, "shape", None) == ()
 
 
 def _destination(callback: keras.callbacks.Callback) -> str | None:

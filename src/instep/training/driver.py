@@ -50,8 +50,8 @@ class ModelDriver:
             return stock(**arguments)
         if keras_state.current_store() is not None:
             raise RuntimeError(
-                f"model.{method} distributes its own work, so it cannot be used inside strategy.run, instep.function or "
-                "value_and_grad. Call it outside them, or call the model itself: model(x)."
+                f"model.{method} distributes its own work, so it cannot be used inside strategy.run, instep.function "
+                "or value_and_grad. Call it outside them, or call the model itself: model(x)."
             )
         model, kind = self._model, keras_seam.METHODS[method]
         keras_seam.settle(model)
@@ -132,13 +132,7 @@ class ModelDriver:
         call.agreement.note_shared(variables)
 
     def write(self, path: str, write: Callable[[], None]) -> None:
-        peers = self._call.replication.peers
-        name = path if "://" in path else os.path.abspath(path)
-        if peers.is_chief:
-            write()
-            peers.announce_file(name)
-        elif not peers.chief_wrote(name):
-            write()
+        self._call.replication.peers.write_once(path if "://" in path else os.path.abspath(path), write)
 
 
 def _call_site() -> str:

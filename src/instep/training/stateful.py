@@ -1,4 +1,4 @@
-"""A step that works on the variables themselves: a TensorFlow-style `train_step(data)`, or any under central storage."""
+"""A step on the variables themselves: a TensorFlow-style `train_step(data)`, or any under central storage."""
 
 import functools
 import inspect
@@ -35,7 +35,7 @@ def has_tensorflow_steps(model: keras.Model) -> bool:
 class StatefulStep(Step):
     """It sees the global batch as the one replica of the default strategy, and so gives the numbers of one device.
 
-    Keras's loop carries no state for it. It may use variables that the model does not list, such as a second optimizer's.
+    Keras's loop carries no state for it. It may use variables that the model does not list, as a second optimizer's.
     """
 
     def __init__(self, model: keras.Model, kind: str, replication: Replication) -> None:
@@ -47,7 +47,7 @@ class StatefulStep(Step):
         leaves, structure = jax.tree.flatten(batch.data)
         if not self._compiled:
             return self._run_eagerly(
-                structure.unflatten(map(self._replication.placement.localize, leaves)), batch
+                jax.tree.unflatten(structure, map(self._replication.placement.localize, leaves)), batch
             ), state
         key = (structure, batch.rows, batch.split, *((leaf.shape, leaf.dtype) for leaf in leaves))
         if key not in self.programs:
@@ -68,7 +68,7 @@ class StatefulStep(Step):
         structures = []
 
         def traced(_: Recorder, *arrays: Any) -> list[Any]:
-            results, own = jax.tree.flatten(self._on_variables(structure.unflatten(arrays), batch))
+            results, own = jax.tree.flatten(self._on_variables(jax.tree.unflatten(structure, arrays), batch))
             structures.append(own)
             return list(map(keras.ops.convert_to_tensor, results))
 

@@ -52,7 +52,7 @@ class Step:
         step = functools.partial(self._model_step, rows=sum(rows))
         if placement.replicas == 1 or not self._compiled:
             return step(state, data)
-        has_rows = (jax.tree.map(lambda _: False, state), jax.tree.structure(padded).unflatten(split))
+        has_rows = (jax.tree.map(lambda _: False, state), jax.tree.unflatten(jax.tree.structure(padded), split))
         return call_packed(step, (state, data), has_rows, placement, packing)
 
     def _statistics(self, rows: int) -> contextlib.AbstractContextManager[None]:

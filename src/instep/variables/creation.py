@@ -48,8 +48,9 @@ def shared(key: tuple[Hashable, ...], make: Callable[[], Any]) -> Any:
     if numbered not in lane.created:
         if not lane.is_first:
             raise RuntimeError(
-                f"Replica {lane.group[0]} creates a variable {'/'.join(map(str, filter(None, key[1:])))}, and the first "
-                "replica did not. All must create the same variables with the same names; or create them before the run."
+                f"Replica {lane.group[0]} creates a variable {'/'.join(map(str, filter(None, key[1:])))}, and the "
+                "first replica did not. All must create the same variables with the same names; or create them "
+                "before the run."
             )
         lane.created[numbered] = make()
     return lane.created[numbered]

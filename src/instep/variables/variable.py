@@ -165,7 +165,7 @@ class Variable(keras.Variable):
             and not (team.is_default or self._instep_from_keras)
         ):
             raise RuntimeError(
-                f"{self.path} belongs to {own!r}, and cannot be assigned in the scope of {team!r}. Leave that scope first."
+                f"{self.path} belongs to {own!r}, and cannot be assigned in the scope of {team!r}. Leave that first."
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -246,8 +246,8 @@ class _SplitVariable(keras_state.ComputedVariable, SyncOnReadVariable):
             return rows[own]
         if self.aggregation == "none":
             raise InputError(
-                f"{self.path} has a value on each replica and no aggregation, so it cannot be read outside them. Create "
-                "it with an aggregation, or list the values with strategy.local_results."
+                f"{self.path} has a value on each replica and no aggregation, so it cannot be read outside them. "
+                "Create it with an aggregation, or list the values with strategy.local_results."
             )
         if self.aggregation == "sum":
             return rows.sum(axis=0, dtype=rows.dtype)

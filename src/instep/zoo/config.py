@@ -53,4 +53,4 @@ class Config:
     @property
     def model_folder(self) -> Path:
         """`model_dir`, or runs/RECIPE."""
-        return Path(self.model_dir or f"runs/{self.recipe}").expanduser()
+        return Path(os.path.expanduser(self.model_dir or f"runs/{self.recipe}"))

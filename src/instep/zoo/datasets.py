@@ -1,6 +1,7 @@
 """The recipes' data, as raw pixels with one channel and integer labels."""
 
 import importlib.resources
+import os
 from pathlib import Path
 
 from instep.errors import InputError
@@ -18,7 +19,7 @@ def load(config: Config) -> tuple[Split, Split]:
     if config.recipe == "digits":
         train, test = _digits()
     elif config.data_dir:
-        folder = Path(config.data_dir).expanduser()
+        folder = Path(os.path.expanduser(config.data_dir))
         train, test = (idx.read_split(folder, split, (28, 28), classes=10) for split in ("train", "t10k"))
     else:
         train, test = _download_mnist()
