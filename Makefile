@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 FOREIGN := $(VENV)-foreign
 
-.PHONY: train test test-foreign lint benchmark
+.PHONY: train test test-all test-foreign lint benchmark
 
 # Train the digits recipe on two workers.
 train: $(VENV)/.installed
@@ -10,6 +10,10 @@ train: $(VENV)/.installed
 
 test: $(VENV)/.installed
 	$(VENV)/bin/pytest -q -n 2 --dist loadgroup
+
+# The same, with each scenario on 1 to 4 replicas and on 2 and 3 workers.
+test-all: $(VENV)/.installed
+	$(VENV)/bin/pytest -q -n 2 --dist loadgroup --every-count
 
 # The tests of tf.data datasets and PyTorch loaders, in an environment that has both libraries.
 test-foreign: $(FOREIGN)/.installed

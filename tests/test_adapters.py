@@ -1,8 +1,9 @@
 """The facts about Keras's and JAX's private names that instep.adapters relies on."""
 
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 
-from instep.adapters import jax_runtime, jaxprs, keras_callbacks, keras_data, keras_seam
+from instep.adapters import jax_runtime, jax_tracing, jaxprs, keras_callbacks, keras_data, keras_seam, keras_state
 
 import jax
 import keras
@@ -80,3 +81,45 @@ def test_a_trace_flattens_and_replays():
 def test_jax_tells_when_its_devices_exist():
     jax.devices()
     assert jax_runtime.devices_are_in_use()
+
+
+def test_a_store_sees_every_read_and_write_of_a_keras_variable():
+    class Spy:
+        def read(self, variable):
+            return jax.numpy.float32(5)
+
+        def write(self, variable, value):
+            written.append(float(value))
+
+    variable, written = keras.Variable(1.0), []
+    with keras_state.use_store(Spy()):
+        variable.assign_add(2.0)
+    assert (written, float(variable.value)) == ([7], 1)
+
+
+def test_the_plain_trace_lies_beneath_a_gradient():
+    def function(x):
+        seen.append((jax_tracing.is_traced(x), float(jax_tracing.primal(x)), jax_tracing.plain_trace()))
+        return x
+
+    seen = []
+    jax.grad(function)(2.0)
+    assert seen == [(True, 2, jax_tracing.EAGER)]
+
+
+def test_a_thread_can_adopt_anothers_settings():
+    with jax.default_matmul_precision("highest"):
+        adopt = jax_tracing.capture_settings()
+
+    def precision():
+        with adopt():
+            return jax.config.jax_default_matmul_precision
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(precision).result() == "highest"
+
+
+def test_an_array_on_a_device_stays_free_to_move():
+    first, second = (jax_tracing.on_device(jax.numpy.ones(2), device) for device in jax.devices()[:2])
+    assert second.devices() == {jax.devices()[1]}
+    assert (first + second).tolist() == [2, 2]

@@ -118,3 +118,12 @@ def test_compile_takes_a_strategy():
     model.compile("sgd", "mse", distribute=mirrored(3))
     model.train_on_batch(np.ones((3, 1)), np.ones((3, 1)))
     assert len(model.weights[0].value.devices()) == 3
+
+
+def test_run_options_are_honoured_or_refused():
+    strategy = instep.MirroredStrategy(["CPU:0", "CPU:1"])
+    assert strategy.run(lambda x: x, (3,), options=instep.RunOptions()) == 3
+    with pytest.raises(ValueError, match="padded_batch"):
+        instep.RunOptions(experimental_bucketizing_dynamic_shape=True)
+    with pytest.raises(ValueError, match="RunOptions"):
+        strategy.run(print, options={})

@@ -1,6 +1,7 @@
 """Every scenario gives what stock Keras gives, on local replicas and on worker processes."""
 
 import functools
+import itertools
 import pickle
 import sys
 from pathlib import Path
@@ -10,12 +11,16 @@ from helpers import assert_same, launch, mirrored, run
 from scenarios.parts import Stage, scenarios_in
 
 TESTS = Path(__file__).parent
-# A group's processes start once, so its tests stay on one pytest worker.
-CASES = [
-    pytest.param(group, name, id=name, marks=pytest.mark.xdist_group(group))
-    for group in ("inputs", "models", "callbacks")
-    for name in scenarios_in(group)
-]
+USUAL_WORKERS = {"inputs": 2, "models": 2, "callbacks": 3}
+
+
+def cases(counts, usual):
+    """Each scenario with each count. Without --every-count, only `usual(group, position)` of them runs."""
+    for group in USUAL_WORKERS:
+        for (position, name), count in itertools.product(enumerate(scenarios_in(group)), counts):
+            # A group's processes start once, so its tests stay on one pytest worker.
+            marks = [pytest.mark.xdist_group(group)] + [pytest.mark.every_count] * (count != usual(group, position))
+            yield pytest.param(group, name, count, id=f"{name}-{count}", marks=marks)
 
 
 @pytest.fixture(scope="session")
@@ -43,15 +48,13 @@ def played(tmp_path_factory):
     return results
 
 
-@pytest.mark.parametrize("replicas", [1, 2, 3, 4])
-@pytest.mark.parametrize(("group", "name"), CASES)
+@pytest.mark.parametrize(("group", "name", "replicas"), list(cases([1, 2, 3, 4], lambda _, n: (3, 4, 3, 4, 1)[n % 5])))
 def test_replicas_match_stock_keras(played, tmp_path, group, name, replicas):
     result = Stage(mirrored(replicas), tmp_path).play(scenarios_in(group)[name])
     assert_same(result, played(group, name, 0)[0])
 
 
-@pytest.mark.parametrize("workers", [2, 3])
-@pytest.mark.parametrize(("group", "name"), CASES)
+@pytest.mark.parametrize(("group", "name", "workers"), list(cases([2, 3], lambda group, _: USUAL_WORKERS[group])))
 def test_workers_match_stock_keras(played, group, name, workers):
     results = played(group, name, workers)
     for result in results:

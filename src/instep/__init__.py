@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from instep.compat import DistributeConfig as DistributeConfig
     from instep.compat import DistributedValues as DistributedValues
     from instep.compat import Monitor as Monitor
+    from instep.compat import RunOptions as RunOptions
     from instep.compat import TowerLocalVariable as TowerLocalVariable
     from instep.compat import experimental_set_strategy as experimental_set_strategy
     from instep.compat import get_tower_context as get_tower_context

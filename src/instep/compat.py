@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from instep.adapters import jax_tracing
@@ -44,6 +45,21 @@ class DistributeConfig(NamedTuple):
     train_distribute: Strategy | None = None
     eval_distribute: Strategy | None = None
     remote_cluster: Any = None
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """TensorFlow's hints for a TPU. Each batch shape gets its own program, so a batch size may be dynamic or not."""
+
+    experimental_enable_dynamic_batch_size: bool = True
+    experimental_bucketizing_dynamic_shape: bool = False
+    experimental_xla_options: Any = None
+
+    def __post_init__(self) -> None:
+        if self.experimental_bucketizing_dynamic_shape:
+            raise InputError("instep does not round shapes up. Pad to a few lengths with Dataset.padded_batch.")
+        if self.experimental_xla_options is not None:
+            raise InputError("One run takes no XLA options of its own. Set them in the XLA_FLAGS variable.")
 
 
 class CollectiveHints(CommunicationOptions):
@@ -130,6 +146,16 @@ def _run_on_next(strategy: Strategy, fn: Callable[..., Any], input_iterator: Ite
     return strategy.run(fn, () if input_iterator is None else (next(input_iterator),))
 
 
+def _taking_options(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock, assigned=("__name__", "__qualname__", "__doc__"))
+    def run(strategy: Strategy, fn: Any, args: Any = (), kwargs: Any = None, options: RunOptions | None = None) -> Any:
+        if not isinstance(options, RunOptions | None):
+            raise InputError(f"options is {options!r}. Give instep.RunOptions(...), or None.")
+        return stock(strategy, fn, args, kwargs)
+
+    return run
+
+
 def _taking_a_function(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def distribute_dataset(strategy: Strategy, dataset: Any, options: InputOptions | None = None) -> Any:
@@ -198,7 +224,8 @@ _add(
     experimental_distribute_datasets_from_function=Strategy.distribute_datasets_from_function,
     experimental_distribute_values_from_function=Strategy.distribute_values_from_function,
     experimental_local_results=Strategy.local_results,
-    experimental_run_v2=Strategy.run,
+    run=_taking_options(Strategy.run),
+    experimental_run_v2=_taking_options(Strategy.run),
     experimental_run=_run_on_next,
     call_for_each_replica=_call_for_each,
     call_for_each_tower=_call_for_each,

@@ -169,3 +169,72 @@ def freezing_recompiling_and_loading(stage):
     loaded.layers[0].trainable = False
     loaded.compile("adam", "mae")
     return first, resumed, trained(loaded, x, y, batch_size=7)
+
+
+def low_rank_adaptation(stage):
+    model, (x, y) = stage.compiled(), table(14)
+    frozen = np.asarray(model.layers[0].kernel)
+    model.layers[0].enable_lora(2)
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    return trained(model, x, y, batch_size=7), np.asarray(model.layers[0].kernel) - frozen
+
+
+class _Preprocessing(keras.Sequential):
+    def fit(self, x, y, **options):
+        return super().fit(x / 10, y, **options)
+
+
+def a_subclass_that_overrides_fit(stage):
+    with stage.scope():
+        model = _Preprocessing([keras.Input((3,)), layers.Dense(2)])
+        model.compile("sgd", "mse")
+    return trained(model, *table(14), batch_size=7)
+
+
+class _Gan(keras.Model):
+    """Keras's stateless style, in which the model's one optimizer lists the state of both."""
+
+    def __init__(self):
+        super().__init__()
+        self.generator = keras.Sequential([keras.Input((2,)), layers.Dense(3, "tanh")])
+        self.critic = keras.Sequential([keras.Input((3,)), layers.Dense(1)])
+        self.seeds = keras.random.SeedGenerator(1)
+        self.optimizers = [keras.optimizers.SGD(0.1, momentum=0.5), keras.optimizers.RMSprop(0.05)]
+        for optimizer, part in zip(self.optimizers, (self.generator, self.critic), strict=True):
+            optimizer.build(part.trainable_variables)
+        self.compile(keras.optimizers.SGD())
+        self.optimizer._variables.extend(v for optimizer in self.optimizers for v in optimizer.variables)
+
+    def call(self, x):
+        return self.critic(x)
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return y_pred.mean()
+
+    def train_step(self, state, real):
+        weights, others, slots, metrics = state
+        with keras.StatelessScope(zip(self.non_trainable_variables, others, strict=True)) as scope:
+            noise = keras.random.normal((len(real), 2), seed=self.seeds)
+
+        def score(critic, x):
+            return self.critic.stateless_call(critic, [], x)[0]
+
+        def critic_loss(generator, critic):
+            fake = self.generator.stateless_call(generator, [], noise)[0]
+            return jax.nn.softplus(-score(critic, real)).mean() + jax.nn.softplus(score(critic, fake)).mean()
+
+        parts = [weights[:2], weights[2:]]
+        loss, (up, down) = jax.value_and_grad(critic_loss, (0, 1))(*parts)
+        values = dict(zip(map(id, self.optimizer.variables), slots, strict=True))
+        for index, (optimizer, grads) in enumerate(zip(self.optimizers, ([-g for g in up], down), strict=True)):
+            own = [values[id(v)] for v in optimizer.variables]
+            parts[index], own = optimizer.stateless_apply(own, grads, parts[index])
+            values.update(zip(map(id, optimizer.variables), own, strict=True))
+        others = [scope.get_current_value(variable) for variable in self.non_trainable_variables]
+        return {"critic": loss}, ([*parts[0], *parts[1]], others, list(values.values()), metrics)
+
+
+def a_gan_with_two_optimizers(stage):
+    with stage.scope():
+        model = _Gan()
+    return trained(model, normal(11, 3), batch_size=6)
