@@ -101,6 +101,7 @@ _SAME_KERAS = [f"{name}=={importlib.metadata.version(name)}" for name in ("jax",
 CONTENDERS = {
     "instep": Contender("with_instep.py", arguments=["replica"]),
     "instep-global": Contender("with_instep.py", arguments=["global"]),
+    "instep-loop": Contender("with_instep_loop.py"),
     "ddp": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], _ranks),
     "tensorflow": Contender("with_tensorflow.py", ["tensorflow==2.22.*", "tf_keras==2.22.*"], _tensorflow),
     "keras-distribution": Contender("with_keras_distribution.py", _SAME_KERAS, _ranks),

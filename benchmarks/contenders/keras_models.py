@@ -27,6 +27,18 @@ def measure(keras: Any, model: Any, run: workload.Run, worker: int, **data: Any)
     run.report(worker, parameters, float(history.history["loss"][-1]))
 
 
+def custom_step(instep: Any, strategy: Any, model: Any) -> Any:
+    """The same training as a compiled step of a custom loop."""
+
+    def replica_step(x: Any, y: Any) -> Any:
+        weights = model.trainable_variables
+        loss, grads = instep.value_and_grad(lambda: model.loss(y, model(x, training=True)), weights)()
+        model.optimizer.apply(grads, weights)
+        return loss
+
+    return instep.function(lambda batch: strategy.reduce("sum", strategy.run(replica_step, batch), axis=None))
+
+
 def _mlp(layers: Any, x: Any) -> Any:
     for _ in range(2):
         x = layers.Dense(512, activation="relu")(x)

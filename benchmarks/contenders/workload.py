@@ -16,6 +16,11 @@ SHAPES = {"mlp": (784,), "cnn": (28, 28, 1), "resnet20": (32, 32, 3)}
 STEPS = {"mlp": 200, "cnn": 20, "resnet20": 8}  # in an epoch
 
 
+def peak_mib() -> float:
+    """The most memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
 class Run:
     """One worker's part in one measurement. The command line is: MODEL WORKERS RESULT_FOLDER START_TIME."""
 
@@ -42,11 +47,10 @@ class Run:
         self._epoch_seconds.append(time.perf_counter() - self._epoch_began)
 
     def report(self, worker: int, parameters: int, loss: float) -> None:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         result = {
             "step_ms": 1000 * statistics.median(self._epoch_seconds[1:]) / self.steps,
             "first_step_s": self._first_step,
-            "peak_mib": peak / (2**20 if sys.platform == "darwin" else 2**10),
+            "peak_mib": peak_mib(),
             "parameters": parameters,
             "loss": loss,
         }
