@@ -11,7 +11,7 @@ train: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(VENV)/bin/pytest -q -n 2 --dist loadgroup
 
-# The same, with each scenario on 1 to 4 replicas and on 2 and 3 workers.
+# The same, on every count of replicas and workers.
 test-all: $(VENV)/.installed
 	$(VENV)/bin/pytest -q -n 2 --dist loadgroup --every-count
 

@@ -121,7 +121,7 @@ def test_a_model_outside_any_scope_takes_a_dataset():
     ("mistake", "message"),
     [
         (lambda: Dataset.from_tensor_slices((np.ones(2), np.ones(3))), "same number of rows"),
-        (lambda: Dataset.from_tensor_slices([[1], [2, 3]]), "unequal shapes"),
+        (lambda: list(Dataset.from_tensor_slices([[1], [2, 3]]).batch(2)), "padded_batch"),
         (lambda: Dataset.from_generator(iter([1])), "the function itself"),
         (lambda: Dataset.range(3).batch(0), "batch_size is 0"),
         (lambda: Dataset.range(3).shard(2, 2), "from 0"),

@@ -45,7 +45,7 @@ def test_a_model_lives_on_its_strategys_devices():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: instep.OneDeviceStrategy("GPU:0"), r"does not exist; this process has CPU:0.*instep\[cuda\]"),
+        (lambda: instep.OneDeviceStrategy("GPU:0"), r"does not exist; this process has CPU:0.*cuda extra"),
         (lambda: instep.MirroredStrategy(["CPU:7"]), r"set_logical_cpus\(8\)"),
         (lambda: instep.MirroredStrategy(["CPU:0", "/device:CPU:0"]), "CPU:0 is repeated"),
         (lambda: instep.MirroredStrategy([]), "at least one device"),
@@ -88,7 +88,7 @@ def test_a_scope_belongs_to_its_thread_and_nests_only_in_itself():
         thread = threading.Thread(target=lambda: elsewhere.append(instep.has_strategy()))
         thread.start()
         thread.join()
-        with pytest.raises(RuntimeError, match="cannot be entered inside"), mirrored(3).scope():
+        with pytest.raises(RuntimeError, match="cannot be used inside the scope"), mirrored(3).scope():
             pass
     assert (elsewhere, instep.has_strategy()) == ([False], False)
 

@@ -104,8 +104,11 @@ CASES = """
         teacher, student = make(), make()
         teacher.set_weights([np.ones((3, 1)), np.zeros(1)])
         label = lambda rows: (rows, teacher.predict_on_batch(rows))
-        student.fit(Dataset.from_tensor_slices(x).batch(20).map(label).prefetch(2), epochs=40, verbose=0)
-        return student.evaluate(x, x.sum(1), verbose=0)
+        twin = make()
+        twin.set_weights(student.get_weights())
+        student.fit(Dataset.from_tensor_slices(x).batch(20).map(label).prefetch(2), epochs=5, verbose=0)
+        twin.fit(x, x.sum(1), batch_size=20, epochs=5, shuffle=False, verbose=0)
+        return weights(student), weights(twin)
 
     @case
     def a_logger_adds_to_the_logs():
@@ -217,7 +220,8 @@ def test_the_chief_does_not_save_over_a_file_that_another_worker_has_yet_to_read
 
 
 def test_a_thread_that_prepares_batches_may_predict(job):
-    assert max(job["a_thread_predicts"]) < 1e-4
+    for student, twin in job["a_thread_predicts"]:
+        assert_same(student, twin)
 
 
 def test_every_worker_sees_what_the_chiefs_logger_adds_to_the_logs(job):
@@ -232,7 +236,7 @@ def test_a_worker_reads_only_its_own_rows_of_arrays(job):
     ("case", "words"),
     [
         ("generators_differ", ["differ at batch 1", "shuffle", "set_random_seed"]),
-        ("arrays_differ", ["differ at the arrays", "do not shard it by worker"]),
+        ("arrays_differ", ["differ at the arrays", "distribute_datasets_from_function"]),
         ("one_ends_early", ["differ at batch 5", "the end of its data"]),
         ("models_differ", ["different models", "[3, 2]", "[3, 3]"]),
         ("wrong_width", ["expected", "3", "2"]),

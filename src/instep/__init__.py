@@ -89,6 +89,7 @@ _EXPORTS = {
         "DistributeConfig",
         "DistributedValues",
         "Monitor",
+        "RunOptions",
         "TowerLocalVariable",
         "experimental_set_strategy",
         "get_tower_context",

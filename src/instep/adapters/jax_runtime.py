@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 import jax
 import jax.extend.backend
+import numpy as np
 from jax._src import distributed, xla_bridge
-from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib import _jax
 
 
@@ -41,9 +42,10 @@ def start_runtime(*, coordinator: str, own_host: str, worker: int, workers: int)
 
     jax.extend.backend.register_backend_factory("cpu", cpu_backend, priority=0, fail_quietly=False)
     # Making the devices and their first collective waits for every worker, but only briefly: do it while all are here.
-    jax.devices()
+    mesh = Mesh(np.array(jax.devices()), ("all",))
+    ones = jax.make_array_from_callback((mesh.size,), NamedSharding(mesh, PartitionSpec("all")), lambda _: np.ones(1))
     with _stdout_discarded():  # gloo prints a line for each connection
-        multihost_utils.sync_global_devices("instep")
+        ones.sum().block_until_ready()
 
 
 @contextlib.contextmanager
