@@ -126,7 +126,7 @@ def _with_int32_scatters(value: Any) -> Any:
         params = {name: _with_int32_scatters(param) for name, param in equation.params.items()}
         if not all(map(operator.is_, params.values(), equation.params.values())):
             equation = equation.replace(params=params)
-        if equation.primitive.name.startswith("scatter") and equation.invars[1].aval.dtype != "int32":
+        if equation.primitive.name.startswith("scatter") and _slot(equation.invars[1]).dtype != "int32":
             table, indices, updates = equation.invars
             (cast,) = jax.make_jaxpr(_to_int32)(indices.aval).eqns
             equations.append(cast.replace(invars=[indices], outvars=[core.Var(cast.outvars[0].aval)]))
