@@ -1,12 +1,13 @@
 """JAX's traces, its thread-local settings, and arrays that stay free to move between devices."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import ad_util, array, config, core
-from jax._src.interpreters import ad
+from jax._src import ad_util, array, config, core, dtypes
+from jax._src.interpreters import ad, pxla
 from jax.sharding import SingleDeviceSharding
 
 # What JAX raises when Python asks a traced array for its value.
@@ -109,6 +110,17 @@ def on_device(value: Any, device: Any) -> Any:
             value = jax.device_put(value, device)
     aval = core.ShapedArray(value.shape, value.dtype, weak_type=value.weak_type)
     return array.ArrayImpl(aval, sharding, [value], committed=False, _skip_checks=True)
+
+
+def from_host_blocks(blocks: Sequence[Any], devices: Sequence[Any], shape: tuple[int, ...], sharding: Any) -> jax.Array:
+    """`jax.make_array_from_callback` for equal NumPy blocks, one for each local device, without its costly checks."""
+    blocks = list(map(dtypes.canonicalize_value, blocks))
+    return pxla.batched_device_put(_aval(shape, blocks[0].dtype, sharding), sharding, blocks, devices)  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(256)
+def _aval(shape: tuple[int, ...], dtype: Any, sharding: Any) -> Any:
+    return core.update_aval_with_sharding(core.ShapedArray(shape, dtype), sharding)
 
 
 def uncommitted(value: Any, device: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from instep.adapters import keras_data
 from instep.cluster.peers import Peers
 from instep.data.columns import Column, Rows
+from instep.data.dataset import Dataset
 from instep.data.keras_input import (
     ENDLESS,
     NO_ROWS,
@@ -143,23 +144,24 @@ def open_input(adapter: Any, steps: int | None, placement: Placement, peers: Pee
             compare(peers, "the arrays", [*(column.fingerprint for column in jax.tree.leaves(columns)), plan])
         return lambda: Batches(arrays.batches(columns, Rows), placement)
 
-    own = isinstance(adapter, DatasetAdapter)
+    own = adapter.dataset if isinstance(adapter, DatasetAdapter) else None
     compare(peers, "the dataset", [f"{adapter.num_batches} batches", f"steps={steps}"])
-    share_shuffles(adapter.dataset if own else None, peers)
+    share_shuffles(own, peers)
     passes = 0
 
     def one_pass() -> Iterator[Any]:
         nonlocal passes
         passes += 1
-        yield from agreed(adapter.unread_batches() if own else adapter.get_jax_iterator(), peers, passes == 1)
+        batches = adapter.get_jax_iterator() if own is None else adapter.unread_batches()
+        yield from agreed(batches, peers, passes == 1, own)
 
     return lambda: Batches(one_pass(), placement)
 
 
-def agreed(batches: Any, peers: Peers, must_have_rows: bool = False) -> Iterator[Any]:
+def agreed(batches: Any, peers: Peers, must_have_rows: bool = False, dataset: Dataset | None = None) -> Iterator[Any]:
     """The batches on the host, each compared with the other workers' before it is used."""
     on_host = (jax.tree.map(_on_host, batch, is_leaf=lambda leaf: hasattr(leaf, "shape")) for batch in batches)
-    for batch in compared(on_host, peers):
+    for batch in compared(on_host, peers, dataset):
         must_have_rows = False
         yield batch
     if must_have_rows:

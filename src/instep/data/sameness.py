@@ -5,7 +5,7 @@ from typing import Any
 
 from instep.cluster.peers import Peers
 from instep.data.columns import Rows, fingerprint
-from instep.data.dataset import Dataset, shuffles_of
+from instep.data.dataset import UNKNOWN_CARDINALITY, Dataset, shuffles_of
 from instep.errors import InputError
 
 import jax
@@ -19,14 +19,19 @@ def share_shuffles(dataset: Dataset | None, peers: Peers) -> None:
         shuffle.seed, shuffle.passes = state
 
 
-def compared(batches: Iterable[Any], peers: Peers) -> Iterator[Any]:
-    """Batches on the host, each compared with the other workers' before it is used."""
-    number = 0
+def compared(batches: Iterable[Any], peers: Peers, dataset: Dataset | None = None) -> Iterator[Any]:
+    """Batches on the host, each compared with the other workers' before it is used.
+
+    Rows of arrays follow from the pipeline and from shared seeds. So where `dataset` knows its length, batches of them
+    are compared only at each power of two.
+    """
+    number, length = 0, UNKNOWN_CARDINALITY if dataset is None else dataset.cardinality()
     for number, batch in enumerate(batches, 1):
-        if peers.count > 1:
-            leaves = jax.tree.leaves(batch)
+        leaves = jax.tree.leaves(batch) if peers.count > 1 else []
+        follows = length != UNKNOWN_CARDINALITY and all(isinstance(leaf, Rows) for leaf in leaves)
+        if peers.count > 1 and (number.bit_count() == 1 or not follows):
             prints = [leaf.fingerprint if isinstance(leaf, Rows) else fingerprint(leaf) for leaf in leaves]
-            compare(peers, f"batch {number}", prints)
+            compare(peers, f"batch {number}", prints + [f"a dataset of {length} batches"] * follows)
         yield batch
     compare(peers, f"batch {number + 1}", ["the end of its data"])
 

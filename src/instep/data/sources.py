@@ -82,10 +82,10 @@ class SplitBatches(DistributedDataset):
         self.source = source
 
     def steps(self) -> Iterator[pieces.Step]:
-        own = isinstance(self.source, Dataset)
-        share_shuffles(self.source if own else None, self.team.peers)
-        batches = map(pieces.to_host, unread_batches(self.source) if own else self.source)
-        for batch in compared(batches, self.team.peers):
+        own = self.source if isinstance(self.source, Dataset) else None
+        share_shuffles(own, self.team.peers)
+        batches = map(pieces.to_host, self.source if own is None else unread_batches(own))
+        for batch in compared(batches, self.team.peers, own):
             yield pieces.split(batch, self.team)
 
 

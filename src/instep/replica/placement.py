@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from instep.adapters.jax_tracing import from_host_blocks
 from instep.cluster.devices import Device, device_name
 from instep.errors import InputError
 
@@ -74,23 +75,24 @@ class Placement:
         Only this worker's rows are read. JAX needs equal pieces, so zeros follow the last row; a step cuts them off.
         """
         each = -(-rows // self.replicas)
-        pieces = {}
+        pieces = []
         for replica in self._own:
             piece = read(min(replica * each, rows), min((replica + 1) * each, rows))
             if len(piece) < each:
                 piece = np.concatenate([piece, np.zeros((each - len(piece), *piece.shape[1:]), piece.dtype)])
-            pieces[replica * each] = piece
+            pieces.append(piece)
         shape = (each * self.replicas, *piece.shape[1:])
-        return jax.make_array_from_callback(shape, self.by_rows, lambda at: pieces[(at and at[0].start) or 0])
+        return from_host_blocks(pieces, list(self._own.values()), shape, self.by_rows)
 
     def stack(self, pieces: Sequence[Any], shapes: Sequence[Sequence[int]]) -> jax.Array:
         """This worker's pieces as blocks of one array. Zeros pad each to the largest of all replicas' `shapes`."""
         block = block_shape(shapes)
         blocks = [padded(piece, block) for piece in pieces]
         shape = (block[0] * self.replicas, *block[1:])
-        return jax.make_array_from_single_device_arrays(
-            shape, self.by_rows, jax.device_put(blocks, list(self._own.values()))
-        )
+        devices = list(self._own.values())
+        if all(isinstance(block, np.ndarray) for block in blocks):
+            return from_host_blocks(blocks, devices, shape, self.by_rows)
+        return jax.make_array_from_single_device_arrays(shape, self.by_rows, jax.device_put(blocks, devices))
 
     def join(self, parts: Sequence[jax.Array]) -> jax.Array:
         """Vectors of one type, end to end."""
