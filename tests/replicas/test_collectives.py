@@ -177,3 +177,28 @@ def test_extended_names_devices_and_variables():
     assert listed(extended.update(variable, lambda v: v.assign_add(1.0), group=False)) == [2, 2]
     with pytest.raises(RuntimeError, match=r"strategy\.scope"), extended.colocate_vars_with(variable):
         pass
+
+
+@PAIRS
+def test_replicas_that_ask_for_different_reductions_are_out_of_step(strategy, mode):
+    with pytest.raises(RuntimeError, match="out of step"):
+        run(strategy, mode, lambda: context().all_reduce("sum" if replica_id() else "mean", jnp.ones(())))
+
+
+@PAIRS
+def test_python_numbers_that_the_replicas_return_can_be_summed(strategy, mode):
+    count = mode(lambda batch: strategy.reduce("sum", strategy.run(lambda x: (len(x), len(x) / 2), (batch,)), None))
+    assert listed([count(batch) for batch in strategy.distribute_dataset([np.ones(4), np.ones(3)])]) == [
+        (4, 2),
+        (3, 1.5),
+    ]
+
+
+@PAIRS
+def test_the_mean_of_small_integers_does_not_overflow(strategy, mode):
+    assert mode(lambda x: strategy.reduce("mean", x, None))(spread(strategy, 200, 250, dtype="uint8")) == 225
+
+
+@PAIRS
+def test_a_replica_can_slice_by_its_id(strategy, mode):
+    assert_each(strategy, run(strategy, mode, lambda: jnp.arange(4)[2 * replica_id() :][:2]), [0, 1], [2, 3])

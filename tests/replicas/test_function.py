@@ -213,3 +213,14 @@ def test_debug_print_shows_each_replicas_own_rows_and_a_shared_value_once(capfd)
     instep.function(step)(spread(strategy, [1, 2], [4], dtype="int32"))
     jax.effects_barrier()
     assert sorted(capfd.readouterr().out.splitlines()) == ["rows [1 2]", "rows [4]", "total 7"]
+
+
+def test_appending_to_a_list_of_a_model_is_refused():
+    class Trainer(keras.Model):
+        def step(self, x):
+            self.seen.append(x + 1)
+
+    trainer = Trainer()
+    trainer.seen = []
+    with pytest.raises(RuntimeError, match=r"self\.seen"):
+        instep.function(trainer.step)(jnp.ones(()))

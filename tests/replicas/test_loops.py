@@ -293,3 +293,73 @@ def test_a_digit_classifier_learns(strategy):
     batches = instep.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).repeat().batch(96).take(45)
     loop(strategy, instep.function, model, optimizer, lambda x, y: loss(y, model(x, training=True)), batches)
     assert np.mean(np.argmax(model(test_x), axis=1) == test_y) > 0.9
+
+
+@on(named.mirrored_3)
+def test_a_replica_without_rows_still_resets_its_own_accumulator(strategy, mode):
+    with strategy.scope():
+        w, optimizer = instep.Variable(0.0), keras.optimizers.SGD(1.0)
+        total = instep.Variable(0.0, synchronization="on_read", aggregation="sum")
+
+    def replica_step(x, is_last):
+        total.assign_add(instep.value_and_grad(lambda: (w * x).sum() / 8, w, reduce=False)()[1])
+        if is_last:
+            optimizer.apply([instep.get_replica_context().all_reduce("sum", total.value)], [w])
+            total.assign(0.0)
+
+    step = mode(lambda *args: strategy.run(replica_step, args))
+    for _ in range(2):
+        for index, batch in enumerate(strategy.distribute_dataset([np.ones(6), np.ones(2)])):
+            step(batch, index == 1)
+    assert_same([w.numpy(), total.numpy()], [-2, 0])
+
+
+@PAIRS
+def test_a_metrics_result_in_a_replica_is_that_of_all_rows(strategy, mode):
+    with strategy.scope():
+        mean = keras.metrics.Mean()
+    step = mode(lambda batch: strategy.run(mean, (batch,)))
+    first, second = map(step, strategy.distribute_dataset([np.float32([1, 2, 6]), np.float32([7])]))
+    assert_each(strategy, first, 3, 3)
+    assert_each(strategy, second, 4, 4)
+    assert mean.result() == 4
+
+
+@LOCAL
+def test_summed_gradients_are_not_summed_by_a_variable_or_after_the_step(strategy, mode):
+    with strategy.scope():
+        w, total = instep.Variable(0.0), instep.Variable(0.0, synchronization="on_read", aggregation="sum")
+
+    def gradient(x):
+        return instep.value_and_grad(lambda: w * x, w)()[1]
+
+    x = spread(strategy, 1, 2)
+    with pytest.raises(ValueError, match="already summed"):
+        strategy.reduce("sum", run(strategy, mode, gradient, x), None)
+    with pytest.raises(ValueError, match="already summed"):
+        run(strategy, mode, lambda x: total.assign_add(gradient(x)), x)
+
+
+@LOCAL
+def test_freezing_a_layer_takes_effect_between_steps(strategy, mode):
+    with strategy.scope():
+        stack = [keras.layers.Dense(1, use_bias=False, kernel_initializer="ones") for _ in range(2)]
+        model, optimizer = keras.Sequential([keras.Input((1,)), *stack]), keras.optimizers.SGD(0.25)
+        optimizer.build(model.trainable_variables)
+
+    def replica_step():
+        weights = model.trainable_variables
+        optimizer.apply(instep.value_and_grad(lambda: model(jnp.ones((1, 1))).sum(), weights)()[1], weights)
+
+    step = mode(lambda: strategy.run(replica_step))
+    for stack[0].trainable in (True, False, True):
+        step()
+    assert [weight.item() for weight in model.get_weights()] == [0.375, 0]
+    assert getattr(step, "trace_count", 2) == 2
+
+
+@on(named.mirrored_3)
+def test_an_error_in_a_replica_without_rows_says_so(strategy, mode):
+    (batch,) = strategy.distribute_dataset([np.ones(2)])
+    with pytest.raises(ValueError, match="Replica 2 has no rows"):
+        run(strategy, mode, jnp.max, batch)

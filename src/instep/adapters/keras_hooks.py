@@ -52,11 +52,12 @@ def intercept(point: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return decorate
 
 
-def called_by_a_metric() -> bool:
-    """Whether a metric's `update_state` is among this thread's callers."""
-    frame = inspect.currentframe()
+def running_metric_method() -> str | None:
+    """The outermost of a metric's `update_state`, `reset_state` and `result` among this thread's callers."""
+    found, frame = None, inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == "update_state" and isinstance(frame.f_locals.get("self"), keras.Metric):
-            return True
+        name = frame.f_code.co_name
+        if name in ("update_state", "reset_state", "result") and isinstance(frame.f_locals.get("self"), keras.Metric):
+            found = name
         frame = frame.f_back
-    return False
+    return found

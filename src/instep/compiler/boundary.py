@@ -8,6 +8,7 @@ from instep.compiler.program import as_local
 from instep.compiler.traced import Traced, choose, cut_up
 from instep.compiler.tracing import Recorder
 from instep.errors import InputError
+from instep.replica.collectives import is_summed, mark_summed
 from instep.replica.medium import is_array
 from instep.replica.placement import block_shape
 from instep.replica.team import Team
@@ -30,6 +31,7 @@ class _Blocks(NamedTuple):
     dtype: Any
     team: Team
     is_input: bool
+    is_summed: bool = False  # a gradient that is the same on all replicas
 
 
 class _Fixed:
@@ -106,9 +108,13 @@ class Outline:
     def from_devices(self, arrays: Sequence[Any], team: Team | None) -> Any:
         """The results, as the caller gets them."""
         placement = None if team is None else team.placement
-        return self._fill(
-            iter(arrays), lambda kind, array: Stacked(kind.team, array, kind.shapes), lambda a: as_local(a, placement)
-        )
+
+        def spread(kind: _Blocks, array: Any) -> Stacked:
+            value = Stacked(kind.team, array, kind.shapes)
+            mark_summed([value] * kind.is_summed)
+            return value
+
+        return self._fill(iter(arrays), spread, lambda array: as_local(array, placement))
 
     def _fill(self, arrays: Iterator[Any], spread: Any, plain: Any) -> Any:
         def value(kind: Any) -> Any:
@@ -149,9 +155,10 @@ def split_results(results: Any, recorder: Recorder) -> tuple[Outline, list[Any]]
         if isinstance(leaf, Spread):
             medium = recorder.medium(leaf.medium.team)
             assert isinstance(medium, Traced)
-            blocks, shapes = medium.as_blocks("a result of instep.function", parts_of(leaf, medium))
+            parts = parts_of(leaf, medium)
+            blocks, shapes = medium.as_blocks("a result of instep.function", parts)
             arrays.append(choose(blocks))
-            kinds.append(_Blocks(shapes, arrays[-1].dtype, medium.team, False))
+            kinds.append(_Blocks(shapes, arrays[-1].dtype, medium.team, False, is_summed(parts[0][1])))
         else:
             kinds.append(_kind(leaf))
             arrays.extend([leaf] if is_array(leaf) else [])

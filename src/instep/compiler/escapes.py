@@ -47,8 +47,11 @@ def _contents(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             (f"{name}[-{back}]", item) for back, item in enumerate(itertools.islice(reversed(value), _ITEMS), 1)
         )
     elif isinstance(value, types.SimpleNamespace) or all(_is_users(c.__module__) for c in type(value).__mro__[:-1]):
-        # A subclass of a library's class is left alone: layers often keep their last attention scores.
         yield from ((f"{name}.{key}", inner) for key, inner in getattr(value, "__dict__", {}).items())
+    elif _is_users(type(value).__module__):
+        # Of a subclass of a library's class only the lists count: layers often keep their last attention scores.
+        fields = getattr(value, "__dict__", {}).items()
+        yield from ((f"{name}.{key}", inner) for key, inner in fields if isinstance(inner, list) and key[:1] != "_")
 
 
 def _surroundings(function: types.FunctionType) -> Iterator[tuple[str, Any]]:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ from instep.replica import context
 from instep.replica.team import Team
 
 import jax
+import keras
 
 _TRACES_BEFORE_A_WARNING = 16
 ITERATION = (
@@ -36,7 +37,7 @@ ITERATION = (
 def function(fn: Callable[..., Any] | None = None, steps: int | None = None) -> Any:
     """Compile `fn`, which may use variables, Keras objects and `strategy.run`. It also works as a decorator.
 
-    `fn` is traced once for each combination of array shapes and other argument values.
+    `fn` is traced once for each combination of array shapes, other argument values and frozen variables.
 
     Args:
         fn: The function.
@@ -58,6 +59,11 @@ class _Compiled:
     program: Program
     results: Outline
     team: Team | None
+    variables: Sequence[keras.Variable]
+    trainable: list[bool]  # as those were in the trace
+
+    def is_current(self) -> bool:
+        return self.trainable == [variable.trainable for variable in self.variables]
 
 
 class Function:
@@ -68,7 +74,7 @@ class Function:
         self.python_function, self._steps = fn, steps
         self._name = getattr(fn, "__name__", type(fn).__name__)
         self._attribute: str | None = None
-        self._compiled: dict[Any, _Compiled] = {}
+        self._compiled: dict[Any, list[_Compiled]] = {}
         self._births: set[Any] = set()
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -86,7 +92,7 @@ class Function:
     @property
     def trace_count(self) -> int:
         """How many times the function has been traced."""
-        return len(self._compiled)
+        return sum(map(len, self._compiled.values()))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         calls = self._calls(args, kwargs)
@@ -137,18 +143,19 @@ class Function:
     def _for(self, outline: Outline, values: list[Any]) -> _Compiled:
         place = context.here()
         key = (outline, place.team, place.variable_prefix, jax_tracing.settings_key())
-        compiled = self._compiled.get(key)
+        compiled = next(filter(_Compiled.is_current, self._compiled.get(key, ())), None)
         if compiled is None:
             recording = Recording()
             try:
-                compiled = self._compiled[key] = self._compile(recording, outline, values)
+                compiled = self._compile(recording, outline, values)
             except BaseException:
                 team = (recording.recorder and recording.recorder.team) or outline.team
                 with team.peers.joint_work() if team else contextlib.nullcontext():
                     raise
-            if len(self._compiled) == _TRACES_BEFORE_A_WARNING:
+            self._compiled.setdefault(key, []).append(compiled)
+            if self.trace_count == _TRACES_BEFORE_A_WARNING:
                 warnings.warn(
-                    f"{self._name} has been compiled {len(self._compiled)} times. Each new shape and each new Python "
+                    f"{self._name} has been compiled {self.trace_count} times. Each new shape and each new Python "
                     "value costs a compilation: pass a changing number as an array, and pad batches to a few lengths.",
                     stacklevel=4,
                 )
@@ -184,7 +191,8 @@ class Function:
         main = program(recording.plan, results[-1].stacked)
         for plan in recording.initializers:
             program(plan, [])([boundary.to_devices(values, team)])
-        return _Compiled(main, results[-1], team)
+        variables = [variable for variable, _ in recorder.placeholders.values()]
+        return _Compiled(main, results[-1], team, variables, [variable.trainable for variable in variables])
 
     def _refuse_dropped_effects(self, recording: Recording, recorder: Recorder, outline: Outline) -> None:
         others = [fixed.value for fixed in outline.fixed]

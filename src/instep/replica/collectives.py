@@ -1,6 +1,7 @@
 """Sums, means and concatenations over the replicas, seen from outside them."""
 
 import enum
+import functools
 import math
 import weakref
 from collections.abc import Iterable, Sequence
@@ -72,7 +73,8 @@ def reduce(
     sparse = [all(flag for flag, *_ in outlines) for outlines in told]
     for outlines, is_sparse in zip(told, sparse, strict=True):
         check_alike(place, [rest for _, *rest in outlines], same_from=int(is_sparse))
-    dense = [_each(_countable, parts) for parts, is_sparse in zip(values, sparse, strict=True) if not is_sparse]
+    widened = functools.partial(_countable, op=op)
+    dense = [_each(widened, parts) for parts, is_sparse in zip(values, sparse, strict=True) if not is_sparse]
     totals = iter(medium.sum(place, dense, everyone(medium), packing))
     results = [_join_slices(medium, place, p) if s else next(totals) for p, s in zip(values, sparse, strict=True)]
     return results if op is ReduceOp.SUM else [_divided(result, medium.team.size) for result in results]
@@ -122,8 +124,10 @@ def _dense_outline(value: Any) -> list[Any]:
     return outline(value)
 
 
-def _countable(value: Any) -> jax.Array:
+def _countable(value: Any, op: ReduceOp) -> jax.Array:
     array: jax.Array = densify(value)
+    if op is ReduceOp.MEAN and jnp.issubdtype(array.dtype, jnp.integer):
+        return array.astype(float)  # The sum may not fit.
     return array.astype("int32") if array.dtype == bool else array
 
 

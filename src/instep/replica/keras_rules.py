@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from instep.adapters import jax_tracing, keras_state
-from instep.adapters.keras_hooks import called_by_a_metric, intercept
+from instep.adapters.keras_hooks import intercept, running_metric_method
 from instep.replica import context
 from instep.replica.collectives import ReduceOp
 from instep.replica.lanes import Lane
@@ -75,7 +75,7 @@ def _reduce_loss(
     if lane is None or reduction in (None, "none"):
         return stock(values, sample_weight, mask, reduction, dtype)
     values = keras.ops.convert_to_tensor(values, dtype=dtype)
-    if reduction == "sum" or called_by_a_metric():
+    if reduction == "sum" or running_metric_method():
         return jnp.sum(stock(values, sample_weight, mask, reduction, dtype))  # Keras leaves no rows unreduced.
     if not values.ndim:
         return own_share(lane, stock(values, sample_weight, mask, reduction, dtype))

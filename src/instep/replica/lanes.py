@@ -13,9 +13,24 @@ from instep.replica.merging import ReplicaStore, merge_stores
 from instep.replica.stores import Store, medium_for
 from instep.replica.team import Team
 from instep.replica.turns import Turns
-from instep.replica.values import PerReplica, Spread, check_alike, flatten, outline, parts_of, transpose
+from instep.replica.values import (
+    PerReplica,
+    Spread,
+    check_alike,
+    flatten,
+    on_each_replica,
+    outline,
+    parts_of,
+    transpose,
+)
 
 import jax
+import keras
+
+_NO_ROWS = (
+    "Replica {} has no rows in this step. If that is the cause, write the step so that it works on none, as with "
+    "jnp.max(x, initial=...) and a reshape without -1, or batch with drop_remainder=True."
+)
 
 
 def run(team: Team, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
@@ -29,7 +44,7 @@ def run(team: Team, function: Callable[..., Any], args: Sequence[Any], kwargs: M
         attempt = _Run(medium, function, arguments)
         try:
             return attempt.complete()
-        except jax_tracing.NEEDS_A_VALUE:
+        except (*jax_tracing.NEEDS_A_VALUE, IndexError, TypeError):
             # Python may want the replica's id or a constant of its own, which one pass for all replicas cannot give.
             slower = medium.one_by_one()
             if slower is None or not attempt.hid_known_values:
@@ -81,7 +96,12 @@ class _Run:
     def regroup(self, parts: Parts, what: str) -> Any:
         """One structure in which each leaf that differs between the replicas is a PerReplica."""
         leaves, structure = transpose(parts, what)
-        return structure.unflatten(p[0][1] if self.is_common(p) else Spread(self.medium, p) for p in leaves)
+        return structure.unflatten(
+            self._shared(p[0][1]) if self.is_common(p) else Spread(self.medium, p) for p in leaves
+        )
+
+    def _shared(self, value: Any) -> Any:
+        return on_each_replica(value) if self.medium.team.size > 1 else value
 
     def merge(self, place: str) -> None:
         merge_stores(self.medium, place, [lane.store for lane in self.lanes], self.active)
@@ -107,7 +127,12 @@ class _Run:
         ):
             own = {key: self.medium.take(parts, lane.group) for key, parts in self._parts.items()}
             args, kwargs = self._structure.unflatten(own.get(id(leaf), leaf) for leaf in self._leaves)
-            return function(*args, **kwargs)
+            try:
+                return function(*args, **kwargs)
+            except Exception as error:
+                if lane.is_empty:
+                    error.add_note(_NO_ROWS.format(lane.group[0]))
+                raise
 
     def _measure(self, spread: Sequence[PerReplica]) -> tuple[list[int], Group]:
         """Check the arguments' pieces. Return each replica's number of rows, and the replicas that have any."""
@@ -128,7 +153,7 @@ class Lane:
 
     def __init__(self, run: _Run, index: int, group: Group) -> None:
         self.medium, self.team, self.group = run.medium, run.medium.team, group
-        self.store = ReplicaStore(run.medium, group)
+        self.store = ReplicaStore(run.medium, group, self._merged)
         self.is_first = index == 0
         self.made: list[Any] = []  # the keys of the variables that this lane asked for
         self._run, self._index = run, index
@@ -195,6 +220,13 @@ class Lane:
             self.medium.take(parts_of(v, self.medium), self.group) if isinstance(v, PerReplica) else v for v in leaves
         ]
         return structure.unflatten(own)
+
+    def _merged(self, variable: keras.Variable) -> Any:
+        def resolve(_: Parts) -> Any:
+            self._run.merge("a metric's result")
+            return self._run.store.read(variable)
+
+        return self.medium.bring(self.meet("a metric's result", None, resolve), self.group)
 
     def total(self, place: str, count: int) -> int:
         """The sum over the replicas of a number that Python knows, such as a size."""

@@ -3,11 +3,13 @@
 import enum
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from instep.adapters import jax_tracing
+from instep.adapters.keras_hooks import running_metric_method
 from instep.errors import InputError
+from instep.replica import context
 from instep.replica.collectives import everyone
 from instep.replica.medium import Group, Medium, Parts
 from instep.replica.stores import Store
@@ -38,13 +40,19 @@ def rule_of(variable: keras.Variable) -> Rule:
 
 
 class ReplicaStore(Store):
-    """The variables as one lane sees them."""
+    """The variables as one lane sees them. `merged(variable)` meets the other lanes, and gives the value of all."""
 
-    def __init__(self, medium: Medium, group: Group) -> None:
+    def __init__(self, medium: Medium, group: Group, merged: Callable[[keras.Variable], Any]) -> None:
         super().__init__()
         self.group = group
-        self._medium = medium
+        self._medium, self._merged = medium, merged
         self._starts: dict[int, tuple[keras.Variable, Any]] = {}
+
+    def read(self, variable: keras.Variable) -> Any:
+        # A replica holds only a part of a metric's totals.
+        if rule_of(variable) is Rule.TOTAL and context.shared_lane() and running_metric_method() == "result":
+            return self._merged(variable)
+        return super().read(variable)
 
     def read_below(self, variable: keras.Variable) -> Any:
         if id(variable) not in self._starts:
@@ -62,11 +70,21 @@ class ReplicaStore(Store):
 
 
 def merge_stores(medium: Medium, place: str, stores: Sequence[ReplicaStore], active: Group) -> None:
-    """Hand one value of each written variable to the stores' parent. Only the `active` replicas' writes count."""
+    """Hand one value of each written variable to the stores' parent.
+
+    Only the `active` replicas' writes count, apart from a finite value that a replica gives to its own row.
+    """
     variables = _written_anywhere(medium, place, stores)
 
+    def value_in(store: ReplicaStore, variable: keras.Variable) -> Any:
+        if store.group[0] in active:
+            return store.read(variable)
+        if rule_of(variable) is not Rule.ROWS:
+            return store.read_below(variable)
+        return jnp.where(jnp.isfinite(store.read(variable)), store.read(variable), store.read_below(variable))
+
     def parts(variable: keras.Variable) -> Parts:
-        return [(s.group, s.read(variable) if s.group[0] in active else s.read_below(variable)) for s in stores]
+        return [(store.group, value_in(store, variable)) for store in stores]
 
     def own_row(group: Group, rows: Any) -> Any:
         is_own = jnp.arange(len(rows)) == medium.replica_id(group)

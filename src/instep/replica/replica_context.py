@@ -79,11 +79,12 @@ class ReplicaContext:
     def all_reduce(self, reduce_op: ReduceOp | str, value: Any, options: CommunicationOptions | None = None) -> Any:
         """The sum or the mean of `value` over the replicas, on each of them. It has a gradient."""
         op = ReduceOp(reduce_op)
+        place = f'all_reduce("{op.lower()}")'  # Replicas that ask for different things are at different places.
         leaves, structure = flatten_arrays(value)
         collectives.refuse_second_sum(op, leaves)
         return jax.tree.unflatten(
             structure,
-            self._in_lane("all_reduce", lambda lane: all_reduce(lane, "all_reduce", op, leaves, options, structure)),
+            self._in_lane("all_reduce", lambda lane: all_reduce(lane, place, op, leaves, options, structure)),
         )
 
     def all_gather(self, value: Any, axis: int, options: CommunicationOptions | None = None) -> Any:
@@ -130,13 +131,14 @@ def all_reduce(
 def _all_gather(
     lane: Lane, leaves: Sequence[Any], axis: int, options: CommunicationOptions | None, structure: Any
 ) -> _Arrays:
+    place = f"all_gather(axis={axis!r})"
     sizes: list[list[int]] = []
 
     def resolve(values: list[Parts]) -> Any:
-        return collectives.gather(lane.medium, "all_gather", values, axis)
+        return collectives.gather(lane.medium, place, values, axis)
 
     def forward(own: _Arrays) -> _Arrays:
-        gathered = _meet(lane, "all_gather", own, structure, options, resolve)
+        gathered = _meet(lane, place, own, structure, options, resolve)
         sizes[:] = [each for _, each in gathered]
         return [lane.medium.bring(whole, lane.group) for whole, _ in gathered]
 

@@ -142,6 +142,23 @@ class Stacked(Spread):
         return self._array
 
 
+class OnEachReplica:
+    """A Python number that all replicas returned, such as a row count. A sum counts it once for each."""
+
+
+class _Int(OnEachReplica, int):
+    pass
+
+
+class _Float(OnEachReplica, float):
+    pass
+
+
+def on_each_replica(value: Any) -> Any:
+    """`value`, which is marked as an `OnEachReplica` if it is a Python number."""
+    return _Int(value) if type(value) is int else _Float(value) if type(value) is float else value
+
+
 def parts_of(value: PerReplica, medium: Medium) -> Parts:
     """The value's parts, for the groups of replicas that `medium` knows."""
     return value._parts(medium)

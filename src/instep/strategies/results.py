@@ -13,7 +13,16 @@ from instep.replica.options import CommunicationOptions
 from instep.replica.replica_context import packing_of, patience
 from instep.replica.stores import medium_for
 from instep.replica.team import Team
-from instep.replica.values import DistributedValues, PerReplica, Spread, flatten, flatten_arrays, parts_of, transpose
+from instep.replica.values import (
+    DistributedValues,
+    OnEachReplica,
+    PerReplica,
+    Spread,
+    flatten,
+    flatten_arrays,
+    parts_of,
+    transpose,
+)
 from instep.variables.variable import SyncOnReadVariable
 
 import jax
@@ -24,11 +33,13 @@ def reduce(
 ) -> Any:
     """`Strategy.reduce`."""
     place, op = "strategy.reduce", ReduceOp(reduce_op)
+    collectives.refuse_second_sum(op, jax.tree.leaves(value))
 
     def ordinary(medium: Medium, leaf: Any) -> Parts | None:
         """Parts for a value that is no PerReplica, or None if it is its own result."""
-        collectives.refuse_second_sum(op, [leaf])
-        if axis is None and len(team.local) > 1:
+        if isinstance(leaf, OnEachReplica):
+            leaf = leaf.real  # type: ignore[attr-defined]
+        elif axis is None and len(team.local) > 1:
             if op is ReduceOp.MEAN:
                 return None
             raise InputError(
