@@ -7,10 +7,11 @@ import collections
 import contextlib
 import json
 import os
+import selectors
 import socket
 import threading
 from collections.abc import Callable, Mapping
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 GONE = "gone"  # the kind of the message that stands for a closed connection
@@ -53,17 +54,19 @@ class Channel:
             self._inboxes[rank].popleft()
 
     def _receive(self) -> None:
-        ranks: dict[Any, int] = {link: rank for rank, link in self._links.items()}
-        while ranks:
-            for link in wait(list(ranks)):
-                rank = ranks[link]
+        selector = selectors.DefaultSelector()
+        for rank, link in self._links.items():
+            selector.register(link, selectors.EVENT_READ, rank)
+        while selector.get_map():
+            for key, _ in selector.select():
+                rank = key.data
                 try:
                     header, _, data = self._links[rank].recv_bytes().partition(b"\n")
                     kind, body = json.loads(header)
                     message = Message(kind, body, data)
                 except (EOFError, OSError):
                     message = Message(GONE)
-                    del ranks[link]
+                    selector.unregister(key.fd)
                 self._on_arrival(rank, message)
                 with self._arrived:
                     self._inboxes[rank].append(message)

@@ -253,6 +253,11 @@ def shuffles_of(dataset: Dataset) -> Sequence[Shuffle]:
     return dataset._shuffles
 
 
+def only_selects_rows(dataset: Dataset) -> bool:
+    """Whether a pass runs none of the user's code, so that nobody can tell how far ahead it is."""
+    return dataset._columns is not None
+
+
 def unread_batches(dataset: Dataset) -> Iterator[Any]:
     """A pass in which batches that come straight from arrays hold `Rows`."""
     for item in dataset._start(Pass.start(dataset._shuffles)):

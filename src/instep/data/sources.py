@@ -1,16 +1,19 @@
 """The two ways to feed replicas: cut up global batches, or give each replica batches of its own."""
 
 import enum
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from instep.data import pieces
-from instep.data.dataset import INFINITE_CARDINALITY, Dataset, unread_batches
+from instep.data.dataset import INFINITE_CARDINALITY, Dataset, only_selects_rows, unread_batches
 from instep.data.distributed import DistributedDataset, check_source
 from instep.data.sameness import compared, share_shuffles
 from instep.errors import InputError
 from instep.replica.team import Team
+
+_BURST = 32
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,8 @@ class SplitBatches(DistributedDataset):
         own = self.source if isinstance(self.source, Dataset) else None
         share_shuffles(own, self.team.peers)
         batches = map(pieces.to_host, self.source if own is None else unread_batches(own))
+        if own is not None and only_selects_rows(own):
+            batches = _in_bursts(batches)
         for batch in compared(batches, self.team.peers, own):
             yield pieces.split(batch, self.team)
 
@@ -127,6 +132,12 @@ class OwnBatches(DistributedDataset):
             if (step := pieces.assemble(batches, self.team, example)) is None:
                 return
             yield step
+
+
+def _in_bursts(items: Iterator[Any]) -> Iterator[Any]:
+    """Work ahead. A step on a CPU empties its caches, so Python that runs once between steps is much slower."""
+    while burst := list(itertools.islice(items, _BURST)):
+        yield from burst
 
 
 def _elements(source: Any) -> Iterator[Any]:
