@@ -22,6 +22,8 @@ _SETTINGS = {
     for setting in (*vars(config).values(), *config.config._value_holders.values(), config.xla_metadata_context_manager)
     if isinstance(setting, config.config_ext.Config)
 }
+_sharding_on = functools.cache(SingleDeviceSharding)
+_plain_aval = functools.lru_cache(1024)(core.ShapedArray)
 
 
 def is_traced(value: Any) -> bool:
@@ -99,7 +101,7 @@ def on_device(value: Any, device: Any) -> Any:
     """A JAX array on `device` and not committed to it, so that it can meet arrays from other devices."""
     if not isinstance(value, array.ArrayImpl):
         return value
-    sharding = SingleDeviceSharding(device)
+    sharding = _sharding_on(device)
     if not value._committed and value.sharding == sharding:
         return value
     with use_trace(EAGER):
@@ -108,7 +110,7 @@ def on_device(value: Any, device: Any) -> Any:
             value = next((copy for copy in copies if device in copy.sharding.device_set), copies[0])
         if value.sharding != sharding:
             value = jax.device_put(value, device)
-    aval = core.ShapedArray(value.shape, value.dtype, weak_type=value.weak_type)
+    aval = _plain_aval(value.shape, value.dtype, weak_type=value.weak_type)
     return array.ArrayImpl(aval, sharding, [value], committed=False, _skip_checks=True)
 
 

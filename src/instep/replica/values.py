@@ -110,6 +110,9 @@ class HostPieces(Spread):
         super().__init__(medium, parts, True, shapes)
         self._stays_on_host = stays_on_host
 
+    def stackable(self) -> bool:
+        return is_array(self._own[0][1])
+
     @property
     def values(self) -> tuple[Any, ...]:
         if self._stays_on_host:
