@@ -87,7 +87,7 @@ class SplitBatches(DistributedDataset):
     def steps(self) -> Iterator[pieces.Step]:
         own = self.source if isinstance(self.source, Dataset) else None
         share_shuffles(own, self.team.peers)
-        batches = map(pieces.to_host, self.source if own is None else unread_batches(own))
+        batches: Iterator[Any] = map(pieces.to_host, self.source if own is None else unread_batches(own))
         if own is not None and only_selects_rows(own):
             batches = _in_bursts(batches)
         for batch in compared(batches, self.team.peers, own):
