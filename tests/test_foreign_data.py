@@ -24,7 +24,8 @@ PROGRAM = """
         return history, model.evaluate(data(), verbose=0), model.predict(data(), verbose=0).tolist()
 
     def results():
-        return [result(in_order, class_weight={{0: 1.0, 1: 2.0}}), result(shuffled)]
+        is_loader = type(in_order()).__name__ == "DataLoader"  # Keras refuses class weights for those.
+        return [result(in_order, class_weight=None if is_loader else {{0: 1.0, 1: 2.0}}), result(shuffled)]
 
     found = {{"stock": results()}}
     with strategy.scope():
