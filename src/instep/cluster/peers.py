@@ -47,7 +47,7 @@ class Peers:
 
     def broadcast(self, place: str, data: bytes) -> bytes:
         """The chief's `data`."""
-        return data
+        return self.exchange(place, None, data if self.is_chief else b"")[0][1]
 
     @contextlib.contextmanager
     def waiting_at_most(self, seconds: float | None) -> Iterator[None]:
@@ -97,9 +97,6 @@ class ConnectedPeers(Peers):
 
     def exchange(self, place: str, value: Any, data: bytes) -> list[tuple[Any, bytes]]:
         return [(message.body["value"], message.data) for message in self._meet(place, value, data)]
-
-    def broadcast(self, place: str, data: bytes) -> bytes:
-        return self._meet(place, data=data if self.is_chief else b"")[0].data
 
     def all_came(self, place: str) -> bool:
         if self._on_side_thread():

@@ -2,6 +2,8 @@
 
 import abc
 import collections
+import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +21,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+# A step on a CPU empties its caches, so Python that runs once between steps is several times slower than in a burst.
+_BURST_STEPS = 32
+_BURST_VALUES = 2**20  # for one replica
 _END = "The iterator has ended. Make a new one with iter(dataset), or call get_next_as_optional."
 
 
@@ -50,10 +55,14 @@ class OptionalValue:
 class DistributedIterator:
     """One pass over a distributed dataset. It ends at the same step on all workers."""
 
-    def __init__(self, team: Team, steps: Iterator[Step], steps_per_run: int | None, on_host: bool) -> None:
+    def __init__(
+        self, team: Team, steps: Iterator[Step], steps_per_run: int | None, on_host: bool, works_ahead: bool
+    ) -> None:
         self.steps_per_run = steps_per_run
         self._team, self._steps, self._on_host = team, steps, on_host
-        self._ahead: collections.deque[Step] = collections.deque()
+        self._burst = _BURST_STEPS if works_ahead else 1
+        self._ahead: collections.deque[Any] = collections.deque()
+        self._last: list[Any] = []  # the arrays of the latest element
         self._spec: Any = None
 
     def __iter__(self) -> "DistributedIterator":
@@ -65,8 +74,7 @@ class DistributedIterator:
         context.check_entry(self._team, "An iterator")
         if not self._look_ahead():
             raise OutOfRangeError(_END)
-        step = self._ahead.popleft()
-        return step.structure.unflatten(map(self._wrap, step.pieces, step.shapes))
+        return self._ahead.popleft()
 
     def get_next(self) -> Any:
         """The next element. At the end it raises OutOfRangeError, which is a StopIteration."""
@@ -87,12 +95,23 @@ class DistributedIterator:
         return self._spec
 
     def _look_ahead(self) -> bool:
-        if not self._ahead:
-            with self._team.peers.joint_work():
-                step = next(self._steps, None)
-            self._ahead.extend([] if step is None else [step])
-            if step is not None and self._spec is None:
-                self._spec = step.structure.unflatten(_spec(pieces[0]) for pieces in step.pieces)
+        if self._ahead:
+            return True
+        # A compiled function took these arrays of the last element, so it will take those of the next.
+        wanted = [isinstance(leaf, HostPieces) and leaf.on_devices is not None for leaf in self._last]
+        with self._team.peers.joint_work():
+            values = 0
+            for step in itertools.islice(self._steps, self._burst):
+                if self._spec is None:
+                    self._spec = step.structure.unflatten(_spec(pieces[0]) for pieces in step.pieces)
+                self._last = list(map(self._wrap, step.pieces, step.shapes))
+                for leaf in itertools.compress(self._last, wanted):
+                    if leaf.stackable():
+                        leaf.stacked()
+                self._ahead.append(step.structure.unflatten(self._last))
+                values += sum(math.prod(shapes[0]) for shapes in step.shapes)
+                if values > _BURST_VALUES:
+                    break
         return bool(self._ahead)
 
     def _wrap(self, pieces: list[np.ndarray], shapes: Any) -> Any:
@@ -108,9 +127,9 @@ class DistributedIterator:
 class DistributedDataset(abc.ABC):
     """Each element has the structure of a batch, with a PerReplica in place of each array."""
 
-    def __init__(self, team: Team, steps_per_run: int | None, on_host: bool) -> None:
+    def __init__(self, team: Team, steps_per_run: int | None, on_host: bool, works_ahead: bool = False) -> None:
         self.team = team
-        self._settings = (steps_per_run, on_host)
+        self._settings = (steps_per_run, on_host, works_ahead)
         self._started: DistributedIterator | None = None
 
     @abc.abstractmethod

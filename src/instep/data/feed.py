@@ -19,7 +19,7 @@ from instep.data.keras_input import (
     read_whole,
     rows_in,
 )
-from instep.data.pieces import Step
+from instep.data.pieces import Step, read_rows
 from instep.data.sameness import compare, compared, share_shuffles
 from instep.errors import InputError
 from instep.replica.placement import Placement
@@ -185,10 +185,7 @@ def _on_host(leaf: Any) -> Any:
 
 
 def _reader(leaf: Rows | np.ndarray) -> Callable[[int, int], Any]:
-    if isinstance(leaf, Rows):
-        return lambda start, stop: _checked(leaf.read(start, stop))
-    # A generator may refill its array while the step that reads it is still waiting to run.
-    return lambda start, stop: _checked(leaf[start:stop].copy())
+    return lambda start, stop: _checked(read_rows(leaf, start, stop))
 
 
 def _checked(array: np.ndarray) -> Any:

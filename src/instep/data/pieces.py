@@ -36,7 +36,7 @@ def split(batch: Any, team: Team) -> Step:
             each, extra = divmod(len(leaf), team.size)
             sizes = [each + (replica < extra) for replica in range(team.size)]
             starts = [0, *itertools.accumulate(sizes)]
-            pieces = [_read(leaf, starts[replica], starts[replica + 1]) for replica in team.local]
+            pieces = [read_rows(leaf, starts[replica], starts[replica + 1]) for replica in team.local]
             step.shapes.append(tuple((size, *pieces[0].shape[1:]) for size in sizes))
         elif team.size == 1:
             pieces = [leaf]
@@ -90,8 +90,8 @@ def map_step(function: Callable[[Any], Any], step: Step) -> Step:
     return Step(mapped[0][1], pieces, [tuple(s[:1] + own[0].shape[1:] for s in step.shapes[0]) for own in pieces])
 
 
-def _read(leaf: Rows | np.ndarray, start: int, stop: int) -> np.ndarray:
-    # A generator may refill its array while the step that reads it is still waiting to run.
+def read_rows(leaf: Rows | np.ndarray, start: int, stop: int) -> np.ndarray:
+    """A copy of some rows. A generator may refill its array while the step that reads it is still waiting to run."""
     return leaf.read(start, stop) if isinstance(leaf, Rows) else leaf[start:stop].copy()
 
 

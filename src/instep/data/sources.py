@@ -1,7 +1,6 @@
 """The two ways to feed replicas: cut up global batches, or give each replica batches of its own."""
 
 import enum
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +11,6 @@ from instep.data.distributed import DistributedDataset, check_source
 from instep.data.sameness import compared, share_shuffles
 from instep.errors import InputError
 from instep.replica.team import Team
-
-_BURST = 32
 
 
 @dataclass(frozen=True)
@@ -81,15 +78,14 @@ class SplitBatches(DistributedDataset):
         if isinstance(source, DistributedDataset):
             raise InputError("The dataset is distributed already. Use it as it is.")
         check_source(None if isinstance(source, tuple) else source, "The argument of distribute_dataset")
-        super().__init__(team, steps_per_run, on_host)
+        # Only where no code of the user's would run early.
+        super().__init__(team, steps_per_run, on_host, isinstance(source, Dataset) and only_selects_rows(source))
         self.source = source
 
     def steps(self) -> Iterator[pieces.Step]:
         own = self.source if isinstance(self.source, Dataset) else None
         share_shuffles(own, self.team.peers)
-        batches: Iterator[Any] = map(pieces.to_host, self.source if own is None else unread_batches(own))
-        if own is not None and only_selects_rows(own):
-            batches = _in_bursts(batches)
+        batches = map(pieces.to_host, self.source if own is None else unread_batches(own))
         for batch in compared(batches, self.team.peers, own):
             yield pieces.split(batch, self.team)
 
@@ -132,12 +128,6 @@ class OwnBatches(DistributedDataset):
             if (step := pieces.assemble(batches, self.team, example)) is None:
                 return
             yield step
-
-
-def _in_bursts(items: Iterator[Any]) -> Iterator[Any]:
-    """Work ahead. A step on a CPU empties its caches, so Python that runs once between steps is much slower."""
-    while burst := list(itertools.islice(items, _BURST)):
-        yield from burst
 
 
 def _elements(source: Any) -> Iterator[Any]:

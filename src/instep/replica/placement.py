@@ -78,9 +78,7 @@ class Placement:
         pieces = []
         for replica in self._own:
             piece = read(min(replica * each, rows), min((replica + 1) * each, rows))
-            if len(piece) < each:
-                piece = np.concatenate([piece, np.zeros((each - len(piece), *piece.shape[1:]), piece.dtype)])
-            pieces.append(piece)
+            pieces.append(padded(piece, (each, *piece.shape[1:])))
         shape = (each * self.replicas, *piece.shape[1:])
         return from_host_blocks(pieces, list(self._own.values()), shape, self.by_rows)
 

@@ -109,9 +109,15 @@ class HostPieces(Spread):
     def __init__(self, medium: Medium, parts: Parts, shapes: Shapes, stays_on_host: bool) -> None:
         super().__init__(medium, parts, True, shapes)
         self._stays_on_host = stays_on_host
+        self.on_devices: jax.Array | None = None
 
     def stackable(self) -> bool:
-        return is_array(self._own[0][1])
+        return self.on_devices is not None or is_array(self._own[0][1])
+
+    def stacked(self) -> jax.Array:
+        if self.on_devices is None:
+            self.on_devices = super().stacked()
+        return self.on_devices
 
     @property
     def values(self) -> tuple[Any, ...]:
