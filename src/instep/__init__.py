@@ -12,6 +12,7 @@ from instep.adapters.backend import select_jax_backend
 if TYPE_CHECKING:
     from instep import cluster_resolver as cluster_resolver
     from instep import data as data
+    from instep import dtensor as dtensor
     from instep import experimental as experimental
     from instep import layers as layers
     from instep import testing as testing
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
     from instep.strategies.default import set_strategy as set_strategy
     from instep.strategies.extended import StrategyExtended as StrategyExtended
     from instep.strategies.factory import create_strategy as create_strategy
+    from instep.strategies.mesh import MeshStrategy as MeshStrategy
     from instep.strategies.mirrored import MirroredStrategy as MirroredStrategy
     from instep.strategies.multi_worker import MultiWorkerMirroredStrategy as MultiWorkerMirroredStrategy
     from instep.strategies.one_device import OneDeviceStrategy as OneDeviceStrategy
@@ -80,7 +82,7 @@ select_jax_backend()
 
 __version__ = "0.1.0"
 
-_SUBMODULES = ("cluster_resolver", "data", "experimental", "layers", "testing", "zoo")
+_SUBMODULES = ("cluster_resolver", "data", "dtensor", "experimental", "layers", "testing", "zoo")
 _EXPORTS = {
     "cluster.devices": ("set_logical_cpus",),
     "cluster.spec": ("ClusterSpec",),
@@ -118,6 +120,7 @@ _EXPORTS = {
     "strategies.default": ("get_replica_context", "get_strategy", "has_strategy", "set_strategy"),
     "strategies.extended": ("StrategyExtended",),
     "strategies.factory": ("create_strategy",),
+    "strategies.mesh": ("MeshStrategy",),
     "strategies.mirrored": ("MirroredStrategy",),
     "strategies.multi_worker": ("MultiWorkerMirroredStrategy",),
     "strategies.one_device": ("OneDeviceStrategy",),

@@ -108,6 +108,8 @@ def on_device(value: Any, device: Any) -> Any:
         if value.is_fully_replicated:
             copies = value._arrays
             value = next((copy for copy in copies if device in copy.sharding.device_set), copies[0])
+        elif not value.is_fully_addressable:
+            value = jax.device_put(value._value, device)
         if value.sharding != sharding:
             value = jax.device_put(value, device)
     aval = _plain_aval(value.shape, value.dtype, weak_type=value.weak_type)

@@ -64,10 +64,12 @@ class Operation:
             slot.value = result
 
 
-def flatten(closed: core.ClosedJaxpr, inputs: Sequence[Slot]) -> tuple[list[Operation], list[Slot]]:
-    """The operations that the outputs need, in an order that works, and the outputs."""
+def flatten(
+    closed: core.ClosedJaxpr, inputs: Sequence[Slot], inline: bool = True
+) -> tuple[list[Operation], list[Slot]]:
+    """The operations that the outputs need, in an order that works, and the outputs. `inline` opens calls."""
     operations: list[Operation] = []
-    outputs = _inline(_with_int32_scatters(closed), inputs, operations)
+    outputs = _inline(_with_int32_scatters(closed), inputs, operations, inline)
     return prune(operations, outputs), outputs
 
 
@@ -89,7 +91,7 @@ def define_primitive(name: str, result: Callable[..., tuple[tuple[int, ...], Any
     return primitive.bind
 
 
-def _inline(closed: core.ClosedJaxpr, inputs: Sequence[Slot], operations: list[Operation]) -> list[Slot]:
+def _inline(closed: core.ClosedJaxpr, inputs: Sequence[Slot], operations: list[Operation], deep: bool) -> list[Slot]:
     jaxpr = closed.jaxpr
     slots = dict(zip(jaxpr.invars, inputs, strict=True))
     slots.update((var, _slot(var, value)) for var, value in zip(jaxpr.constvars, closed.consts, strict=True))
@@ -99,8 +101,8 @@ def _inline(closed: core.ClosedJaxpr, inputs: Sequence[Slot], operations: list[O
 
     for equation in jaxpr.eqns:
         operands = [read(atom) for atom in equation.invars]
-        if equation.primitive.name in _INLINED:
-            results = _inline(equation.params[_INLINED[equation.primitive.name]], operands, operations)
+        if deep and equation.primitive.name in _INLINED:
+            results = _inline(equation.params[_INLINED[equation.primitive.name]], operands, operations, deep)
         else:
             results = [_slot(var) for var in equation.outvars]
             operations.append(Operation(equation, operands, results))

@@ -1,7 +1,9 @@
 """What Keras knows about its callbacks, but does not publish."""
 
+from collections.abc import Callable
+
 import keras
-from keras.src.utils.python_utils import is_default, pythonify_logs
+from keras.src.utils.python_utils import default, is_default, pythonify_logs
 
 __all__ = ["pythonify_logs"]
 
@@ -25,6 +27,11 @@ def listens(callback: keras.callbacks.Callback, hook: str) -> bool:
     if inherited_from(_stock.TensorBoard):
         return bool(callback.update_freq != "epoch" or callback._should_trace)
     return not inherited_from(_stock.ProgbarLogger)
+
+
+def passive(method: Callable[..., None]) -> Callable[..., None]:
+    """A per-batch hook that runs only if another callback `listens` to it."""
+    return default(lambda *args, **kwargs: method(*args, **kwargs))  # type: ignore[no-any-return]
 
 
 def call_in_order(callbacks: keras.callbacks.CallbackList) -> None:

@@ -10,7 +10,7 @@ import copy
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from instep.adapters import jax_tracing
@@ -19,8 +19,9 @@ import keras
 from keras.src.backend.common import global_state
 from keras.src.backend.common.name_scope import current_path
 from keras.src.backend.common.stateless_scope import in_stateless_scope
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
-__all__ = ["current_path", "in_stateless_scope"]
+__all__ = ["current_path", "in_stateless_scope", "in_symbolic_scope"]
 
 _OWN_IN_EACH_THREAD = ("name_scope_stack", "object_name_uids", "remat_scope_stack", "uninitialized_variables")
 _stock_init = keras.Variable.__init__
@@ -41,6 +42,18 @@ class Held(abc.ABC):
     @abc.abstractmethod
     def read(self) -> Any:
         """The value as an array."""
+
+
+class Keeper(abc.ABC):
+    """Puts each value of one variable where it belongs."""
+
+    @abc.abstractmethod
+    def keep(self, variable: keras.Variable, value: Any) -> Any:
+        """What the variable holds once `value` is assigned to it."""
+
+    @abc.abstractmethod
+    def first_value(self, variable: keras.Variable, initialize: Callable[[], Any]) -> Any:
+        """What it holds at first, where Keras would hold `initialize()`."""
 
 
 class _Thread(threading.local):
@@ -75,9 +88,29 @@ def held(variable: keras.Variable) -> Any:
     return variable.__dict__.get("_value")
 
 
-def hold(variable: keras.Variable, value: Held) -> None:
-    """Give the variable a `Held`."""
+def hold(variable: keras.Variable, value: Any) -> None:
+    """Give the variable a `Held`, or an array that lies where it should."""
     variable.__dict__["_value"] = value
+
+
+def holds(variable: keras.Variable, array: Any) -> bool:
+    """Whether `array` is the variable's own value."""
+    return held(variable) is array or getattr(held(variable), "array", None) is array
+
+
+def own_dtype(variable: keras.Variable) -> str:
+    """The type that the variable is stored in, which mixed precision hides during a call."""
+    return variable._dtype  # type: ignore[no-any-return]
+
+
+def keeper_of(variable: keras.Variable) -> Keeper | None:
+    """The variable's keeper, if it has one."""
+    return variable.__dict__.get("_instep_keeper")  # type: ignore[no-any-return]
+
+
+def set_keeper(variable: keras.Variable, keeper: Keeper | None) -> None:
+    """Have `keeper` see the variable's later values."""
+    variable.__dict__["_instep_keeper"] = keeper
 
 
 def own_value(variable: keras.Variable) -> Any:
@@ -88,7 +121,9 @@ def own_value(variable: keras.Variable) -> Any:
 
 def set_own_value(variable: keras.Variable, value: Any) -> None:
     """Set the variable's value, beneath every store."""
-    home = home_of(variable)
+    home, keeper = home_of(variable), keeper_of(variable)
+    if keeper is not None and value is not None:
+        value = keeper.keep(variable, value)
     variable.__dict__["_value"] = value if home is None else jax_tracing.on_device(value, home)
 
 
@@ -106,6 +141,13 @@ def keep_on(variable: keras.Variable, device: Any) -> None:
 def initialize(variable: keras.Variable, **arguments: Any) -> None:
     """Run Keras's constructor on a blank object."""
     _stock_init(variable, **arguments)
+
+
+def describe(variable: keras.Variable, shape: Sequence[int], dtype: Any, path: str, **settings: Any) -> None:
+    """Tell a blank variable what it is going to be, ahead of Keras's constructor."""
+    dtype, name = keras.backend.standardize_dtype(dtype), path.rpartition("/")[2]
+    known = {"shape": tuple(shape), "dtype": dtype, "path": path, "name": name, "autocast": False, **settings}
+    vars(variable).update({f"_{key}": value for key, value in known.items()})
 
 
 def rename(variable: keras.Variable, name: str) -> None:
@@ -159,8 +201,14 @@ def install(is_watched: Callable[[], bool], create: Callable[[dict[str, Any]], A
     stock_fill = keras.Variable._initialize_with_initializer
 
     def fill(variable: keras.Variable, initializer: Any) -> None:
+        def first() -> Any:
+            return variable._convert_to_tensor(initializer(variable.shape, dtype=variable._dtype), variable._dtype)
+
         with jax_tracing.use_trace(jax_tracing.EAGER) if _thread.store else contextlib.nullcontext():
-            stock_fill(variable, initializer)
+            if (keeper := keeper_of(variable)) is None:
+                stock_fill(variable, initializer)
+            else:
+                hold(variable, keeper.first_value(variable, first))
 
     keras.Variable._value = property(read, write)
     keras.Variable.__new__ = staticmethod(new)
@@ -171,6 +219,17 @@ def install(is_watched: Callable[[], bool], create: Callable[[dict[str, Any]], A
 def session_dict(name: str) -> dict[Any, Any]:
     """A dict that lasts until `keras.backend.clear_session`."""
     return global_state.get_global_attribute(name, {}, set_to_default=True)  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def names_unused() -> Iterator[None]:
+    """A block whose layers do not use up generated names, so that the next ones get the same."""
+    counts = global_state.get_global_attribute("object_name_uids")
+    global_state.set_global_attribute("object_name_uids", copy.copy(counts))
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("object_name_uids", counts)
 
 
 def capture_settings() -> Callable[[], None]:

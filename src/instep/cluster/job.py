@@ -6,7 +6,7 @@ import random
 from instep.adapters import jax_runtime
 from instep.cluster import links
 from instep.cluster.membership import Membership
-from instep.cluster.peers import ConnectedPeers
+from instep.cluster.peers import ConnectedPeers, Peers
 from instep.errors import ClusterError
 
 START_TIMEOUT_SECONDS = 120.0
@@ -22,6 +22,11 @@ def join(members: Membership, timeout: float | None) -> ConnectedPeers:
         _joined[members] = _start(members, timeout or START_TIMEOUT_SECONDS)
     _joined[members].timeout = timeout
     return _joined[members]
+
+
+def peers() -> Peers:
+    """The workers of the job that this process has joined, or else this process alone."""
+    return next(iter(_joined.values()), None) or Peers()
 
 
 def _start(members: Membership, timeout: float) -> ConnectedPeers:

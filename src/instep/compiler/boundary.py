@@ -4,13 +4,15 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from instep.adapters.jax_tracing import is_traced
 from instep.compiler.program import as_local
 from instep.compiler.traced import Traced, choose, cut_up
 from instep.compiler.tracing import Recorder
+from instep.compiler.views import Site
 from instep.errors import InputError
 from instep.replica.collectives import is_summed, mark_summed
 from instep.replica.medium import is_array
-from instep.replica.placement import block_shape
+from instep.replica.placement import AXIS, block_shape
 from instep.replica.team import Team
 from instep.replica.values import PerReplica, Shapes, Spread, Stacked, parts_of
 
@@ -22,6 +24,7 @@ class _Array(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
     weak_type: bool
+    mesh: Any = None  # unless it is only a strategy's copies
 
 
 class _Blocks(NamedTuple):
@@ -76,6 +79,11 @@ class Outline:
     def team(self) -> Team | None:
         """The team of the first value that a strategy made."""
         return next((kind.team for kind in self.kinds if isinstance(kind, _Blocks)), None)
+
+    @property
+    def meshes(self) -> list[tuple[str, tuple[int, ...], Any]]:
+        """A name, the shape and the mesh of each array that lies on one."""
+        return [("an argument", k.shape, k.mesh) for k in self.kinds if isinstance(k, _Array) and k.mesh is not None]
 
     @property
     def fixed(self) -> tuple[Any, ...]:
@@ -140,11 +148,11 @@ def split_arguments(arguments: Any) -> tuple[Outline, list[Any]]:
     ]
 
 
-def to_devices(values: Sequence[Any], team: Team | None) -> list[Any]:
+def to_devices(values: Sequence[Any], site: Site | None) -> list[Any]:
     """The second result of `split_arguments`, as a program takes it."""
-    if team is None:
+    if site is None:
         return list(values)
-    return [value.stacked() if isinstance(value, Spread) else team.placement.replicate(value) for value in values]
+    return [value.stacked() if isinstance(value, Spread) else site.placement.admit(value) for value in values]
 
 
 def split_results(results: Any, recorder: Recorder) -> tuple[Outline, list[Any]]:
@@ -169,7 +177,12 @@ def _kind(value: Any) -> Any:
     if not is_array(value):
         return _Fixed(value)
     dtype = jax.dtypes.canonicalize_dtype(value.dtype, allow_extended_dtype=True)
-    return _Array(value.shape, dtype, getattr(value, "weak_type", False))
+    return _Array(value.shape, dtype, getattr(value, "weak_type", False), _mesh_of(value))
+
+
+def _mesh_of(value: Any) -> Any:
+    mesh = None if is_traced(value) else getattr(getattr(value, "sharding", None), "mesh", None)
+    return None if mesh is None or (mesh.axis_names == (AXIS,) and value.is_fully_replicated) else mesh
 
 
 def _flatten(value: Any) -> tuple[list[Any], Any]:

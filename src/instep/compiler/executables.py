@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from instep.adapters.jax_tracing import on_device
-from instep.adapters.jaxprs import Operation, Slot
-from instep.compiler.views import Site, View, replay
+from instep.adapters.jaxprs import Slot
+from instep.compiler import stages
+from instep.compiler.views import MeshSite, Site, View, replay
+from instep.sharding.arrangement import sharding_of
 
 import jax
 import jax.numpy as jnp
@@ -45,8 +46,11 @@ class OneProgram:
             placement = site.placement
             spread = [view.results_are_stacked and view.is_spread(slot) for slot in plan.outputs[count:]]
             shardings = (
-                [placement.replicated] * count,
-                [placement.by_rows if s else placement.replicated for s in spread],
+                [sharding_of(variable) or placement.replicated for variable in plan.written],
+                # Without replicas, results lie as they come.
+                None
+                if isinstance(site, MeshSite)
+                else [placement.by_rows if s else placement.replicated for s in spread],
             )
         self._jit = functools.partial(jax.jit, donate_argnums=0, out_shardings=shardings)
         self._loop = loop
@@ -67,14 +71,6 @@ class OneProgram:
         return self._loops[self._steps](written, read, fixed, changing)
 
 
-@dataclass
-class _Stage:
-    at_home: bool
-    operations: list[Operation] = field(default_factory=list)
-    inputs: list[Slot] = field(default_factory=list)
-    outputs: list[Slot] = field(default_factory=list)
-
-
 class Staged:
     """Programs that take turns: the replicas compute, and the parameter device turns old values into new ones.
 
@@ -86,7 +82,9 @@ class Staged:
         self.stages = _split(view)
         self._programs = [
             jax.jit(
-                functools.partial(replay if stage.at_home else view.call, stage.operations, stage.inputs, stage.outputs)
+                functools.partial(
+                    replay if stage.is_outside else view.call, stage.operations, stage.inputs, stage.outputs
+                )
             )
             for stage in self.stages
         ]
@@ -97,8 +95,8 @@ class Staged:
         for arguments in steps:
             values = dict(zip(plan.inputs, [*written, *read, *arguments], strict=True))
             for stage, program in zip(self.stages, self._programs, strict=True):
-                with jax.default_device(self._site.home if stage.at_home else self._site.placement.devices[0]):
-                    results = program([self._move(slot, values[slot], stage.at_home) for slot in stage.inputs])
+                with jax.default_device(self._site.home if stage.is_outside else self._site.placement.devices[0]):
+                    results = program([self._move(slot, values[slot], stage.is_outside) for slot in stage.inputs])
                 values.update(zip(stage.outputs, results, strict=True))
             outputs = [values[slot] if slot in values else jnp.asarray(slot.value, slot.dtype) for slot in plan.outputs]
             written = [on_device(value, self._site.home) for value in outputs[: len(written)]]
@@ -113,7 +111,7 @@ class Staged:
         return value if self._view.is_spread(slot) else self._site.placement.replicate(value)
 
 
-def _split(view: View) -> list[_Stage]:
+def _split(view: View) -> list[stages.Stage]:
     plan = view.plan
     # Home does the work that leads from variables to variables without the replicas' help.
     from_state = set(plan.inputs[: len(plan.written) + len(plan.read)])
@@ -126,19 +124,4 @@ def _split(view: View) -> list[_Stage]:
             to_state.update(operation.inputs)
             if not from_state.isdisjoint(operation.outputs):
                 at_home.add(operation)
-
-    stages: list[_Stage] = []  # the replicas have the even ones
-    made_in: dict[Slot, int] = {}
-    for operation in plan.operations:
-        earliest = max((made_in.get(slot, 0) for slot in operation.inputs), default=0)
-        number = earliest + (earliest % 2 != (operation in at_home))
-        stages.extend(_Stage(at_home=bool(n % 2)) for n in range(len(stages), number + 1))
-        stages[number].operations.append(operation)
-        made_in.update(dict.fromkeys(operation.outputs, number))
-    wanted, given = set(plan.outputs), {*plan.inputs, *made_in}
-    for number, stage in reversed(list(enumerate(stages))):
-        used = dict.fromkeys(slot for operation in stage.operations for slot in operation.inputs)
-        stage.inputs = [slot for slot in used if slot in given and made_in.get(slot) != number]
-        stage.outputs = [slot for operation in stage.operations for slot in operation.outputs if slot in wanted]
-        wanted.update(stage.inputs)
-    return [stage for stage in stages if stage.operations]
+    return stages.split(plan.operations, plan.inputs, plan.outputs, at_home.__contains__)

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from instep.adapters import jax_tracing, keras_state
+from instep.cluster import job
+from instep.cluster.peers import Peers
 from instep.compiler import boundary
 from instep.compiler.boundary import Outline
 from instep.compiler.escapes import find_escape
@@ -19,10 +21,12 @@ from instep.compiler.executables import OneProgram
 from instep.compiler.program import Program
 from instep.compiler.replicas import EachReplica
 from instep.compiler.tracing import Plan, Recorder, Recording
-from instep.compiler.views import WholeBatch
+from instep.compiler.views import MeshSite, Site, WholeBatch
 from instep.errors import InputError, OutOfRangeError
 from instep.replica import context
+from instep.replica.meshes import one_replica_on
 from instep.replica.team import Team
+from instep.sharding.checks import meshes_of, one_mesh
 
 import jax
 import keras
@@ -59,6 +63,7 @@ class _Compiled:
     program: Program
     results: Outline
     team: Team | None
+    site: Site | None
     variables: Sequence[keras.Variable]
     trainable: list[bool]  # as those were in the trace
 
@@ -113,7 +118,7 @@ class Function:
             raise InputError(
                 "Under CentralStorageStrategy a step is several programs, so it cannot be exported as one."
             )
-        arguments = boundary.to_devices(values, compiled.team)
+        arguments = boundary.to_devices(values, compiled.site)
         return jax.export.export(executable.jitted, platforms=[platform])(*compiled.program.state(), arguments)
 
     def _calls(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -136,7 +141,7 @@ class Function:
     def _run(self, outline: Outline, steps: list[list[Any]]) -> Any:
         compiled = self._for(outline, steps[0])
         placed = {id(value): value for value in itertools.chain(*steps)}
-        placed = dict(zip(placed, boundary.to_devices(list(placed.values()), compiled.team), strict=True))
+        placed = dict(zip(placed, boundary.to_devices(list(placed.values()), compiled.site), strict=True))
         results = compiled.program([[placed[id(value)] for value in values] for values in steps])
         return compiled.results.from_devices(results, compiled.team)
 
@@ -181,18 +186,21 @@ class Function:
         recorder = recording.recorder
         assert recorder is not None
         self._refuse_dropped_effects(recording, recorder, outline)
-        team = recorder.team
+        team, variables = recorder.team, [variable for variable, _ in recorder.placeholders.values()]
+        site: Site | None = team
+        mesh = one_mesh([*meshes_of(variables), *outline.meshes])
+        if team is None and mesh is not None:
+            site = MeshSite(one_replica_on(mesh), job.peers() if mesh.is_multi_process else Peers())
 
         def program(plan: Plan, stacked_results: list[bool]) -> Program:
             if team is None or team.size == 1:
-                return Program(WholeBatch(plan, team), team, self._name)
+                return Program(WholeBatch(plan, site), site, self._name)
             return Program(EachReplica(plan, team, outline.stacked, stacked_results), team, self._name, recorder.notes)
 
         main = program(recording.plan, results[-1].stacked)
         for plan in recording.initializers:
-            program(plan, [])([boundary.to_devices(values, team)])
-        variables = [variable for variable, _ in recorder.placeholders.values()]
-        return _Compiled(main, results[-1], team, variables, [variable.trainable for variable in variables])
+            program(plan, [])([boundary.to_devices(values, site)])
+        return _Compiled(main, results[-1], team, site, variables, [variable.trainable for variable in variables])
 
     def _refuse_dropped_effects(self, recording: Recording, recorder: Recorder, outline: Outline) -> None:
         others = [fixed.value for fixed in outline.fixed]

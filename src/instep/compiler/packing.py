@@ -7,30 +7,41 @@ the order of the additions, so it holds for any model, loss and optimizer.
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from instep.adapters.jaxprs import Operation, Slot, flatten
 from instep.compiler.buffers import sum_in_buffers
-from instep.compiler.loops import Sums, divide
+from instep.compiler.gathers import GATHER, Dimensions, Sharder, spec_for
+from instep.compiler.loops import Sums, Work, divide
 from instep.compiler.rows import map_blocks
 from instep.replica.options import Packing
 from instep.replica.placement import Placement
 
 import jax
-from jax.sharding import PartitionSpec
 
 
 def call_packed(
-    function: Callable[..., Any], args: Sequence[Any], has_rows: Sequence[Any], placement: Placement, packing: Packing
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    has_rows: Sequence[Any],
+    dimensions: Sequence[int | None],
+    placement: Placement,
+    packing: Packing,
 ) -> Any:
-    """Under `jax.jit`, compute `function(*args)`. `has_rows` says, for each array in `args`, whether rows lead it."""
+    """Under `jax.jit`, compute `function(state, data) -> (results, state)`.
+
+    `has_rows` says, for each array in `args`, whether rows lead it. `dimensions` has, for each array of the state, the
+    dimension along which it is sharded.
+    """
     closed, result_shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     inputs = [Slot(leaf.shape, leaf.dtype, leaf) for leaf in jax.tree.leaves(args)]
     rows = {slot: 0 for slot, flag in zip(inputs, jax.tree.leaves(has_rows), strict=True) if flag}
     operations, outputs = flatten(closed, inputs)
-    run_packed(operations, outputs, rows, placement, packing)
-    return jax.tree.unflatten(jax.tree.structure(result_shapes), [slot.value for slot in outputs])
+    sharded = {slot: d for slot, d in zip(inputs, dimensions, strict=False) if d is not None}
+    whole = {i for i, d in enumerate(dimensions, len(outputs) - len(dimensions)) if d is None}
+    values = run_packed(operations, outputs, rows, placement, packing, sharded, whole)
+    return jax.tree.unflatten(jax.tree.structure(result_shapes), values)
 
 
 def run_packed(
@@ -39,13 +50,34 @@ def run_packed(
     rows: dict[Slot, int],
     placement: Placement,
     packing: Packing,
-) -> None:
-    """Under `jax.jit`, run the operations. `rows` has the dimension that runs over rows, for inputs that have one."""
+    sharded: Dimensions,
+    whole: Collection[int],
+) -> list[Any]:
+    """Under `jax.jit`, run the operations and return the outputs.
+
+    `rows` has the dimension that runs over rows, for inputs that have one, and `sharded` that of each sharded input.
+    `whole` has the positions of the outputs that are replicated state.
+    """
+    if placement.is_automatic:
+        for operation in operations:
+            operation.run()
+        return [slot.value for slot in outputs]
+    if sharded:
+        spread = dict(rows)
+        totals = {total for _, sums in _phases(operations, outputs, spread, placement) for total, _ in sums}
+
+        def needs_replicas(operation: Operation) -> bool:
+            return any(slot in spread for slot in (*operation.inputs, *operation.outputs))
+
+        sharder = Sharder(placement, packing, needs_replicas, spread, totals)
+        step = sharder.rewrite(operations, outputs, sharded, whole)
+        operations, outputs, sharded = step.operations, step.outputs, step.dimensions
     for local_work, sums in _phases(operations, outputs, dict(rows), placement):
         for run in local_work:
             run()
         if sums:
-            _add_up(sums, placement, packing)
+            _add_up(sums, placement, packing, [sharded.get(total) for total, _ in sums])
+    return [slot.value for slot in outputs]
 
 
 def _phases(
@@ -65,7 +97,7 @@ def _phases(
             phase = last_effect = max(phase, last_effect)
         if phase == len(phases):
             phases.append(([], []))
-        work = divide(operation, rows, placement)
+        work = Work(operation.run, []) if operation.name == GATHER else divide(operation, rows, placement)
         if work.run is not None:
             phases[phase][0].append(work.run)
         ready_in.update(dict.fromkeys(operation.outputs, phase))
@@ -78,9 +110,9 @@ def _phases(
     return phases
 
 
-def _add_up(sums: Sums, placement: Placement, packing: Packing) -> None:
-    """Fill the slots of `sums`."""
-    add = functools.partial(sum_in_buffers, placement=placement, packing=packing)
-    totals = map_blocks([row_sum for _, row_sum in sums], add, placement, PartitionSpec())
+def _add_up(sums: Sums, placement: Placement, packing: Packing, dimensions: Sequence[int | None]) -> None:
+    """Fill the slots of `sums`, with a shard where there is a dimension."""
+    add = functools.partial(sum_in_buffers, placement=placement, packing=packing, dimensions=dimensions)
+    totals = map_blocks([row_sum for _, row_sum in sums], add, placement, list(map(spec_for, dimensions)))
     for (slot, row_sum), total in zip(sums, totals, strict=True):
         slot.value = row_sum.finish(total, slot.dtype)

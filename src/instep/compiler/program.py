@@ -11,6 +11,8 @@ from instep.compiler.views import Site, View
 from instep.errors import ClusterError, InputError
 from instep.replica.chief import checksum, settle_disputes
 from instep.replica.placement import Placement
+from instep.sharding.arrangement import is_joint, sharding_of
+from instep.sharding.checks import check_variables
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +50,8 @@ class Program:
         self._placement = None if site is None else site.placement
         self.executable = Staged(view, site) if site and self._is_staged else OneProgram(view, site, name)
         self._variables = [*self._plan.written, *self._plan.read]
+        self._laid_out = {id(variable) for variable in self._variables if sharding_of(variable) is not None}
+        check_variables(self._variables, self._placement and self._placement.mesh)
         if site is not None and site.peers.count > 1:
             self._outline, self._constants, self._decisive = _signature(view, notes)
 
@@ -61,7 +65,7 @@ class Program:
             if self._is_staged or keras_state.home_of(variable) is not None:
                 keras_state.set_own_value(variable, as_local(value, None if self._is_staged else placement))
             else:
-                keras_state.hold(variable, Resident(value, placement))
+                keras_state.hold(variable, Resident(value, None if id(variable) in self._laid_out else placement))
         return results
 
     def state(self) -> tuple[list[Any], list[Any]]:
@@ -70,21 +74,25 @@ class Program:
 
     def _load(self, variable: keras.Variable, to_write: bool) -> Any:
         held = keras_state.held(variable)
-        if self._is_resident(held) and not (to_write and held.shown is not None):
+        if self._is_resident(variable) and not (to_write and held.shown is not None):
             return held.array
         value = keras_state.own_value(variable)
         if self._is_staged:
             return value
         # Whoever read or assigned this array keeps it, so the program gets a copy to overwrite.
         array = jnp.array(value, value.dtype) if to_write else value
-        if self._placement is not None:
+        if id(variable) in self._laid_out:
+            # The old value can go at once, so that there are never two of a large model.
+            keras_state.hold(variable, Resident(array, None, shown=None if to_write else value))
+        elif self._placement is not None:
             array = self._placement.replicate(array)
             if not to_write and keras_state.home_of(variable) is None:
                 keras_state.hold(variable, Resident(array, self._placement, shown=value))
         return array
 
-    def _is_resident(self, held: Any) -> bool:
-        return type(held) is Resident and held.placement is self._placement
+    def _is_resident(self, variable: keras.Variable) -> bool:
+        held = keras_state.held(variable)
+        return type(held) is Resident and (held.placement is self._placement or id(variable) in self._laid_out)
 
     def _agree(self, site: Site, steps: Sequence[list[Any]]) -> None:
         """Meet the other workers before the devices do, since a collective that lacks one cannot be interrupted."""
@@ -92,9 +100,10 @@ class Program:
         values = {
             index: keras_state.own_value(variable)
             for index, variable in enumerate(variables)
-            if not self._is_resident(keras_state.held(variable))
+            if not (self._is_resident(variable) or is_joint(variable))
         }
-        decisive = [checksum(as_local(arguments[i], self._placement)) for arguments in steps for i in self._decisive]
+        arguments = [own[index] for own in steps for index in self._decisive if own[index].is_fully_replicated]
+        decisive = [checksum(as_local(argument, self._placement)) for argument in arguments]
         own = [
             [self._outline, len(steps)],
             [self._constants, decisive],

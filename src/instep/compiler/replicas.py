@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from instep.adapters.jaxprs import Operation, Slot
+from instep.compiler import stages
 from instep.compiler.buffers import sum_in_buffers
-from instep.compiler.traced import AGREE, CHOOSE, ID, STACK
+from instep.compiler.gathers import GATHER, Gather, Sharder, spec_for
+from instep.compiler.traced import AGREE, CHOOSE, ID, STACK, SUM
 from instep.compiler.tracing import Plan
 from instep.compiler.variation import COLLECTIVES, settle
-from instep.compiler.views import View
+from instep.compiler.views import View, replay
 from instep.replica.medium import accumulator
 from instep.replica.placement import AXIS
 from instep.replica.team import Team
@@ -39,6 +41,13 @@ class EachReplica(View):
                     "The function returns an array that a replica made and did not return. Return it from the "
                     "function that strategy.run calls, and use the result of strategy.run."
                 )
+        self._operations, self._outputs = self.plan.operations, self.plan.outputs
+        self._sharded = {} if team.placement.is_automatic else self.plan.sharded
+        if self._sharded:
+            totals = {op.outputs[0] for op in self._operations if op.name == SUM}
+            sharder = Sharder(team.placement, team.packing, self.needs_replicas, dict.fromkeys(self._varying, 0), totals)
+            step = sharder.rewrite(self._operations, self._outputs, self._sharded, self.plan.whole)
+            self._operations, self._outputs, self._sharded = step.operations, step.outputs, step.dimensions
         self._runs_on: dict[Operation, _Replicas] = {}
         self._assign_replicas()
 
@@ -46,16 +55,35 @@ class EachReplica(View):
         return slot in self._varying
 
     def needs_replicas(self, operation: Operation) -> bool:
-        return operation.name in COLLECTIVES or super().needs_replicas(operation)
+        return operation.name in (*COLLECTIVES, GATHER) or super().needs_replicas(operation)
 
     def call(
+        self, operations: Sequence[Operation], inputs: Sequence[Slot], outputs: Sequence[Slot], values: Sequence[Any]
+    ) -> list[Any]:
+        if not self._sharded:
+            return self._on_replicas(operations, inputs, outputs, values)
+
+        def is_outside(operation: Operation) -> bool | None:
+            """XLA partitions the work on sharded state, whatever an optimizer does with it."""
+            if self.needs_replicas(operation):
+                return False
+            return any(slot in self._sharded for slot in operation.inputs) or (False if operation.has_effects else None)
+
+        known = dict(zip(inputs, values, strict=True))
+        for stage in stages.split(self._operations, inputs, self._outputs, is_outside):
+            run = replay if stage.is_outside else self._on_replicas
+            results = run(stage.operations, stage.inputs, stage.outputs, [known[slot] for slot in stage.inputs])
+            known.update(zip(stage.outputs, results, strict=True))
+        return [known.get(slot, slot.value) for slot in self._outputs]
+
+    def _on_replicas(
         self, operations: Sequence[Operation], inputs: Sequence[Slot], outputs: Sequence[Slot], values: Sequence[Any]
     ) -> list[Any]:
         uses = collections.Counter([*outputs, *(slot for operation in operations for slot in operation.inputs)])
 
         def on_device(*blocks: Any) -> list[Any]:
             for slot, block in zip(inputs, blocks, strict=True):
-                slot.value = block.reshape(slot.shape)
+                slot.value = block if slot in self._sharded else block.reshape(slot.shape)
             for runs, collectives in self._phases(operations):
                 for replicas, work in runs:
                     self._run_on(replicas, work, uses)
@@ -63,21 +91,19 @@ class EachReplica(View):
             return [jnp.asarray(s.value)[None] if self.is_spread(s) and not s.shape else s.value for s in outputs]
 
         def specs(slots: Sequence[Slot]) -> list[PartitionSpec]:
-            return [PartitionSpec(AXIS) if self.is_spread(slot) else PartitionSpec() for slot in slots]
+            return [spec_for(0 if self.is_spread(slot) else self._sharded.get(slot)) for slot in slots]
 
-        mesh, in_specs = self._team.placement.mesh, tuple(specs(inputs))
-        return jax.shard_map(on_device, mesh=mesh, in_specs=in_specs, out_specs=specs(outputs), check_vma=False)(
-            *values
-        )
+        return self._team.placement.map_replicas(on_device, specs(inputs), specs(outputs))(*values)
 
     def _assign_replicas(self) -> None:
         """Where pieces differ in shape, each shape has operations of its own, which only its replicas need to run."""
         valid_on: dict[Slot, frozenset[int]] = {}
         workers = [device.process_index for device in self._team.devices]
         first_on_each_worker = frozenset(map(workers.index, workers))
-        for operation in self.plan.operations:
+        for operation in self._operations:
             known = [valid_on[slot] for slot in operation.inputs if slot in valid_on]
-            replicas = frozenset.intersection(*known) if known and operation.name not in COLLECTIVES else None
+            is_joint = operation.name in (*COLLECTIVES, GATHER)
+            replicas = frozenset.intersection(*known) if known and not is_joint else None
             if operation.name == CHOOSE:
                 replicas = frozenset(replica for group in operation.params["groups"] for replica in group)
             elif operation.has_effects and not operation.outputs and self._varying.isdisjoint(operation.inputs):
@@ -132,6 +158,8 @@ class EachReplica(View):
             operation.outputs[0].value = jax.lax.axis_index(AXIS)
         elif operation.name == CHOOSE:
             operation.outputs[0].value = self._own(operation, others_give_zero=False)
+        elif isinstance(operation, Gather):
+            operation.run_on_device()
         else:
             operation.run()
 
@@ -145,7 +173,9 @@ class EachReplica(View):
         for packing, operations in sums.items():
             parts = [self._own(operation, others_give_zero=True) for operation in operations]
             wide = [part.astype(accumulator(part.dtype)) for part in parts]
-            for operation, total in zip(operations, sum_in_buffers(wide, self._team.placement, packing), strict=True):
+            dimensions = [self._sharded.get(operation.outputs[0]) for operation in operations]
+            totals = sum_in_buffers(wide, self._team.placement, packing, dimensions)
+            for operation, total in zip(operations, totals, strict=True):
                 count = sum(map(len, operation.params["groups"])) if operation.name == AGREE else 1
                 operation.outputs[0].value = (total / count if count > 1 else total).astype(operation.outputs[0].dtype)
 

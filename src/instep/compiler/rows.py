@@ -44,7 +44,7 @@ def map_blocks(
     sums: Sequence[RowSum],
     then: Callable[[list[jax.Array]], list[jax.Array]],
     placement: Placement,
-    spec: PartitionSpec,
+    spec: PartitionSpec | list[PartitionSpec],
 ) -> list[jax.Array]:
     """Have each replica take its part of each sum, and give those to `then`, whose results lie as `spec` says."""
 
@@ -52,14 +52,14 @@ def map_blocks(
         return then([row_sum.part(*operands) for row_sum, operands in zip(sums, blocks, strict=True)])
 
     blocks = [
-        [_pad(slot.value, d, placement.replicas) for slot, d in zip(row_sum.operands, row_sum.dimensions, strict=True)]
+        [pad_to_divide(slot.value, d, placement.replicas) for slot, d in zip(row_sum.operands, row_sum.dimensions, strict=True)]
         for row_sum in sums
     ]
     specs = [[PartitionSpec(*[None] * d, AXIS) for d in row_sum.dimensions] for row_sum in sums]
     return jax.shard_map(on_replica, mesh=placement.mesh, in_specs=(specs,), out_specs=spec, check_vma=False)(blocks)
 
 
-def _pad(value: jax.Array, dimension: int, replicas: int) -> jax.Array:
+def pad_to_divide(value: jax.Array, dimension: int, replicas: int) -> jax.Array:
     """Append zeros, which add nothing to a sum, until the replicas divide `dimension`."""
     missing = -value.shape[dimension] % replicas
     if not missing:

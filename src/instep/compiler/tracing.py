@@ -13,6 +13,8 @@ from instep.replica import context
 from instep.replica.medium import Medium
 from instep.replica.stores import Store
 from instep.replica.team import Team
+from instep.sharding.arrangement import sharding_of
+from instep.sharding.shards import split_dimension
 
 import jax
 import keras
@@ -32,6 +34,17 @@ class Plan:
     def arguments(self) -> list[Slot]:
         """The inputs that are no variables."""
         return self.inputs[len(self.written) + len(self.read) :]
+
+    @property
+    def sharded(self) -> dict[Slot, int]:
+        """For each variable that is sharded, its input and the dimension that is cut."""
+        dimensions = (split_dimension(sharding_of(variable)) for variable in (*self.written, *self.read))
+        return {slot: d for slot, d in zip(self.inputs, dimensions, strict=False) if d is not None}
+
+    @property
+    def whole(self) -> set[int]:
+        """The positions of the written variables that are not sharded."""
+        return {i for i, variable in enumerate(self.written) if split_dimension(sharding_of(variable)) is None}
 
     def with_operations(self, operations: list[Operation], outputs: list[Slot]) -> "Plan":
         """The same function, computed in another way."""

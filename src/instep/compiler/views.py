@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from instep.adapters.jaxprs import Operation, Slot
@@ -29,6 +30,16 @@ class Site(Protocol):
     @property
     def home(self) -> Device | None:
         """The device of the variables, unless every replica has a copy."""
+
+
+@dataclass(frozen=True)
+class MeshSite:
+    """The site of a function that uses a mesh and no strategy."""
+
+    placement: Placement
+    peers: Peers
+    packing: Packing = field(default_factory=Packing)
+    home: Device | None = None
 
 
 class View(abc.ABC):
@@ -74,8 +85,8 @@ class WholeBatch(View):
         for slot, value in zip(inputs, values, strict=True):
             slot.value = value
         rows = {slot: self._rows[slot] for slot in inputs if slot in self._rows}
-        run_packed(operations, outputs, rows, self._site.placement, self._site.packing)
-        return [slot.value for slot in outputs]
+        site, plan = self._site, self.plan
+        return run_packed(operations, outputs, rows, site.placement, site.packing, plan.sharded, plan.whole)
 
 
 def replay(

@@ -131,7 +131,7 @@ def open_input(adapter: Any, steps: int | None, placement: Placement, peers: Pee
     """Check a Keras data adapter, and return the function that starts a pass over it."""
     _check_length(adapter, steps)
     if isinstance(adapter, OwnBatchesAdapter):
-        if adapter.dataset.team.devices != list(placement.devices):
+        if adapter.dataset.team.placement.by_rows != placement.by_rows:
             raise InputError(
                 f"The dataset is distributed by {adapter.dataset.team!r}, and this call runs on other replicas. Use "
                 "the model's own strategy, and make the call on every worker."

@@ -1,6 +1,7 @@
 """The two ways to feed replicas: cut up global batches, or give each replica batches of its own."""
 
 import enum
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -105,6 +106,12 @@ class OwnBatches(DistributedDataset):
             raise InputError(
                 f"distribute_datasets_from_function got a {type(dataset_fn).__name__}. Give a function from an "
                 "InputContext to a dataset, or use distribute_dataset."
+            )
+        if team.mesh is not None and list(itertools.chain(*team.mesh.holdings)) != list(range(team.size)):
+            raise InputError(
+                f"The workers of {team!r} hold the replicas {team.mesh.holdings}, so they cannot each bring rows of "
+                "their own. Use distribute_dataset, or a mesh whose first axis is the batch axis, with a length that "
+                "the workers divide."
             )
         super().__init__(team, steps_per_run, on_host)
         count, ids = (team.size, team.local) if per_replica else (team.peers.count, [team.peers.rank])

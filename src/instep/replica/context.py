@@ -29,6 +29,7 @@ class Place:
     updating: bool = False  # an optimizer is assigning values that need no aggregation
     creators: tuple[Callable[..., Any], ...] = ()
     births: list[Any] | None = None  # collects the new variables
+    arrangement: Any = None  # how new variables are sharded
     variable_prefix: str = ""
     reuse: Any = False
 
@@ -82,7 +83,21 @@ def scope(team: Team) -> Iterator[None]:
     """The block of `Strategy.scope`."""
     check_entry(team, "The scope")
     with at(here(), team=team, cross_replica=not team.is_default), jax.default_device(team.device):
+        with arranged_by(team.arrangement):
+            yield
+
+
+@contextlib.contextmanager
+def arranged_by(standing: Any) -> Iterator[None]:
+    """A block whose new variables follow an arrangement. Its end checks that each rule has found a use."""
+    around = here().arrangement
+    if standing is None or (around is not None and around.source is standing.source):
         yield
+        return
+    arrangement = standing.for_block()
+    with at(here(), arrangement=arrangement):
+        yield
+    arrangement.check(in_use=False)
 
 
 @contextlib.contextmanager

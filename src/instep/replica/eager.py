@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from instep.adapters.jax_tracing import on_device
+from instep.adapters.jax_tracing import is_traced, on_device
 from instep.errors import InputError
 from instep.replica.chief import checksum, settle_disputes
 from instep.replica.medium import Group, Medium, Parts, accumulator, is_numeric
@@ -19,6 +19,10 @@ import numpy as np
 
 class Eager(Medium):
     """Each local replica has a pass of its own, on its own device."""
+
+    @functools.cached_property
+    def _joined(self) -> dict[int, tuple[Any, Any]]:
+        return {}
 
     def groups(self, values: Sequence[Parts]) -> list[Group]:
         return [(replica,) for replica in self.team.local]
@@ -33,7 +37,15 @@ class Eager(Medium):
         return jnp.asarray(group[0], "int32")
 
     def bring(self, value: Any, group: Group) -> Any:
-        return jax.tree.map(lambda leaf: on_device(leaf, self.team.devices[group[0]]), value)
+        return jax.tree.map(lambda leaf: on_device(self._whole(leaf), self.team.devices[group[0]]), value)
+
+    def _whole(self, value: Any) -> Any:
+        """The workers join a sharded array once, however many replicas each has."""
+        if not isinstance(value, jax.Array) or is_traced(value) or value.is_fully_replicated:
+            return value
+        if id(value) not in self._joined:
+            self._joined[id(value)] = (value, on_device(value, self.team.device))
+        return self._joined[id(value)][1]
 
     def take(self, parts: Parts, group: Group) -> Any:
         with self.enter(group):
@@ -95,7 +107,7 @@ class Eager(Medium):
             raise InputError(
                 f"The workers bring different numbers of values to {place}: {counts}. Give each the same structure."
             )
-        return [[piece for pieces in value for piece in pieces] for value in zip(*by_worker, strict=True)]
+        return [self.team.by_replica(value) for value in zip(*by_worker, strict=True)]
 
 
 def _unpack(outlines: list[list[tuple[str, list[int]]]], data: bytes) -> list[list[np.ndarray]]:

@@ -1,6 +1,7 @@
 """One call of `strategy.run`. A *lane* is one pass through the user's function, for one replica or several alike."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -59,9 +60,11 @@ class _Run:
         self.medium = medium
         self.created = created or {}  # the variables that the first lane made, for the others to share
         self.caller = context.here()
+        if self.caller.arrangement is None and medium.team.arrangement is not None:
+            self.caller = dataclasses.replace(self.caller, arrangement=medium.team.arrangement)
         self.store = Store()
         leaves, self._structure = flatten(arguments)
-        self._leaves = [jax_tracing.uncommitted(leaf, medium.team.device) for leaf in leaves]
+        self._leaves = list(map(medium.admit, leaves))
         self._common = {id(leaf) for leaf in self._leaves}
         spread = [leaf for leaf in leaves if isinstance(leaf, PerReplica)]
         self._parts = {id(leaf): parts_of(leaf, medium) for leaf in spread}

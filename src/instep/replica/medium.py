@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from instep.adapters import jax_tracing
 from instep.replica.options import Packing
 from instep.replica.team import Team
 
@@ -85,6 +86,10 @@ class Medium(abc.ABC):
     def agree(self, place: str, values: Sequence[Parts], among: Group, complaints: Sequence[str | None]) -> list[Any]:
         """For each value, what the replicas `among` hold. Where they differ, raise its complaint, or else average."""
 
+    def admit(self, argument: Any) -> Any:
+        """An argument that all replicas share, in a form that each can use."""
+        return jax_tracing.uncommitted(argument, self.team.device)
+
     def joint_work(self) -> contextlib.AbstractContextManager[None]:
         """A block whose error the other workers must hear of."""
         return contextlib.nullcontext()
@@ -119,6 +124,9 @@ class Alone(Medium):
 
     def visible_id(self, group: Group) -> Any:
         return np.int32(0)
+
+    def admit(self, argument: Any) -> Any:
+        return super().admit(argument) if self.team.mesh is None else argument
 
     def bring(self, value: Any, group: Group) -> Any:
         return value

@@ -32,6 +32,8 @@ def padded(piece: Any, shape: Sequence[int]) -> Any:
 class Placement:
     """An ordered list of devices, one for each replica. Some may belong to other workers."""
 
+    is_automatic = False  # whether XLA alone divides the work, and nothing is packed
+
     def __init__(self, devices: Sequence[Device]) -> None:
         if len({device.platform for device in devices}) > 1:
             names = ", ".join(device_name(device) for device in devices)
@@ -42,7 +44,7 @@ class Placement:
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.by_rows = NamedSharding(self.mesh, PartitionSpec(AXIS))
         here = jax.process_index()
-        self._own = {replica: device for replica, device in enumerate(devices) if device.process_index == here}
+        self._own = {device: replica for replica, device in enumerate(devices) if device.process_index == here}
         self._spans_workers = len(self._own) < len(self.devices)
 
     @property
@@ -53,7 +55,7 @@ class Placement:
     @functools.cached_property
     def local(self) -> "Placement":
         """This worker's replicas alone."""
-        return Placement(list(self._own.values())) if self._spans_workers else self
+        return Placement(list(self._own)) if self._spans_workers else self
 
     def replicate(self, value: Any) -> jax.Array:
         """`value` on every replica. Each worker supplies its own copy, so this never waits for another."""
@@ -62,6 +64,11 @@ class Placement:
         if getattr(value, "sharding", None) != self.local.replicated:
             value = jax.device_put(value, self.local.replicated)
         return self._view(value, self.replicated) if self._spans_workers else value
+
+    def admit(self, argument: Any) -> jax.Array:
+        """As `replicate`, but an array that is on this mesh already stays as it lies."""
+        is_here = getattr(getattr(argument, "sharding", None), "mesh", None) == self.mesh
+        return argument if is_here else self.replicate(argument)  # type: ignore[no-any-return]
 
     def localize(self, value: Any) -> Any:
         """This worker's copies of a replicated array, as an array that it can use without the others."""
@@ -75,41 +82,68 @@ class Placement:
         Only this worker's rows are read. JAX needs equal pieces, so zeros follow the last row; a step cuts them off.
         """
         each = -(-rows // self.replicas)
-        pieces = []
-        for replica in self._own:
+        blocks = {}
+        for replica in dict.fromkeys(self._own.values()):
             piece = read(min(replica * each, rows), min((replica + 1) * each, rows))
-            pieces.append(padded(piece, (each, *piece.shape[1:])))
+            blocks[replica] = padded(piece, (each, *piece.shape[1:]))
         shape = (each * self.replicas, *piece.shape[1:])
-        return from_host_blocks(pieces, list(self._own.values()), shape, self.by_rows)
+        return from_host_blocks([blocks[r] for r in self._own.values()], list(self._own), shape, self.by_rows)
 
     def stack(self, pieces: Sequence[Any], shapes: Sequence[Sequence[int]]) -> jax.Array:
         """This worker's pieces as blocks of one array. Zeros pad each to the largest of all replicas' `shapes`."""
         block = block_shape(shapes)
-        blocks = [padded(piece, block) for piece in pieces]
+        own = dict(zip(sorted(set(self._own.values())), pieces, strict=True))
+        blocks = [padded(own[replica], block) for replica in self._own.values()]
         shape = (block[0] * self.replicas, *block[1:])
-        devices = list(self._own.values())
+        devices = list(self._own)
         if all(isinstance(block, np.ndarray) for block in blocks):
             return from_host_blocks(blocks, devices, shape, self.by_rows)
         return jax.make_array_from_single_device_arrays(shape, self.by_rows, jax.device_put(blocks, devices))
 
     def join(self, parts: Sequence[jax.Array]) -> jax.Array:
-        """Vectors of one type, end to end."""
+        """Arrays of one type, end to end along their last dimension."""
         if len(parts) == 1 or self.platform != "cpu":
-            return jax.numpy.concatenate(parts)
+            return jax.numpy.concatenate(parts, axis=-1)
         # XLA's CPU compiler fuses a small sum into a concatenation, and then repeats it for every element of the
         # result: a hundred times the cost of a step. It would also turn an update of zeros into such a loop.
-        joined, start = jax.lax.iota(parts[0].dtype, sum(len(part) for part in parts)), 0
+        shape, last = (*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)), parts[0].ndim - 1
+        joined, start = jax.lax.broadcasted_iota(parts[0].dtype, shape, last), 0
         for part in parts:
-            joined = jax.lax.dynamic_update_slice(joined, part, (start,))
-            start += len(part)
+            joined = jax.lax.dynamic_update_slice_in_dim(joined, part, start, last)
+            start += part.shape[-1]
         return joined
+
+    def map_replicas(
+        self, function: Callable[..., list[Any]], inputs: Sequence[PartitionSpec], outputs: Sequence[PartitionSpec]
+    ) -> Callable[..., list[Any]]:
+        """A function that runs `function` on each replica, with its part of each argument."""
+        return jax.shard_map(function, mesh=self.mesh, in_specs=tuple(inputs), out_specs=list(outputs), check_vma=False)
 
     def all_sum(self, part: jax.Array) -> jax.Array:
         """Inside `jax.shard_map`, the sum of every replica's `part`."""
-        if self.replicas == 2 and self._spans_workers and self.platform == "cpu":
+        if self._swaps:
             # One swap beats gloo's ring, and both workers get the same bits because addition commutes.
             return part + jax.lax.ppermute(part, AXIS, [(0, 1), (1, 0)])  # type: ignore[no-any-return]
         return jax.lax.psum(part, AXIS)  # type: ignore[no-any-return]
+
+    def scatter_sum(self, parts: jax.Array) -> jax.Array:
+        """Inside `jax.shard_map`, the sum over the replicas of the row that belongs to this one."""
+        if self._swaps:
+            own = jax.lax.axis_index(AXIS)
+            return parts[own] + jax.lax.ppermute(parts[1 - own], AXIS, [(0, 1), (1, 0)])  # type: ignore[no-any-return]
+        return jax.lax.psum_scatter(parts, AXIS)  # type: ignore[no-any-return]
+
+    def after(self, earlier: jax.Array, values: Sequence[jax.Array]) -> list[jax.Array]:
+        """`values`, which XLA may not use until it has computed `earlier`."""
+        if self.platform != "cpu":
+            return jax.lax.optimization_barrier((list(values), earlier))[0]
+        # The CPU compiler drops barriers before it orders the work, but does not see that this always holds.
+        number = earlier.ravel()[0].real.astype("float32")
+        return [jax.numpy.where((number == number) | jax.numpy.isnan(number), v, v.dtype.type(0)) for v in values]
+
+    @property
+    def _swaps(self) -> bool:
+        return self.replicas == 2 and self._spans_workers and self.platform == "cpu" and not self.is_automatic
 
     @staticmethod
     def _view(value: jax.Array, sharding: NamedSharding) -> jax.Array:

@@ -8,6 +8,7 @@ from typing import Any
 
 from instep.cluster.devices import Device
 from instep.cluster.peers import Peers
+from instep.replica.meshes import MeshPlacement
 from instep.replica.options import Packing
 from instep.replica.placement import Placement
 
@@ -25,6 +26,8 @@ class Team:
     home: Device | None = None  # where the variables live, unless each replica has a copy
     distributes_variables: bool = True
     is_default: bool = False
+    arrangement: Any = None  # how its variables are sharded
+    mesh: MeshPlacement | None = None  # where a replica is several devices, of which `devices` has one
     variables: weakref.WeakValueDictionary[int, Any] = field(default_factory=weakref.WeakValueDictionary)
     enrolled: int = 0
 
@@ -46,7 +49,15 @@ class Team:
     @functools.cached_property
     def placement(self) -> Placement:
         """The devices as one compiled program sees them. Eager replicas need none, and so may mix kinds of device."""
-        return Placement(self.devices)
+        return self.mesh or Placement(self.devices)
+
+    def by_replica(self, by_worker: Sequence[Sequence[Any]]) -> list[Any]:
+        """One value for each replica, from each worker's values for its own."""
+        if self.mesh is None:
+            return [value for values in by_worker for value in values]
+        pairs = [pair for own in zip(self.mesh.holdings, by_worker, strict=True) for pair in zip(*own, strict=True)]
+        found = dict(reversed(pairs))
+        return [found[replica] for replica in range(self.size)]
 
     def enrol(self, variable: Any) -> None:
         """Number a new variable, so that the workers can name it to each other."""

@@ -18,6 +18,9 @@ from instep.replica.collectives import Axes, ReduceOp
 from instep.replica.options import Packing
 from instep.replica.replica_context import ReplicaContext
 from instep.replica.team import Team
+from instep.sharding.arrangement import PLAIN
+from instep.sharding.keras_objects import adopt
+from instep.sharding.state import ShardedState, check_shard
 from instep.strategies import results
 from instep.strategies.extended import StrategyExtended
 from instep.training.driver import ModelDriver
@@ -42,6 +45,7 @@ class Strategy(abc.ABC):
         peers: Peers | None = None,
         packing: Packing | None = None,
         batch_statistics: str = "global",
+        shard: str = "none",
         cluster_resolver: ClusterResolver | None = None,
         home: Device | None = None,
     ) -> None:
@@ -49,6 +53,7 @@ class Strategy(abc.ABC):
         self._peers = peers or Peers()
         self._packing = packing or Packing()
         self._batch_statistics = check_batch_statistics(batch_statistics)
+        self._shard = check_shard(shard)
         self._cluster_resolver = cluster_resolver
 
     @property
@@ -135,7 +140,14 @@ class Strategy(abc.ABC):
     @functools.cached_property
     def _team(self) -> Team:
         devices, is_default = list(self._devices), self._yields_to_others
-        return Team(self, devices, self._peers, self._packing, self._home, self._distributes_variables, is_default)
+        team = Team(self, devices, self._peers, self._packing, self._home, self._distributes_variables, is_default)
+        self._arrange(team)
+        return team
+
+    def _arrange(self, team: Team) -> None:
+        """Say how the team's variables are sharded."""
+        if self._shard != "none" and team.size > 1:
+            team.arrangement = ShardedState(self._shard, team.placement)
 
     @property
     def _local_devices(self) -> list[Device]:
@@ -143,11 +155,13 @@ class Strategy(abc.ABC):
 
     @functools.cached_property
     def _replication(self) -> Replication:
-        return Replication(self._team.placement, self._peers, self._packing, self._batch_statistics, self._home)
+        placement, arrangement = self._team.placement, self._team.arrangement or PLAIN
+        return Replication(placement, self._peers, self._packing, self._batch_statistics, self._home, arrangement)
 
     def __repr__(self) -> str:
         workers = f", {self.num_workers} workers" if self.num_workers > 1 else ""
-        return f"{type(self).__name__}({', '.join(device_name(device) for device in self._local_devices)}{workers})"
+        shard = f', shard="{self._shard}"' if self._shard != "none" else ""
+        return f"{type(self).__name__}({', '.join(map(device_name, self._local_devices))}{workers}{shard})"
 
 
 def innermost_scope() -> Strategy | None:
@@ -168,17 +182,22 @@ def distribute(model: ModelT, strategy: Strategy) -> ModelT:
             f"distribute takes a keras.Model and an instep strategy, and got {type(model).__name__} and "
             f"{type(strategy).__name__}. Call instep.distribute(model, instep.create_strategy())."
         )
+    _attach(model, strategy)
+    adopt(model, strategy._replication.arrangement)
+    return model
+
+
+def _attach(model: keras.Model, strategy: Strategy) -> None:
     driver = keras_seam.driver_of(model)
     if not isinstance(driver, ModelDriver) or driver.replication is not strategy._replication:
         keras_seam.attach(model, ModelDriver(model, strategy._replication))
-    return model
 
 
 def _claim(model: keras.Model) -> None:
     strategy = innermost_scope()
     # Compiling under the default strategy must not take a model away from another.
     if strategy is not None and not (strategy._yields_to_others and keras_seam.driver_of(model)):
-        distribute(model, strategy)
+        _attach(model, strategy)
 
 
 keras_seam.install(lambda: (strategy := innermost_scope()) is not None and not strategy._yields_to_others, _claim)

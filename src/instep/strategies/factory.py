@@ -10,6 +10,7 @@ from instep.errors import InputError
 from instep.strategies.base import Strategy
 from instep.strategies.central_storage import CentralStorageStrategy
 from instep.strategies.default import DEFAULT
+from instep.strategies.mesh import MeshStrategy
 from instep.strategies.mirrored import MirroredStrategy
 from instep.strategies.multi_worker import MultiWorkerMirroredStrategy
 from instep.strategies.one_device import OneDeviceStrategy
@@ -32,14 +33,16 @@ _MAKERS: dict[str, Callable[..., Strategy]] = {
     "multi_worker_mirrored": MultiWorkerMirroredStrategy,
     "central_storage": CentralStorageStrategy,
     "tpu": TPUStrategy,
+    "mesh": MeshStrategy,
 }
 
 
 def create_strategy(name: str = "auto", **options: Any) -> Strategy:
     """The strategy called `name`, made with `options`.
 
-    The names are "off" or "default", "one_device", "mirrored", "multi_worker_mirrored", "central_storage" and "tpu".
-    "auto" takes what the process was started on: the workers of `instep launch` or TF_CONFIG, or else local devices.
+    The names are "off" or "default", "one_device", "mirrored", "multi_worker_mirrored", "central_storage", "tpu" and
+    "mesh". "auto" takes what the process was started on: the workers of `instep launch` or TF_CONFIG, or else local
+    devices.
     """
     key = name.lower().replace("-", "_") if isinstance(name, str) else name
     if key == "auto":
@@ -49,6 +52,8 @@ def create_strategy(name: str = "auto", **options: Any) -> Strategy:
         key = "multi_worker_mirrored" if in_cluster else "mirrored"
     if key not in _MAKERS:
         raise InputError(f"There is no strategy {name!r}. Use one of: auto, {', '.join(_MAKERS)}.")
+    if key == "mesh" and "mesh" not in options:
+        raise InputError('The strategy "mesh" needs one. Give mesh=instep.dtensor.create_mesh(...).')
     accepted = list(inspect.signature(_MAKERS[key]).parameters)
     for option in options:
         if option not in accepted:

@@ -20,6 +20,8 @@ class MirroredStrategy(Strategy):
         cross_device_ops: How gradients are packed, such as `NcclAllReduce(num_packs=2)`. By default, in one buffer.
         batch_statistics: "global" normalises over the whole batch, as one device does. "replica" normalises each
             replica's rows by themselves, which saves communication.
+        shard: "none" gives each replica a whole copy of all state. With "optimizer" each keeps only its piece of the
+            optimizer's state, and with "parameters" of the weights too.
     """
 
     def __init__(
@@ -28,11 +30,12 @@ class MirroredStrategy(Strategy):
         cross_device_ops: CrossDeviceOps | None = None,
         *,
         batch_statistics: str = "global",
+        shard: str = "none",
     ) -> None:
         if cross_device_ops is not None and not isinstance(cross_device_ops, CrossDeviceOps):
             raise InputError(f"cross_device_ops is {cross_device_ops!r}. Give instep.NcclAllReduce(), or None.")
         packing = None if cross_device_ops is None else cross_device_ops.packing
-        super().__init__(packing=packing, batch_statistics=batch_statistics)
+        super().__init__(packing=packing, batch_statistics=batch_statistics, shard=shard)
         self._replica_devices = resolve_devices(devices)
         if devices is None and Membership.resolve(TFConfigClusterResolver()) is not None:
             warnings.warn(

@@ -9,6 +9,7 @@ from instep.cluster.membership import Membership
 from instep.cluster.resolvers import ClusterResolver, TFConfigClusterResolver
 from instep.errors import InputError
 from instep.replica.options import CommunicationImplementation, CommunicationOptions, Packing
+from instep.sharding.state import check_shard
 from instep.strategies.base import Strategy
 from instep.training.replication import check_batch_statistics
 
@@ -25,6 +26,7 @@ class MultiWorkerMirroredStrategy(Strategy):
             `instep launch` sets.
         communication_options: The packing of gradients, and how long to wait for another worker.
         batch_statistics: "global" or "replica", as for `MirroredStrategy`.
+        shard: "none", "optimizer" or "parameters", likewise.
     """
 
     def __init__(
@@ -33,6 +35,7 @@ class MultiWorkerMirroredStrategy(Strategy):
         communication_options: CommunicationOptions | None = None,
         *,
         batch_statistics: str = "global",
+        shard: str = "none",
     ) -> None:
         resolver = TFConfigClusterResolver() if cluster_resolver is None else cluster_resolver
         options = CommunicationOptions() if communication_options is None else communication_options
@@ -40,11 +43,13 @@ class MultiWorkerMirroredStrategy(Strategy):
             if not isinstance(value, expected):
                 raise InputError(f"Expected one of instep's {expected.__name__} objects, received {value!r}.")
         check_batch_statistics(batch_statistics)
+        check_shard(shard)
         members = Membership.resolve(resolver)
         super().__init__(
             peers=None if members is None else job.join(members, options.timeout_seconds or None),
             packing=Packing(bytes_per_pack=options.bytes_per_pack),
             batch_statistics=batch_statistics,
+            shard=shard,
             cluster_resolver=resolver,
         )
         devices = jax.local_devices() if members is None else jax.devices()

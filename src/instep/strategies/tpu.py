@@ -7,6 +7,7 @@ from instep.cluster.devices import Device, resolve_device, tpu_cores
 from instep.cluster.membership import Membership
 from instep.cluster.resolvers import ClusterResolver, TFConfigClusterResolver
 from instep.errors import InputError
+from instep.sharding.state import check_shard
 from instep.strategies.base import Strategy
 from instep.training.replication import check_batch_statistics
 
@@ -42,6 +43,7 @@ class TPUStrategy(Strategy):
         steps_per_run: The `steps` of an `instep.function` that has none of its own, when it is called with an iterator
             over one of this strategy's datasets.
         batch_statistics: "global" or "replica", as for `MirroredStrategy`.
+        shard: "none", "optimizer" or "parameters", likewise.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class TPUStrategy(Strategy):
         *,
         steps_per_run: int | None = None,
         batch_statistics: str = "global",
+        shard: str = "none",
     ) -> None:
         resolver = TFConfigClusterResolver() if tpu_cluster_resolver is None else tpu_cluster_resolver
         if not isinstance(resolver, ClusterResolver):
@@ -58,9 +61,10 @@ class TPUStrategy(Strategy):
         if steps_per_run is not None and (type(steps_per_run) is not int or steps_per_run < 1):
             raise InputError(f"steps_per_run is {steps_per_run!r}. Give a whole number, 1 or more.")
         check_batch_statistics(batch_statistics)
+        check_shard(shard)
         members = Membership.resolve(resolver)
         peers = None if members is None else job.join(members, None)
-        super().__init__(peers=peers, batch_statistics=batch_statistics, cluster_resolver=resolver)
+        super().__init__(peers=peers, batch_statistics=batch_statistics, shard=shard, cluster_resolver=resolver)
         self.steps_per_run = steps_per_run
         if device_assignment is not None and not isinstance(device_assignment, DeviceAssignment):
             device_assignment = DeviceAssignment(device_assignment)

@@ -1,5 +1,6 @@
 """Keep the workers' copies of a model equal, whatever each worker's own code does to it between steps."""
 
+import contextlib
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,8 @@ from instep.adapters import keras_seam
 from instep.cluster.peers import Peers
 from instep.errors import InputError
 from instep.replica.chief import checksum, settle_disputes
+from instep.sharding import requests
+from instep.sharding.arrangement import is_joint
 
 import keras
 
@@ -64,6 +67,12 @@ class Agreement:
                 variables[index].assign(value)
         self.note_shared(variables)
 
+    def helping(self) -> contextlib.AbstractContextManager[None]:
+        """A block for callbacks, in which one worker may read or assign sharded variables without the others."""
+        if self._peers.count > 1 and requests.has_variables():
+            return requests.serving(self._model.state_sync)
+        return contextlib.nullcontext()
+
     def hold_back_stop(self, kind: str) -> None:
         """Put off a stop from outside the callbacks, such as a signal handler, until the workers next meet."""
         if self._peers.count > 1 and not self._stopping[kind] and getattr(self._model, _STOPS[kind]):
@@ -72,4 +81,5 @@ class Agreement:
 
     def _is_shared(self, variable: keras.Variable) -> bool:
         shared = self._shared.get(id(variable))
-        return shared is not None and shared() is variable.value
+        # The workers assign a sharded variable together.
+        return is_joint(variable) or (shared is not None and shared() is variable.value)

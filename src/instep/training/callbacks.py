@@ -8,6 +8,7 @@ from typing import Any
 
 from instep.adapters import keras_callbacks
 from instep.cluster.peers import Peers
+from instep.sharding import requests
 from instep.training.agreement import Agreement
 
 import jax
@@ -113,19 +114,21 @@ class JointCallbacks(keras.callbacks.CallbackList):
         if self._inner is None:
             self._assemble()
         self._finish_steps()
-        getattr(self._inner, f"on_{kind}_begin")(logs)
+        self._call(f"on_{kind}_begin", logs)
         self._agreement.begin(kind, f"the first {kind} step")
 
     def _assemble(self) -> None:
         """Make the list as Keras would, which is possible only now that the number of steps is known."""
         ready_made = isinstance(self._given, keras.callbacks.CallbackList)
         given = self._given.callbacks if ready_made else keras.tree.flatten(self._given or [])
-        given = [callback for callback in given if not isinstance(callback, _ChiefsLogs)]
+        given = [callback for callback in given if not isinstance(callback, _ChiefsLogs | _Helper)]
         taken = self._peers.gather("the callbacks", [_destination(callback) for callback in given])
         kept = []
         for callback in given:
             if self._peers.is_chief or not _is_left_to_chief(callback, taken[0]):
                 kept.append(callback)
+            if _destination(callback) is not None and requests.has_variables():
+                kept.append(_Helper())
             is_subclass = _destination(callback) is not None and type(callback) not in _DESTINATIONS
             if is_subclass and len(taken) > 1 and all(_destination(callback) in theirs for theirs in taken):
                 kept.append(_ChiefsLogs(self._peers))
@@ -151,12 +154,16 @@ class JointCallbacks(keras.callbacks.CallbackList):
 
     def _event(self, kind: str, place: str, hook: str, *arguments: Any) -> None:
         self._finish_steps()
-        getattr(self._inner, hook)(*arguments)
+        self._call(hook, *arguments)
         self._agreement.reach(kind, place)
+
+    def _call(self, hook: str, *arguments: Any) -> None:
+        with self._agreement.helping():
+            getattr(self._inner, hook)(*arguments)
 
     def _batch_event(self, kind: str, hook: str, batch: int, logs: _Logs) -> None:
         if hook in self._heard:
-            getattr(self._inner, hook)(batch, logs)
+            self._call(hook, batch, logs)
             self._agreement.reach(kind, f"{hook}({batch})")
 
     def _batch_end(self, kind: str, hook: str, batch: int, logs: _Logs) -> None:
@@ -181,6 +188,16 @@ class JointCallbacks(keras.callbacks.CallbackList):
         self._drawn = time.monotonic()
         for bar in self._bars:
             getattr(bar, hook)(batch, None if "predict" in hook else keras_callbacks.pythonify_logs(logs))
+
+
+class _Helper(keras.callbacks.Callback):
+    """Follows a callback that may run on the chief alone, and lends it shards before the next callback begins."""
+
+    def _help(self, *_: Any, **__: Any) -> None:
+        requests.wait_for_all()
+
+    on_train_begin = on_epoch_begin = on_epoch_end = on_train_end = on_test_end = _help
+    on_train_batch_end = keras_callbacks.passive(_help)
 
 
 class _ChiefsLogs(keras.callbacks.Callback):

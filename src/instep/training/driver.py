@@ -10,6 +10,10 @@ from typing import Any
 from instep.adapters import keras_seam, keras_state
 from instep.data import feed
 from instep.data.keras_input import rows_in
+from instep.sharding import requests
+from instep.sharding.arrangement import needs_other_workers, sharding_of
+from instep.sharding.checks import check_variables
+from instep.sharding.keras_objects import adopt
 from instep.training.agreement import Agreement
 from instep.training.callbacks import JointCallbacks
 from instep.training.predictions import Predictions
@@ -40,6 +44,7 @@ class ModelDriver:
         self.replication = replication
         self._agreement = Agreement(model, replication.peers)
         self._calls: list[_Call] = []  # a callback may call the model again
+        self._loaded: Sequence[Sequence[keras.Variable]] | None = None  # the state, until a step has seen it
 
     @property
     def _call(self) -> _Call:
@@ -59,6 +64,8 @@ class ModelDriver:
         # Training needs every worker. Anything else may be the chief's own business, or any one worker's.
         peers = call.replication.peers
         if kind != "train" and peers.count > 1 and not peers.all_came(f"{method} at {_call_site()}"):
+            if call.replication.placement.is_automatic or any(map(sharding_of, model.weights)):
+                raise requests.alone(f"{method} with a model")
             call.replication = call.replication.alone()
             peers = call.replication.peers
             call.agreement = Agreement(model, peers)
@@ -70,6 +77,7 @@ class ModelDriver:
             with peers.joint_work(), jax.default_device(device):
                 if kind == "train":
                     peers.gather(f"the start of {method}")
+                adopt(model, call.replication.arrangement)
                 feed.check_validation_data(arguments.get("validation_data"), arguments.get("validation_steps"))
                 result = call.predictions.of(lambda: stock(**arguments))
                 peers.gather(f"the end of {method}")
@@ -102,6 +110,9 @@ class ModelDriver:
             placement = replication.placement
             if placement not in steps:
                 steps[placement] = (StatefulStep if self._is_stateful else Step)(self._model, kind, replication)
+            if self._loaded is not None:
+                steps[placement].lay_out(self._loaded)
+                self._loaded = None
             if not isinstance(batches, feed.Batches):
                 batches = feed.Batches(feed.agreed(batches, replication.peers), placement)
             outputs, state = steps[placement](state, batches)
@@ -113,26 +124,31 @@ class ModelDriver:
         call = self._call
         if self._is_stateful:
             return tuple([] for _ in groups)
+        check_variables([variable for group in groups for variable in group], call.replication.placement.mesh)
+        self._loaded = groups
         if call.method.endswith("_on_batch"):  # The loops agree through their callbacks.
             call.agreement.begin(keras_seam.METHODS[call.method], call.method)
         seen: set[int] = set()
 
-        def place(value: Any) -> Any:
+        def place(variable: keras.Variable) -> Any:
             # A step reuses the memory of its state, so two variables must not share an array.
-            shared = id(value) in seen
-            seen.add(id(value))
-            return call.replication.placement.replicate(value.copy() if shared else value)
+            value = variable.value.copy() if id(variable.value) in seen else variable.value
+            seen.add(id(variable.value))
+            return value if sharding_of(variable) else call.replication.placement.replicate(value)
 
-        return tuple([place(variable.value) for variable in group] for group in groups)
+        return tuple(list(map(place, group)) for group in groups)
 
     def store(self, variables: Sequence[keras.Variable], values: Sequence[Any]) -> None:
         call = self._call
         for variable, value in zip(variables, values, strict=False):
-            variable.assign(call.replication.placement.localize(value))
+            variable.assign(value if sharding_of(variable) else call.replication.placement.localize(value))
         call.agreement.note_shared(variables)
 
     def write(self, path: str, write: Callable[[], None]) -> None:
-        self._call.replication.peers.write_once(path if "://" in path else os.path.abspath(path), write)
+        optimizer = getattr(self._model, "optimizer", None)
+        is_sharded = any(map(needs_other_workers, [*self._model.weights, *getattr(optimizer, "variables", ())]))
+        write_once = requests.write_once if is_sharded else self._call.replication.peers.write_once
+        write_once(path if "://" in path else os.path.abspath(path), write)
 
 
 def _call_site() -> str:

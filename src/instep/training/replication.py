@@ -8,6 +8,7 @@ from instep.cluster.peers import Peers
 from instep.errors import InputError
 from instep.replica.options import Packing
 from instep.replica.placement import Placement
+from instep.sharding.arrangement import PLAIN, Arrangement
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Replication:
     packing: Packing
     batch_statistics: str
     home: Device | None = None  # the device of the variables, unless every replica has a copy
+    arrangement: Arrangement = PLAIN
 
     def alone(self) -> "Replication":
         """This worker's part, for work that the others do not join."""

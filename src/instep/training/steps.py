@@ -2,10 +2,13 @@
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from instep.compiler.packing import call_packed
 from instep.data.feed import Batches, Placed
+from instep.sharding.arrangement import sharding_of
+from instep.sharding.shards import split_dimension
 from instep.training.replication import Replication
 from instep.training.statistics import statistics_per_replica
 
@@ -24,9 +27,24 @@ class Step:
         # A debugger must be able to read every row, so an eager step gets the whole batch on each replica.
         self._split = not model.run_eagerly
         self._compiled = model.jit_compile and not model.run_eagerly
-        replicated = replication.placement.replicated
-        self._replicate = jax.jit(lambda results: results, out_shardings=replicated)
-        self.jitted = jax.jit(self._step, static_argnums=(2, 3), donate_argnums=0, out_shardings=replicated)
+        self._shardings: Any = replication.placement.replicated  # of the state
+        self._dimensions: list[int | None] = []
+        self._make_programs()
+
+    def lay_out(self, groups: Sequence[Sequence[keras.Variable]]) -> None:
+        """Keep the state sharded as these variables are."""
+        replicated = self._replication.placement.replicated
+        own = [list(map(sharding_of, group)) for group in groups]
+        shardings = tuple([sharding or replicated for sharding in group] for group in own)
+        if (shardings := shardings if any(map(any, own)) else replicated) != self._shardings:
+            self._shardings, self._dimensions = shardings, [split_dimension(s) for group in own for s in group]
+            self._make_programs()
+
+    def _make_programs(self) -> None:
+        shardings = (self._replication.placement.replicated, self._shardings)
+        self._replicate = jax.jit(lambda results: results, out_shardings=shardings)
+        step = functools.update_wrapper(functools.partial(self._step), self._step)  # JAX caches traces by function.
+        self.jitted = jax.jit(step, static_argnums=(2, 3), donate_argnums=0, out_shardings=shardings)
 
     def __call__(self, state: Any, batches: Batches) -> tuple[Any, Any]:
         """Run `steps_per_execution` batches, as Keras's loops expect. Predictions come as a list of batches."""
@@ -50,10 +68,10 @@ class Step:
         placement, packing = self._replication.placement, self._replication.packing
         data = Placed(padded, rows, split).unpadded()
         step = functools.partial(self._model_step, rows=sum(rows))
-        if placement.replicas == 1 or not self._compiled:
+        if len(placement.devices) == 1 or not self._compiled:
             return step(state, data)
         has_rows = (jax.tree.map(lambda _: False, state), jax.tree.unflatten(jax.tree.structure(padded), split))
-        return call_packed(step, (state, data), has_rows, placement, packing)
+        return call_packed(step, (state, data), has_rows, self._dimensions, placement, packing)
 
     def _statistics(self, rows: int) -> contextlib.AbstractContextManager[None]:
         replicas = self._replication.placement.replicas
@@ -62,7 +80,5 @@ class Step:
 
     def _model_step(self, state: Any, data: Any, rows: int) -> Any:
         with self._statistics(rows):
-            if self._kind == "predict":
-                outputs, non_trainable = self._model.predict_step(state, data)
-                return outputs, (state[0], non_trainable)
-            return getattr(self._model, f"{self._kind}_step")(state, data)
+            outputs, after = getattr(self._model, f"{self._kind}_step")(state, data)
+        return outputs, tuple(map(list, (state[0], after) if self._kind == "predict" else after))

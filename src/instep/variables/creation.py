@@ -10,6 +10,8 @@ from instep.errors import InputError
 from instep.replica import context
 from instep.replica.chief import from_chief
 from instep.replica.team import Team
+from instep.sharding.arrangement import Arrangement, offer
+from instep.sharding.shards import is_on_workers
 
 import jax
 import jax.numpy as jnp
@@ -77,7 +79,7 @@ def initial_array(value: Any, shape: Sequence[int] | None, dtype: Any, path: str
 
 def from_the_chief(team: Team | None, value: jax.Array) -> jax.Array:
     """On several workers, the chief's initial value."""
-    if team is None or team.peers.count == 1 or jax_tracing.is_traced(value):
+    if team is None or team.peers.count == 1 or jax_tracing.is_traced(value) or is_on_workers(value):
         return value
     with jax_tracing.use_trace(jax_tracing.EAGER), team.peers.joint_work():
         return jnp.asarray(from_chief(team.peers, "the creation of a variable", value))
@@ -89,11 +91,13 @@ def repeated(value: jax.Array, times: int) -> jax.Array:
         return jnp.broadcast_to(value, (times, *value.shape))
 
 
-def fill(variable: keras.Variable, initializer: Any, settings: dict[str, Any]) -> None:
+def fill(variable: keras.Variable, initializer: Any, settings: dict[str, Any], path: str) -> None:
     """Run Keras's constructor. A traced initial value is computed before the compiled function first runs."""
     store, initializer = keras_state.current_store(), jax_tracing.primal(initializer)
     if (births := context.here().births) is not None:
         births.append(variable)
+    if (arrangement := context.here().arrangement) is not None:
+        _offer(variable, arrangement, initializer, settings, path)
     if store is None:
         keras_state.initialize(variable, initializer=initializer, **settings)
         return
@@ -104,3 +108,16 @@ def fill(variable: keras.Variable, initializer: Any, settings: dict[str, Any]) -
     if is_traced:
         with jax_tracing.use_trace(jax_tracing.plain_trace()):
             store.root.initialize_later(variable, initializer.astype(variable.dtype))
+
+
+def _offer(
+    variable: keras.Variable, arrangement: Arrangement, initializer: Any, settings: dict[str, Any], path: str
+) -> None:
+    shape, dtype = settings.get("shape"), settings.get("dtype")
+    if not callable(initializer):
+        given = jax.eval_shape(lambda: keras.ops.convert_to_tensor(initializer, dtype))
+        shape, dtype = given.shape, given.dtype
+    if shape is not None and None not in shape:  # Keras explains the rest.
+        kind = {name: settings[name] for name in ("trainable", "synchronization")}
+        keras_state.describe(variable, shape, dtype, path, **kind)
+        offer(variable, arrangement)

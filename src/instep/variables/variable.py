@@ -15,6 +15,7 @@ from instep.replica.merging import Rule
 from instep.replica.sparse import IndexedSlices
 from instep.replica.team import Team
 from instep.replica.values import DistributedValues
+from instep.sharding.arrangement import arrangement_of
 from instep.variables import creation, writes
 from instep.variables.settings import VariableAggregation, VariableSynchronization
 
@@ -314,7 +315,9 @@ class Component(keras_state.ComputedVariable):
 def is_watched() -> bool:
     """Whether a Keras variable that is made now needs instep's attention."""
     place = context.here()
-    return bool(place.team or place.creators or place.births is not None or keras_state.current_store())
+    return bool(
+        place.team or place.creators or place.arrangement or place.births is not None or keras_state.current_store()
+    )
 
 
 def create_for_keras(arguments: dict[str, Any]) -> Any:
@@ -340,10 +343,13 @@ def create_for_keras(arguments: dict[str, Any]) -> Any:
 
 def _from_keras(initializer: Any, settings: dict[str, Any]) -> keras.Variable:
     variable = object.__new__(keras.Variable)
-    creation.fill(variable, initializer, settings)
-    if (team := _distributing_team()) is not None:
-        variable.__class__ = SyncOnReadVariable if variable.synchronization == "on_read" else _class_for(team)
+    creation.fill(variable, initializer, settings, f"{keras_state.current_path()}/{settings['name']}".lstrip("/"))
+    team, kind = _distributing_team(), arrangement_of(variable).variable_class
+    if team or kind:
+        on_read = variable.synchronization == "on_read"
+        variable.__class__ = SyncOnReadVariable if on_read and team else kind or _class_for(team)
         variable._instep_from_keras = True
+    if team is not None:
         _enrol(variable, team)
     return variable
 
@@ -374,21 +380,23 @@ def _create(
     }
 
     def make() -> Variable:
-        value, team = creation.initial_array(initial_value, shape, dtype, path), _distributing_team()
+        team = _distributing_team()
+        value = creation.initial_array(initial_value, shape, dtype, path)
         if aggregation == "mean" and not jnp.issubdtype(value.dtype, jnp.inexact):
             raise InputError(f"{path} is {value.dtype}, which cannot hold a mean. Use a float, or another aggregation.")
         value = creation.from_the_chief(team, value)
         variable: Variable
         if on_read and team is not None:
             variable, rows = object.__new__(_SplitVariable), object.__new__(keras.Variable)
-            creation.fill(rows, creation.repeated(value, team.size), settings)
+            creation.fill(rows, creation.repeated(value, team.size), settings, path)
             keras_state.rename(rows, path)
             variable._hold(rows)
             team.enrol(rows)
             variable._instep_team = team
         else:
-            variable = object.__new__(Variable if team is None else _class_for(team))
-            creation.fill(variable, value, settings)
+            variable = object.__new__(_class_for(team))
+            creation.fill(variable, value, settings, path)
+            variable.__class__ = arrangement_of(variable).variable_class or type(variable)
             variable._instep_rule = None if on_read else Rule.SAME
             if team is not None:
                 _enrol(variable, team)
@@ -413,7 +421,9 @@ def _distributing_team() -> Team | None:
     return team if team is not None and team.distributes_variables else None
 
 
-def _class_for(team: Team) -> type[DistributedVariable]:
+def _class_for(team: Team | None) -> type[Variable]:
+    if team is None:
+        return Variable
     return MirroredVariable if team.home is None else CentralVariable
 
 

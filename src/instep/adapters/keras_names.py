@@ -1,0 +1,65 @@
+"""The names by which Keras knows weights and classes."""
+
+import collections
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+from keras.src import api_export
+from keras.src.saving import object_registration
+from keras.src.utils.naming import to_snake_case
+
+# Keras's own lists of what a layer holds.
+_BOOKKEEPING = re.compile(
+    r"_(layers|operations.*|nodes.*|(non_)?trainable_variables|metrics|seed_generators|functional|.*bound_nodes|instep.*|tracker|losses)"
+)
+
+
+def outermost(layers: Sequence[keras.Layer]) -> list[keras.Layer]:
+    """Those that are no part of another."""
+    inner = {id(part) for layer in layers for part in getattr(layer, "_layers", ())}
+    own = {id(getattr(layer, "_functional", None)) for layer in layers if isinstance(layer, keras.Sequential)}
+    return [layer for layer in layers if id(layer) not in inner and id(layer) not in own and hasattr(layer, "_layers")]
+
+
+def attribute_paths(layers: Sequence[keras.Layer]) -> dict[int, list[str]]:
+    """By the id of each weight, paths such as `blocks.0.dense.kernel` from the outermost of these layers."""
+    paths = collections.defaultdict(list)
+
+    def walk(value: Any, path: tuple[str, ...], above: tuple[int, ...]) -> None:
+        if isinstance(value, keras.Variable):
+            paths[id(value)].append(".".join(path))
+        elif id(value) not in above:
+            for name, part in _parts(value):
+                walk(part, (*path, name), (*above, id(value)))
+
+    for layer in outermost(layers):
+        walk(layer, (), ())
+    return {key: list(dict.fromkeys(own)) for key, own in paths.items()}
+
+
+def has_generated_name(layer: keras.Layer) -> bool:
+    """Whether the name may be one of Keras's `dense`, `dense_1` and so on, which change when a model is made again."""
+    return bool(re.fullmatch(rf"{to_snake_case(type(layer).__name__)}(_\d+)?", layer.name))
+
+
+def save_as(subclass: type, cls: type) -> None:
+    """Have Keras write `cls` wherever it would write `subclass`."""
+    for names in (api_export.REGISTERED_OBJS_TO_NAMES, object_registration.GLOBAL_CUSTOM_NAMES):
+        if cls in names:
+            names[subclass] = names[cls]
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, keras.Layer):
+        named = {name.lstrip("_"): v for name, v in vars(value).items() if not _BOOKKEEPING.fullmatch(name)}
+        if isinstance(value, keras.Sequential | keras.Function) and hasattr(value, "_layers"):
+            named.setdefault(
+                "layers", value.layers if hasattr(value, "_operations") or isinstance(value, keras.Sequential) else []
+            )
+        yield from named.items()
+    elif isinstance(value, dict):
+        yield from ((str(key), part) for key, part in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((str(index), part) for index, part in enumerate(value))

@@ -1,0 +1,82 @@
+"""A variable that keeps a layout."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from instep.dtensor.arrays import call_with_layout, fetch_layout, is_dtensor
+from instep.dtensor.layout import Layout, check_is_layout
+from instep.errors import InputError
+from instep.sharding.arrangement import Arrangement
+from instep.sharding.keras_objects import arranging
+from instep.variables.variable import Variable
+
+import keras
+from jax.sharding import NamedSharding
+
+
+class DVariable(Variable):
+    """A variable on a mesh. Whatever is assigned to it takes its layout.
+
+    Args:
+        initial_value: An array, a function that returns one, or with `shape` a Keras initializer.
+        name: As for `instep.Variable`, like `trainable`, `dtype`, `shape` and `constraint`.
+        layout: By default, that of the initial value.
+    """
+
+    def __new__(
+        cls,
+        initial_value: Any,
+        name: str | None = None,
+        trainable: bool | None = None,
+        *,
+        layout: Layout | None = None,
+        dtype: Any = None,
+        shape: Sequence[int] | None = None,
+        constraint: Callable[[Any], Any] | None = None,
+    ) -> "DVariable":
+        if layout is None and callable(initial_value) and not isinstance(initial_value, keras.Initializer):
+            initial_value = initial_value()
+        if layout is None and not is_dtensor(initial_value):
+            raise InputError(
+                f"{name or 'A DVariable'} needs a layout, and its initial value has none. Give layout=, or a value "
+                "from dtensor.copy_to_mesh or dtensor.call_with_layout."
+            )
+        layout = fetch_layout(initial_value) if layout is None else check_is_layout(layout)
+        if shape is not None and isinstance(initial_value, keras.Initializer | str):
+            layout.sharding_for(shape, name or "The DVariable")
+            initial_value = call_with_layout(keras.initializers.get(initial_value), layout, tuple(shape), dtype=dtype)
+        elif callable(initial_value) and not isinstance(initial_value, keras.Initializer):
+            initial_value = call_with_layout(initial_value, layout)
+        with arranging(InLayout(layout)):
+            return Variable(initial_value, name, trainable, dtype=dtype, shape=shape, constraint=constraint)  # type: ignore[return-value]
+
+    @property
+    def layout(self) -> Layout:
+        """How the variable is cut over its mesh."""
+        return fetch_layout(self)
+
+
+class OnMesh(Arrangement):
+    """The base of the arrangements whose variables are DVariables."""
+
+    variable_class = DVariable
+
+    def take(self, variable: keras.Variable) -> bool:
+        """Metrics, seeds and counters are the same everywhere, and stay ordinary variables."""
+        is_state = variable.name == "seed_generator_state" or not (variable.shape or variable.trainable)
+        return variable.synchronization != "on_read" and not is_state
+
+
+class InLayout(OnMesh):
+    """One layout, for one variable."""
+
+    is_explicit = True
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    def take(self, variable: keras.Variable) -> bool:
+        return True
+
+    def sharding_for(self, variable: keras.Variable) -> NamedSharding:
+        return self._layout.sharding_for(variable.shape, variable.path)

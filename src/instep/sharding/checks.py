@@ -1,0 +1,55 @@
+"""Check that what one computation uses lies on one mesh."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from instep.errors import InputError
+from instep.sharding.arrangement import arrangement_of, sharding_of
+from instep.sharding.shards import describe_mesh
+
+import keras
+from jax.sharding import Mesh
+
+_Named = tuple[str, Sequence[int], Mesh]
+
+
+def meshes_of(variables: Iterable[keras.Variable]) -> list[_Named]:
+    """The name, the shape and the mesh of each variable that has one."""
+    return [(v.path, v.shape, sharding.mesh) for v in variables if (sharding := sharding_of(v)) is not None]
+
+
+def one_mesh(values: Sequence[_Named]) -> Mesh | None:
+    """The mesh that all are on, if there are any."""
+    if complaint := _mixture(values):
+        raise InputError(complaint)
+    return values[0][2] if values else None
+
+
+def check_variables(variables: Sequence[keras.Variable], mesh: Mesh | None) -> None:
+    """Before a step on `mesh`: require that every rule has found a use, and that no variable is on another mesh."""
+    for arrangement in dict.fromkeys(map(arrangement_of, variables)):
+        arrangement.check(in_use=True)
+    for path, shape, own in meshes_of(variables):
+        if mesh is not None and own != mesh:
+            raise InputError(
+                f"{path} of shape {tuple(shape)} lies on the mesh {describe_mesh(own)}, and the step runs on "
+                f"{describe_mesh(mesh)}. Use the strategy that the variable was made under, or a MeshStrategy of the "
+                "mesh in its layout."
+            )
+
+
+def explain_mixture(arguments: list[Any]) -> str | None:
+    """Why JAX refuses an operation on these, if it is because of their meshes."""
+    found = [(value, getattr(getattr(value, "sharding", None), "mesh", None)) for value in arguments]
+    return _mixture([("an array", value.aval.shape, mesh) for value, mesh in found if isinstance(mesh, Mesh)])
+
+
+def _mixture(values: Sequence[_Named]) -> str | None:
+    other = next((value for value in values if value[2] != values[0][2]), None)
+    if other is None:
+        return None
+    first, second = (f"{name} of shape {tuple(s)} is on {describe_mesh(mesh)}" for name, s, mesh in (values[0], other))
+    return (
+        f"One operation cannot use two meshes: {first}, and {second}. Move one to the other's mesh, as with "
+        f"dtensor.relayout(x, dtensor.Layout.replicated(mesh, {len(other[1])}))."
+    )

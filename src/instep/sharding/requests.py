@@ -1,0 +1,142 @@
+"""Read and assign arrays that are sharded over several workers, without ever waiting for one that will not come.
+
+As a rule all workers must ask for the same thing, and one that asks alone gets an error. Inside `serving`, any worker
+may ask for a variable, because the others stay to help until all have reached the end of the block.
+"""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from instep.adapters import keras_state
+from instep.cluster import job
+from instep.errors import ClusterError
+from instep.replica import context
+from instep.replica.chief import checksum, settle_disputes
+from instep.sharding import shards
+
+import jax
+import keras
+import numpy as np
+from jax.sharding import NamedSharding
+
+_PLACE = "an exchange of shards"
+_numbers = itertools.count()
+_variables: weakref.WeakValueDictionary[int, keras.Variable] = weakref.WeakValueDictionary()
+_preparations: list[Callable[[], None]] = []  # one for each open `serving` block
+
+
+def require_all(what: str) -> None:
+    """Raise unless every worker has come to do `what`. In a replica they all have."""
+    peers = job.peers()
+    if context.here().lane is None and not peers.all_came(what):
+        raise alone(what)
+
+
+def enrol(variable: keras.Variable) -> None:
+    """Number a variable, so that the workers can name it. All do this together, and so count alike."""
+    number = vars(variable)["_instep_number"] = next(_numbers)
+    _variables[number] = variable
+
+
+def has_variables() -> bool:
+    """Whether any variable is sharded over several workers."""
+    return bool(_variables)
+
+
+def chiefs(what: str, values: list[Any]) -> list[Any]:
+    """The chief's version of arrays that each worker has made by itself."""
+    peers = job.peers()
+    require_all(what)
+    with peers.joint_work():
+        sums = peers.gather(what, {str(index): checksum(value) for index, value in enumerate(values)})
+        settled = settle_disputes(peers, what, sums, values.__getitem__)
+    return [settled.get(index, value) for index, value in enumerate(values)]
+
+
+def read(array: jax.Array) -> np.ndarray:
+    """The whole of an array."""
+    number = next((n for n, variable in _variables.items() if keras_state.holds(variable, array)), None)
+    name = "an array" if number is None else _variables[number].name
+    what = f"read {name} of shape {array.shape}"
+    if number is None or not _preparations:
+        require_all(what)
+        with job.peers().joint_work():
+            return shards.join(job.peers(), what, array)
+    return _round(["read", number])[1][number]  # type: ignore[no-any-return]
+
+
+def assign(variable: keras.Variable, value: Any, sharding: NamedSharding) -> jax.Array:
+    """A whole value, as the shards that the variable is to hold."""
+    if not _preparations:
+        return shards.cut(*chiefs(f"assign {variable.name} of shape {variable.shape}", [value]), sharding)
+    _round(["assign", vars(variable)["_instep_number"], checksum(value)], value)
+    return keras_state.own_value(variable)  # type: ignore[no-any-return]
+
+
+def write_once(path: str, write: Callable[[], None]) -> None:
+    """As `Peers.write_once`, for a file that holds sharded variables."""
+    if not _preparations:
+        require_all("save a model")
+    with serving(lambda: None):
+        wishes, _ = _round(["write", path])
+        if job.peers().is_chief or wishes[0] != ["write", path]:
+            write()
+
+
+@contextlib.contextmanager
+def serving(prepare: Callable[[], None]) -> Iterator[None]:
+    """A block in which one worker may read or assign a variable alone. `prepare` brings the variables up to date."""
+    _preparations.append(prepare)
+    try:
+        with job.peers().joint_work():
+            yield
+            _wait(2 * len(_preparations))
+    finally:
+        _preparations.pop()
+
+
+def wait_for_all() -> None:
+    """Inside `serving`, help the others until they have come this far."""
+    if _preparations:
+        _wait(2 * len(_preparations) + 1)
+
+
+def _wait(depth: int) -> None:
+    """Help until all wait. Those in the innermost block leave first."""
+    while not all(theirs[0] == "wait" and theirs[1] <= depth for theirs in _round(["wait", depth])[0]):
+        pass
+
+
+def _round(wish: list[Any], value: Any = None) -> tuple[list[list[Any]], dict[int, Any]]:
+    """Say what this worker wants, and help with what each does. Return all wishes, and this worker's reading."""
+    peers, found = job.peers(), {}
+    wishes = peers.gather(_PLACE, wish)
+    for action, number in sorted({(w[0], w[1]) for w in wishes if w[0] in ("read", "assign")}, reverse=True):
+        for prepare in _preparations:
+            prepare()
+        variable = _variables[number]
+        array = keras_state.own_value(variable)
+        if action == "read":
+            whole = shards.join(peers, _PLACE, array)
+            found.update({number: whole} if wish == [action, number] else {})
+            continue
+        whole = value
+        if any(theirs != wish for theirs in wishes):
+            giver = next(rank for rank, theirs in enumerate(wishes) if theirs[:2] == [action, number])
+            offers = peers.exchange(_PLACE, None, np.asarray(value).tobytes() if peers.rank == giver else b"")
+            whole = np.frombuffer(offers[giver][1], array.dtype).reshape(array.shape)
+        keras_state.hold(variable, shards.cut(whole, array.sharding))
+    return wishes, found
+
+
+def alone(what: str) -> ClusterError:
+    """The error for a worker that wants to do `what` by itself."""
+    peers = job.peers()
+    return ClusterError(
+        f"{peers.names[peers.rank]} wants to {what}, which is sharded over the workers, and the others have not come "
+        "to do the same. Make this call on every worker, from the main thread, and not under `if strategy.is_chief`. "
+        "A file is still written only once."
+    )

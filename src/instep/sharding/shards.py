@@ -1,0 +1,50 @@
+"""Cut an array into shards and join them, on the hosts."""
+
+import math
+from typing import Any
+
+from instep.cluster.peers import Peers
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+
+def is_joint(sharding: Any) -> bool:
+    """Whether such an array is sharded over several workers' devices, so that they must all work on it together."""
+    return sharding is not None and not (sharding.is_fully_addressable or sharding.is_fully_replicated)
+
+
+def is_on_workers(value: Any) -> bool:
+    """Whether `value` is a computed array with shards or copies on other workers."""
+    return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and not value.is_fully_addressable
+
+
+def cut(value: Any, sharding: NamedSharding) -> jax.Array:
+    """This worker's shards of a whole value. It waits for nobody, and keeps no reference to `value`."""
+    whole = np.asarray(value)
+    return jax.make_array_from_callback(whole.shape, sharding, lambda index: np.array(whole[index]))
+
+
+def join(peers: Peers, place: str, array: jax.Array) -> np.ndarray:
+    """The whole array. Every worker must call this."""
+    own = [shard for shard in array.addressable_shards if shard.replica_id == 0]
+    corners = [[index.start or 0 for index in shard.index] for shard in own]
+    whole, shape = np.empty(array.shape, array.dtype), array.sharding.shard_shape(array.shape)
+    for theirs, data in peers.exchange(place, corners, b"".join(np.asarray(shard.data).tobytes() for shard in own)):
+        pieces = np.frombuffer(data, array.dtype, len(theirs) * math.prod(shape)).reshape(len(theirs), *shape)
+        for corner, piece in zip(theirs, pieces, strict=True):
+            whole[tuple(slice(start, start + size) for start, size in zip(corner, shape, strict=True))] = piece
+    return whole
+
+
+def split_dimension(sharding: NamedSharding | None) -> int | None:
+    """The first dimension that is sharded."""
+    return None if sharding is None else next((d for d, axis in enumerate(sharding.spec) if axis), None)
+
+
+def describe_mesh(mesh: jax.sharding.Mesh) -> str:
+    """The axes and the devices, for a message."""
+    axes = ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
+    ids = [str(device.id) for device in mesh.devices.flat]
+    return f"({axes}; devices {', '.join(ids if len(ids) < 9 else [*ids[:4], '...', ids[-1]])})"

@@ -1,0 +1,60 @@
+"""Data and tensor parallelism on one mesh."""
+
+from collections.abc import Sequence
+
+from instep.cluster import job
+from instep.cluster.devices import Device
+from instep.cluster.resolvers import TFConfigClusterResolver
+from instep.dtensor.layout_map import LayoutMap, Mapped, other_mesh
+from instep.dtensor.mesh import Mesh
+from instep.errors import InputError
+from instep.replica.meshes import MeshPlacement
+from instep.replica.options import Packing
+from instep.replica.team import Team
+from instep.strategies.base import Strategy
+
+
+class MeshStrategy(Strategy):
+    """Split each batch along one axis of a mesh, and the weights as a `LayoutMap` says.
+
+    A replica is the devices at one position along the batch axis.
+
+    Args:
+        mesh: From `dtensor.create_mesh`. It may span workers.
+        layout_map: The layouts of the weights. Those that it leaves out are replicated.
+        batch_dim: The axis that splits the batches. With None, all devices work on every row.
+    """
+
+    def __init__(self, mesh: Mesh, layout_map: LayoutMap | None = None, batch_dim: str | None = "batch") -> None:
+        if not isinstance(mesh, Mesh) or not isinstance(layout_map, LayoutMap | None):
+            raise InputError(
+                f"MeshStrategy got a {type(mesh).__name__} and a {type(layout_map).__name__}. Give it the result of "
+                "instep.dtensor.create_mesh, and an instep.dtensor.LayoutMap or None."
+            )
+        if batch_dim is not None and batch_dim not in mesh:
+            raise InputError(
+                f"batch_dim is {batch_dim!r}, and the mesh has the axes {dict(mesh.jax_mesh.shape)}. Name the one that "
+                f'splits the batches, as in batch_dim="{mesh.dim_names[0]}", or give None for none.'
+            )
+        self.mesh, self.batch_dim = mesh, batch_dim
+        self.layout_map = LayoutMap(mesh) if layout_map is None else layout_map
+        for rule, layout in self.layout_map.items():
+            if layout.mesh != mesh:
+                raise other_mesh(rule, layout, mesh)
+        spans_workers = mesh.num_local_devices() < mesh.size
+        super().__init__(
+            peers=job.peers() if spans_workers else None,
+            packing=Packing(packs=0),  # A buffer would undo the sharding of the gradients.
+            cluster_resolver=TFConfigClusterResolver() if spans_workers else None,
+        )
+        self._placement = MeshPlacement(mesh.jax_mesh, batch_dim)
+
+    @property
+    def _devices(self) -> Sequence[Device]:
+        return self._placement.leaders
+
+    def _arrange(self, team: Team) -> None:
+        team.mesh, team.arrangement = self._placement, Mapped(self.layout_map, self.mesh)
+
+    def __repr__(self) -> str:
+        return f"MeshStrategy({', '.join(f'{axis}={size}' for axis, size in self.mesh.jax_mesh.shape.items())})"

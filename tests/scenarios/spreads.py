@@ -1,0 +1,33 @@
+"""The kinds of sharding that the scenarios run under. Stock Keras's process never imports this."""
+
+import instep
+from instep import dtensor
+from instep.dtensor.variable import OnMesh
+
+
+class _LastDimension(OnMesh):
+    """As a LayoutMap with a rule for each weight of any model, on the last dimension that the model axis divides."""
+
+    def __init__(self, mesh):
+        self._mesh = mesh
+
+    def sharding_for(self, variable):
+        specs = [dtensor.UNSHARDED] * len(variable.shape)
+        for dimension in [d for d, size in enumerate(variable.shape) if not size % self._mesh.dim_size("model")][-1:]:
+            specs[dimension] = "model"
+        return dtensor.Layout(specs, self._mesh).sharding_for(variable.shape)
+
+
+class _TensorParallel(instep.MeshStrategy):
+    def _arrange(self, team):
+        super()._arrange(team)
+        team.arrangement = _LastDimension(self.mesh)
+
+
+def spread(kind, devices=None):
+    """A strategy over that many local devices, or else over the job. "mesh" has a batch axis if there is room."""
+    names = devices and [f"CPU:{index}" for index in range(devices)]
+    if kind == "mesh":
+        count = devices or dtensor.num_global_devices()
+        return _TensorParallel(dtensor.create_mesh({"batch": 2 if count == 4 else 1, "model": -1}, devices=names))
+    return instep.MirroredStrategy(names, shard=kind) if names else instep.create_strategy(shard=kind)
