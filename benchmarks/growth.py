@@ -1,6 +1,7 @@
-"""Show how time and memory grow with devices, steps and rows. See docs/benchmarks.md."""
+"""Show how time and memory grow with devices, steps, rows and parameters. See docs/benchmarks.md."""
 
 import multiprocessing
+import runpy
 import statistics
 import sys
 import time
@@ -50,6 +51,14 @@ def rows() -> None:
         print(f"{count:7,} rows: {seconds:.1f} s; {mib:.0f} MiB, of which {mib - data:.0f} are not the data")
 
 
+@main.command()
+def plan() -> None:
+    """The time and the memory to plan a transformer of 1.6 billion parameters on 256 devices."""
+    started = time.perf_counter()
+    text, mib = _in_a_process(_large_plan)
+    print(f"{text}\n\n{time.perf_counter() - started:.1f} s; {mib:.0f} MiB")
+
+
 def _in_a_process(function: Callable[..., Any], *args: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
@@ -90,6 +99,12 @@ def _many_steps(mode: str) -> list[tuple[int, float, int]]:
         if number in (1_000, 5_000, 10_000):
             found.append((number, process.memory_info().rss / 2**20, process.num_threads()))
     return found
+
+
+def _large_plan() -> tuple[str, float]:
+    make = runpy.run_path(str(Path(__file__).resolve().parents[1] / "examples" / "language_model.py"))["make_model"]
+    sizes = {"length": 1024, "width": 2048, "heads": 32, "blocks": 28, "vocabulary": 50304}
+    return str(instep.plan(lambda: make(**sizes), 256, devices=256, memory="24GiB")), workload.peak_mib()
 
 
 def _epoch(count: int) -> tuple[float, float, float]:

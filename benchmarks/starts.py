@@ -99,10 +99,13 @@ def _tensorflow(workers: int) -> list[Variables]:
 
 _SAME_KERAS = [f"{name}=={importlib.metadata.version(name)}" for name in ("jax", "keras")]
 CONTENDERS = {
-    "instep": Contender("with_instep.py", arguments=["replica"]),
-    "instep-global": Contender("with_instep.py", arguments=["global"]),
+    "instep": Contender("with_instep.py", arguments=["replica", "none"]),
+    "instep-global": Contender("with_instep.py", arguments=["global", "none"]),
+    "instep-optimizer": Contender("with_instep.py", arguments=["replica", "optimizer"]),
+    "instep-parameters": Contender("with_instep.py", arguments=["replica", "parameters"]),
     "instep-loop": Contender("with_instep_loop.py"),
-    "ddp": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], _ranks),
+    "ddp": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], _ranks, ["ddp"]),
+    "fsdp": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], _ranks, ["fsdp"]),
     "tensorflow": Contender("with_tensorflow.py", ["tensorflow==2.22.*", "tf_keras==2.22.*"], _tensorflow),
     "keras-distribution": Contender("with_keras_distribution.py", _SAME_KERAS, _ranks),
 }

@@ -1,5 +1,7 @@
-"""The three models and their training, for Keras 3 or tf_keras: `keras` is whichever the contender uses."""
+"""The models and their training, for Keras 3 or tf_keras: `keras` is whichever the contender uses."""
 
+import functools
+import math
 from typing import Any
 
 import workload
@@ -8,7 +10,8 @@ import workload
 def build(keras: Any, name: str) -> Any:
     """The compiled model."""
     inputs = keras.Input(workload.SHAPES[name])
-    features = {"mlp": _mlp, "cnn": _cnn, "resnet20": _resnet20}[name](keras.layers, inputs)
+    body = {"cnn": _cnn, "resnet20": _resnet20}.get(name) or functools.partial(_mlp, widths=workload.HIDDEN[name])
+    features = body(keras.layers, inputs)
     model = keras.Model(inputs, keras.layers.Dense(10)(features))
     model.compile(
         keras.optimizers.SGD(workload.RATE, momentum=workload.MOMENTUM),
@@ -23,7 +26,7 @@ def measure(keras: Any, model: Any, run: workload.Run, worker: int, **data: Any)
     run.first_step_done()
     clock = keras.callbacks.LambdaCallback(on_epoch_begin=run.begin_epoch, on_epoch_end=run.end_epoch)
     history = model.fit(**data, epochs=workload.EPOCHS, callbacks=[clock], verbose=0)
-    parameters = sum(weight.numpy().size for weight in model.trainable_weights)
+    parameters = sum(math.prod(weight.shape) for weight in model.trainable_weights)
     run.report(worker, parameters, float(history.history["loss"][-1]))
 
 
@@ -39,9 +42,9 @@ def custom_step(instep: Any, strategy: Any, model: Any) -> Any:
     return instep.function(lambda batch: strategy.reduce("sum", strategy.run(replica_step, batch), axis=None))
 
 
-def _mlp(layers: Any, x: Any) -> Any:
-    for _ in range(2):
-        x = layers.Dense(512, activation="relu")(x)
+def _mlp(layers: Any, x: Any, widths: list[int]) -> Any:
+    for width in widths:
+        x = layers.Dense(width, activation="relu")(x)
     return x
 
 

@@ -1,6 +1,11 @@
-"""One worker of PyTorch DDP on gloo: channels-last, a fused optimizer, and batches cut straight from one tensor."""
+"""One worker of PyTorch on gloo: channels-last, a fused optimizer, and batches cut straight from one tensor.
 
+The last argument is "ddp" or "fsdp".
+"""
+
+import itertools
 import os
+import sys
 
 import torch
 import workload
@@ -23,14 +28,24 @@ def convolve(before: int, filters: int, size: int, stride: int) -> nn.Module:
 
 
 def layers(name: str) -> list[nn.Module]:
-    if name == "mlp":
-        return [nn.Linear(784, 512), nn.ReLU(True), nn.Linear(512, 512), nn.ReLU(True), nn.Linear(512, 10)]
+    if name in workload.HIDDEN:
+        pairs = itertools.pairwise([784, *workload.HIDDEN[name], 10])
+        return [layer for sizes in pairs for layer in (nn.Linear(*sizes), nn.ReLU(True))][:-1]
     if name == "cnn":
         stages = [(nn.Conv2d(*sizes, 5, padding=2), nn.ReLU(True), nn.MaxPool2d(2)) for sizes in ((1, 32), (32, 64))]
         return [*stages[0], *stages[1], nn.Flatten(), nn.Linear(3136, 1024), nn.ReLU(True), nn.Linear(1024, 10)]
     widths = (16, 16, 16, 32, 32, 32, 64, 64, 64)
     blocks = map(Block, (16, *widths), widths)
     return [convolve(3, 16, 3, 1), nn.ReLU(True), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)]
+
+
+def fully_sharded(network: nn.Module) -> nn.Module:
+    """A layer of 16 MiB or more is gathered by itself, and the rest together: the fewest collectives that fit."""
+    mesh = distributed.init_device_mesh("cpu", (run.workers,))
+    for layer in network.children():
+        if sum(parameter.nbytes for parameter in layer.parameters()) >= 2**24:
+            fully_shard(layer, mesh=mesh)
+    return fully_shard(network, mesh=mesh)
 
 
 def step(rows: torch.Tensor) -> torch.Tensor:
@@ -45,8 +60,14 @@ def step(rows: torch.Tensor) -> torch.Tensor:
 run = workload.Run()
 distributed.init_process_group("gloo")
 worker = distributed.get_rank()
-network = nn.Sequential(*layers(run.model)).to(memory_format=torch.channels_last)
-model = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True, forward_sync_buffers=False)
+network = nn.Sequential(*layers(run.model))
+if sys.argv[5] == "fsdp":
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_sharded(network)  # It takes only contiguous weights.
+else:
+    network = network.to(memory_format=torch.channels_last)
+    model = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True, forward_sync_buffers=False)
 optimizer = torch.optim.SGD(model.parameters(), workload.RATE, momentum=workload.MOMENTUM, fused=True)
 x, y = map(torch.from_numpy, run.data())
 step(torch.arange(worker, workload.BATCH, run.workers))

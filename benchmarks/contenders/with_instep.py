@@ -1,4 +1,4 @@
-"""One worker under `instep launch`. The last argument is `batch_statistics`."""
+"""One worker under `instep launch`. The last arguments are `batch_statistics` and `shard`."""
 
 import sys
 
@@ -9,7 +9,7 @@ import keras_models
 import workload
 
 run = workload.Run()
-strategy = instep.MultiWorkerMirroredStrategy(batch_statistics=sys.argv[5])
+strategy = instep.MultiWorkerMirroredStrategy(batch_statistics=sys.argv[5], shard=sys.argv[6])
 with strategy.scope():
     model = keras_models.build(keras, run.model)
 x, y = run.data()

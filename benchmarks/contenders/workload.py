@@ -12,8 +12,9 @@ import numpy as np
 BATCH = 128
 RATE, MOMENTUM = 0.01, 0.9
 EPOCHS = 4  # the first warms up, and is not counted
-SHAPES = {"mlp": (784,), "cnn": (28, 28, 1), "resnet20": (32, 32, 3)}
-STEPS = {"mlp": 200, "cnn": 20, "resnet20": 8}  # in an epoch
+SHAPES = {"mlp": (784,), "cnn": (28, 28, 1), "resnet20": (32, 32, 3), "wide": (784,)}
+STEPS = {"mlp": 200, "cnn": 20, "resnet20": 8, "wide": 2}  # in an epoch
+HIDDEN = {"mlp": [512] * 2, "wide": [4096] * 7}
 
 
 def peak_mib() -> float:

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from instep.errors import InputError as InputError
     from instep.errors import OutOfRangeError as OutOfRangeError
     from instep.errors import PeerError as PeerError
+    from instep.insight.planner import plan as plan
     from instep.replica.collectives import ReduceOp as ReduceOp
     from instep.replica.context import in_cross_replica_context as in_cross_replica_context
     from instep.replica.gradients import value_and_grad as value_and_grad
@@ -100,6 +101,7 @@ _EXPORTS = {
     "data.distributed": ("DistributedDataset", "DistributedIterator"),
     "data.sources": ("InputContext", "InputOptions", "InputReplicationMode", "ValueContext"),
     "errors": ("ClusterError", "InputError", "OutOfRangeError", "PeerError"),
+    "insight.planner": ("plan",),
     "replica.collectives": ("ReduceOp",),
     "replica.context": ("in_cross_replica_context",),
     "replica.gradients": ("value_and_grad",),

@@ -1,4 +1,7 @@
-"""Play a group and save each result or traceback: python -m scenarios (stock | workers) GROUP FOLDER"""
+"""Play a group and save each result or traceback: python -m scenarios KIND GROUP FOLDER
+
+KIND is "stock" for Keras alone, and else the workers' kind of sharding: "none", "optimizer", "parameters" or "mesh".
+"""
 
 import os
 import pickle
@@ -8,10 +11,10 @@ from pathlib import Path
 
 mode, group, folder = sys.argv[1:]
 strategy, worker = None, 0
-if mode == "workers":
-    import instep
+if mode != "stock":
+    from scenarios.spreads import spread
 
-    strategy = instep.create_strategy()
+    strategy = spread(mode)
     worker = strategy.cluster_resolver.task_id
 os.environ["KERAS_BACKEND"] = "jax"
 

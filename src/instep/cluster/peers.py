@@ -5,6 +5,7 @@ gives its error instead, so the others raise at once and the next round starts l
 """
 
 import contextlib
+import inspect
 import os
 import socket
 import sys
@@ -230,6 +231,17 @@ class ConnectedPeers(Peers):
         timer = threading.Timer(_GRACE_SECONDS, end_if_stuck)
         timer.daemon = True
         timer.start()
+
+
+def call_site() -> str:
+    """The lines of the user's program that led here. Workers that come from different lines want different things."""
+    lines = []
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("instep", "keras", "jax", "numpy", "runpy"):
+            lines.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
+        frame = frame.f_back
+    return " from ".join(lines)
 
 
 def _exit_now() -> NoReturn:

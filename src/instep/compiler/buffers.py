@@ -21,7 +21,7 @@ def sum_in_buffers(
 ) -> list[jax.Array]:
     """Each part's sum over the replicas. Where it has a dimension, only this replica's shard of that sum."""
     wide = [part.astype("int32" if part.dtype == bool else accumulator(part.dtype)) for part in parts]
-    totals = {}
+    totals: dict[int, jax.Array] = {}
     for members in _packs({i: wide[i] for i, d in enumerate(dimensions) if d is None}, packing):
         own = [wide[index] for index in members]
         if len(own) > 1:

@@ -11,9 +11,9 @@ from typing import Any
 
 from instep.adapters.jaxprs import Operation, Slot
 from instep.compiler.buffers import BUCKET_BYTES, gather_in_buffers
-from instep.compiler.rows import pad_to_divide
 from instep.replica.options import Packing
 from instep.replica.placement import AXIS, Placement
+from instep.sharding.shards import pad_to_divide
 
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec

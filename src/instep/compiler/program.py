@@ -51,7 +51,7 @@ class Program:
         self.executable = Staged(view, site) if site and self._is_staged else OneProgram(view, site, name)
         self._variables = [*self._plan.written, *self._plan.read]
         self._laid_out = {id(variable) for variable in self._variables if sharding_of(variable) is not None}
-        check_variables(self._variables, self._placement and self._placement.mesh)
+        check_variables(self._variables, None if site is None else site.placement.mesh)
         if site is not None and site.peers.count > 1:
             self._outline, self._constants, self._decisive = _signature(view, notes)
 

@@ -45,7 +45,9 @@ class EachReplica(View):
         self._sharded = {} if team.placement.is_automatic else self.plan.sharded
         if self._sharded:
             totals = {op.outputs[0] for op in self._operations if op.name == SUM}
-            sharder = Sharder(team.placement, team.packing, self.needs_replicas, dict.fromkeys(self._varying, 0), totals)
+            sharder = Sharder(
+                team.placement, team.packing, self.needs_replicas, dict.fromkeys(self._varying, 0), totals
+            )
             step = sharder.rewrite(self._operations, self._outputs, self._sharded, self.plan.whole)
             self._operations, self._outputs, self._sharded = step.operations, step.outputs, step.dimensions
         self._runs_on: dict[Operation, _Replicas] = {}

@@ -12,6 +12,7 @@ from typing import Any
 from instep.adapters.jaxprs import Operation, Slot
 from instep.replica.medium import accumulator
 from instep.replica.placement import AXIS, Placement
+from instep.sharding.shards import pad_to_divide
 
 import jax
 import jax.numpy as jnp
@@ -52,19 +53,14 @@ def map_blocks(
         return then([row_sum.part(*operands) for row_sum, operands in zip(sums, blocks, strict=True)])
 
     blocks = [
-        [pad_to_divide(slot.value, d, placement.replicas) for slot, d in zip(row_sum.operands, row_sum.dimensions, strict=True)]
+        [
+            pad_to_divide(slot.value, d, placement.replicas)
+            for slot, d in zip(row_sum.operands, row_sum.dimensions, strict=True)
+        ]
         for row_sum in sums
     ]
     specs = [[PartitionSpec(*[None] * d, AXIS) for d in row_sum.dimensions] for row_sum in sums]
     return jax.shard_map(on_replica, mesh=placement.mesh, in_specs=(specs,), out_specs=spec, check_vma=False)(blocks)
-
-
-def pad_to_divide(value: jax.Array, dimension: int, replicas: int) -> jax.Array:
-    """Append zeros, which add nothing to a sum, until the replicas divide `dimension`."""
-    missing = -value.shape[dimension] % replicas
-    if not missing:
-        return value
-    return jnp.pad(value, [(0, missing if d == dimension else 0) for d in range(value.ndim)])
 
 
 def as_row_sum(operation: Operation, rows: RowDimensions) -> RowSum | None:

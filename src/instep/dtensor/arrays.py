@@ -1,4 +1,4 @@
-"""Put arrays on a mesh, and take them apart. Such an array is a JAX array, and every JAX or Keras operation takes it."""
+"""Put arrays on a mesh, and take them apart. They are JAX arrays, which every JAX or Keras operation takes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -102,7 +102,7 @@ def pack(tensors: Sequence[Any], layout: Layout) -> jax.Array:
         requests.require_all("pack an array")
         told = job.peers().gather("dtensor.pack", told[0])
     workers = sorted({device.process_index for device in mesh.devices.flat})
-    facts = {}
+    facts: dict[Any, Any] = {}
     for worker, own in zip(workers, told, strict=True):
         devices = [device for device in mesh.devices.flat if device.process_index == worker]
         if len(own) != len(devices):

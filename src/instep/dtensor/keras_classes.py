@@ -32,7 +32,7 @@ def with_layout(cls: ClassT) -> ClassT:
             f"with_layout got {cls!r}. Give it the class of a Keras layer, initializer, optimizer or metric, as in "
             "with_layout(keras.layers.Dense)(10, kernel_layout=layout)."
         )
-    return _subclass(cls)  # type: ignore[return-value]
+    return _subclass(cls)  # type: ignore[arg-type,return-value]
 
 
 @functools.cache
@@ -42,7 +42,7 @@ def _subclass(cls: type) -> type:
     vars(methods["__init__"])["__signature__"] = inspect.signature(cls.__init__)  # type: ignore[misc]
     subclass = type(cls)(cls.__name__, (cls,), {**methods, "__module__": cls.__module__, "__doc__": cls.__doc__})
     keras_names.save_as(subclass, cls)
-    return subclass  # type: ignore[no-any-return]
+    return subclass
 
 
 class _ByName(OnMesh):

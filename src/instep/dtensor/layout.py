@@ -117,9 +117,10 @@ class Layout:
         for dimension, size in enumerate(shape):
             if size % (count := self.num_shards(dimension)):
                 counts = [str(n) for n in range(2, min(size, 4 * count) + 1) if not size % n][-3:]
+                other = f", or {either(counts)} devices on that axis" if counts else ""
                 raise InputError(
                     f'{name} has shape {shape}; axis "{specs[dimension]}" ({count} devices) does not divide dimension '
-                    f"{dimension}. Use the layout {self._that_fits(shape)}{f', or {either(counts)} devices on that axis' * bool(counts)}."
+                    f"{dimension}. Use the layout {self._that_fits(shape)}{other}."
                 )
         while specs and specs[-1] == UNSHARDED:  # as JAX writes it
             specs.pop()

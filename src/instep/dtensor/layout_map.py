@@ -27,8 +27,8 @@ class LayoutMap(MutableMapping[str, Any]):
     """From regular expressions to layouts. Weights that no rule matches are replicated.
 
     A rule matches a weight if it is found in its Keras path, such as `block/dense/kernel`, or in the attributes that
-    lead to it from the model, such as `blocks.0.dense.kernel`. A rule that matches no weight is an error, and so are two
-    that give one weight different layouts.
+    lead to it from the model, such as `blocks.0.dense.kernel`. A rule that matches no weight is an error, and so are
+    two that give one weight different layouts.
 
     Args:
         mesh: The mesh. With it, a rule may be given as a tuple of axes and Nones, such as `(None, "model")`.
@@ -45,7 +45,7 @@ class LayoutMap(MutableMapping[str, Any]):
         return self._mesh or next((layout.mesh for layout in self._rules.values()), None)
 
     def scope(self) -> contextlib.AbstractContextManager[None]:
-        """A block whose layers follow the rules, also if they are built later. `MeshStrategy` splits the batches too."""
+        """A block whose layers follow the rules, also if they are built later. It does not split batches."""
         if (mesh := self.get_default_mesh()) is None:
             raise InputError("This LayoutMap has neither a mesh nor a rule. Make it with LayoutMap(mesh).")
         return context.arranged_by(Mapped(self, mesh))
@@ -68,7 +68,7 @@ class LayoutMap(MutableMapping[str, Any]):
 
     def __setitem__(self, key: str, layout: Any) -> None:
         try:
-            re.compile(key if isinstance(key, str) else None)  # type: ignore[type-var]
+            re.compile(key if isinstance(key, str) else None)
         except (re.error, TypeError) as error:
             raise InputError(
                 f'The rule {key!r} is no regular expression: {error}. Write one such as "dense.*kernel".'
@@ -88,7 +88,7 @@ class LayoutMap(MutableMapping[str, Any]):
                 f'The rule "{key}" got {layout!r}. Give a dtensor.Layout, or a tuple in a LayoutMap(mesh).'
             )
         if mesh not in (None, layout.mesh):
-            raise other_mesh(key, layout, mesh)  # type: ignore[arg-type]
+            raise other_mesh(key, layout, mesh)
         self._rules[key] = layout
 
     def __delitem__(self, key: str) -> None:
@@ -168,8 +168,8 @@ class Mapped(OnMesh):
                     weight.shape, weight.path
                 ):
                     raise InputError(
-                        f'{weight.path} has a layout of its own, and the rule "{rule}" gives it {layout.sharding_specs}. '
-                        "Drop one of the two."
+                        f'{weight.path} has a layout of its own, and the rule "{rule}" gives it '
+                        f"{layout.sharding_specs}. Drop one of the two."
                     )
         # A model that is not built yet may be the one that a rule is for.
         is_whole = self._is_block and bool(layers) and not any(isinstance(layer, keras.Model) for layer in waiting)
@@ -195,7 +195,8 @@ class Mapped(OnMesh):
         lines = [f"  {' or '.join(own[:2])} {weight.shape}" for own, weight in zip(names, weights, strict=True)]
         near = difflib.get_close_matches(rule, [name for own in names for name in own], 1, 0.5)
         listed = "\n".join([*lines[:_LISTED], *[f"  and {len(lines) - _LISTED} more"] * (len(lines) > _LISTED)])
+        hint = f"; the nearest is {near[0]}" if near else ""
         return InputError(
-            f'The rule "{rule}" matches no weight{f"; the nearest is {near[0]}" if near else ""}. Correct or delete it, '
-            f"and make all the models that a LayoutMap is for in one scope block. This one has:\n{listed}"
+            f'The rule "{rule}" matches no weight{hint}. Correct or delete it, and make all the models that a '
+            f"LayoutMap is for in one scope block. This one has:\n{listed}"
         )

@@ -6,11 +6,14 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from instep.adapters import jax_arrays
 from instep.cluster import job
 from instep.cluster.devices import Device, full_device_name, resolve_devices
 from instep.cluster.membership import Membership
 from instep.cluster.resolvers import TFConfigClusterResolver
 from instep.errors import InputError
+from instep.sharding import convolutions
+from instep.sharding.checks import one_mesh
 
 import jax
 import numpy as np
@@ -19,6 +22,15 @@ from jax.sharding import AxisType
 UNSHARDED, MATCH = "unsharded", "match"
 _AXIS = re.compile(r"[^\s,|=:]+")
 _names: dict[jax.sharding.Mesh, str] = {}
+
+
+def _refuse_two_meshes(operands: list[tuple[tuple[int, ...], Any]]) -> None:
+    """JAX would compute on either, if they have the same devices."""
+    meshes = [(shape, getattr(sharding, "mesh", None)) for shape, sharding in operands]
+    one_mesh([("an array", shape, mesh) for shape, mesh in meshes if mesh in _names])
+
+
+jax_arrays.check_operands_with(_refuse_two_meshes)
 
 
 class Mesh:
@@ -58,7 +70,9 @@ class Mesh:
         if own is not None and sorted(own_ids) == sorted(ids.flat):
             pool = dict(zip(own_ids, own, strict=True))
         else:
-            everyones = job_devices(own and own[0].platform) if global_devices is None else _local(global_devices)
+            everyones = (
+                job_devices(own[0].platform if own else None) if global_devices is None else _local(global_devices)
+            )
             pool = dict(enumerate(everyones))
         if not pool.keys() >= set(ids.flat):
             raise too_few_devices(dict(zip(names, ids.shape, strict=True)), len(pool), int(ids.max()) + 1)
@@ -79,6 +93,7 @@ class Mesh:
         if len({device.platform for device in devices.flat}) > 1:
             raise InputError("The mesh mixes kinds of device, and one program cannot. List devices of one kind.")
         self.jax_mesh = jax.sharding.Mesh(devices, tuple(axes), axis_types=(AxisType.Auto,) * len(axes))
+        convolutions.protect(self.jax_mesh)
         self.name = _names[self.jax_mesh] = name
 
     @classmethod
@@ -247,7 +262,8 @@ def too_few_devices(axes: dict[str, int], count: int, needed: int) -> InputError
     """The error for a mesh that is larger than the job."""
     return InputError(
         f"A mesh of {axes} needs {needed} devices, and there {'is 1' if count == 1 else f'are {count}'}. Give a shape "
-        f"such as {_fitting(axes, count)}, start more workers, or try it on the CPU with instep.set_logical_cpus({needed})."
+        f"such as {_fitting(axes, count)}, start more workers, or try it on the CPU with "
+        f"instep.set_logical_cpus({needed})."
     )
 
 
@@ -284,6 +300,6 @@ def _fitting(axes: dict[str, int], count: int) -> dict[str, int]:
 def _local(devices: Iterable[str | Device]) -> list[Device]:
     """As `resolve_devices`, where a JAX device may be another worker's."""
     given = devices if isinstance(devices, str) or not isinstance(devices, Iterable) else list(devices)
-    if given and all(isinstance(device, jax.Device) for device in given) and len(set(given)) == len(given):  # type: ignore[arg-type]
+    if given and all(isinstance(device, jax.Device) for device in given) and len(set(given)) == len(given):
         return list(given)
     return resolve_devices(given)

@@ -11,6 +11,7 @@ from instep.sharding.keras_objects import arranging
 from instep.variables.variable import Variable
 
 import keras
+import numpy as np
 from jax.sharding import NamedSharding
 
 
@@ -42,13 +43,14 @@ class DVariable(Variable):
                 "from dtensor.copy_to_mesh or dtensor.call_with_layout."
             )
         layout = fetch_layout(initial_value) if layout is None else check_is_layout(layout)
+        if shape is not None or not callable(initial_value):
+            layout.sharding_for(np.shape(initial_value) if shape is None else shape, name or "The DVariable")
         if shape is not None and isinstance(initial_value, keras.Initializer | str):
-            layout.sharding_for(shape, name or "The DVariable")
             initial_value = call_with_layout(keras.initializers.get(initial_value), layout, tuple(shape), dtype=dtype)
         elif callable(initial_value) and not isinstance(initial_value, keras.Initializer):
             initial_value = call_with_layout(initial_value, layout)
         with arranging(InLayout(layout)):
-            return Variable(initial_value, name, trainable, dtype=dtype, shape=shape, constraint=constraint)  # type: ignore[return-value]
+            return Variable(initial_value, name, trainable, dtype=dtype, shape=shape, constraint=constraint)
 
     @property
     def layout(self) -> Layout:

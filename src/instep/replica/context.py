@@ -82,9 +82,12 @@ def check_entry(team: Team, what: str) -> None:
 def scope(team: Team) -> Iterator[None]:
     """The block of `Strategy.scope`."""
     check_entry(team, "The scope")
-    with at(here(), team=team, cross_replica=not team.is_default), jax.default_device(team.device):
-        with arranged_by(team.arrangement):
-            yield
+    with (
+        at(here(), team=team, cross_replica=not team.is_default),
+        jax.default_device(team.device),
+        arranged_by(team.arrangement),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -68,7 +68,7 @@ class Placement:
     def admit(self, argument: Any) -> jax.Array:
         """As `replicate`, but an array that is on this mesh already stays as it lies."""
         is_here = getattr(getattr(argument, "sharding", None), "mesh", None) == self.mesh
-        return argument if is_here else self.replicate(argument)  # type: ignore[no-any-return]
+        return argument if is_here else self.replicate(argument)
 
     def localize(self, value: Any) -> Any:
         """This worker's copies of a replicated array, as an array that it can use without the others."""
@@ -136,7 +136,7 @@ class Placement:
     def after(self, earlier: jax.Array, values: Sequence[jax.Array]) -> list[jax.Array]:
         """`values`, which XLA may not use until it has computed `earlier`."""
         if self.platform != "cpu":
-            return jax.lax.optimization_barrier((list(values), earlier))[0]
+            return list(jax.lax.optimization_barrier((values, earlier))[0])
         # The CPU compiler drops barriers before it orders the work, but does not see that this always holds.
         number = earlier.ravel()[0].real.astype("float32")
         return [jax.numpy.where((number == number) | jax.numpy.isnan(number), v, v.dtype.type(0)) for v in values]

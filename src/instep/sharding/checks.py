@@ -10,7 +10,7 @@ from instep.sharding.shards import describe_mesh
 import keras
 from jax.sharding import Mesh
 
-_Named = tuple[str, Sequence[int], Mesh]
+_Named = tuple[str, Sequence[int], Any]
 
 
 def meshes_of(variables: Iterable[keras.Variable]) -> list[_Named]:
@@ -20,8 +20,12 @@ def meshes_of(variables: Iterable[keras.Variable]) -> list[_Named]:
 
 def one_mesh(values: Sequence[_Named]) -> Mesh | None:
     """The mesh that all are on, if there are any."""
-    if complaint := _mixture(values):
-        raise InputError(complaint)
+    if other := next((value for value in values if value[2] != values[0][2]), None):
+        first, second = (f"{name} of shape {tuple(s)} is on {describe_mesh(m)}" for name, s, m in (values[0], other))
+        raise InputError(
+            f"One operation cannot use two meshes: {first}, and {second}. Move one to the other's mesh, as with "
+            f"dtensor.relayout(x, dtensor.Layout.replicated(mesh, {len(other[1])}))."
+        )
     return values[0][2] if values else None
 
 
@@ -36,20 +40,3 @@ def check_variables(variables: Sequence[keras.Variable], mesh: Mesh | None) -> N
                 f"{describe_mesh(mesh)}. Use the strategy that the variable was made under, or a MeshStrategy of the "
                 "mesh in its layout."
             )
-
-
-def explain_mixture(arguments: list[Any]) -> str | None:
-    """Why JAX refuses an operation on these, if it is because of their meshes."""
-    found = [(value, getattr(getattr(value, "sharding", None), "mesh", None)) for value in arguments]
-    return _mixture([("an array", value.aval.shape, mesh) for value, mesh in found if isinstance(mesh, Mesh)])
-
-
-def _mixture(values: Sequence[_Named]) -> str | None:
-    other = next((value for value in values if value[2] != values[0][2]), None)
-    if other is None:
-        return None
-    first, second = (f"{name} of shape {tuple(s)} is on {describe_mesh(mesh)}" for name, s, mesh in (values[0], other))
-    return (
-        f"One operation cannot use two meshes: {first}, and {second}. Move one to the other's mesh, as with "
-        f"dtensor.relayout(x, dtensor.Layout.replicated(mesh, {len(other[1])}))."
-    )

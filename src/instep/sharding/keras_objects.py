@@ -27,6 +27,11 @@ def remember(owner: Any, arrangement: Arrangement | None) -> None:
         vars(owner)[_OWN] = arrangement
 
 
+def reference_of(slot: keras.Variable) -> keras.Variable | None:
+    """The weight that a variable of an optimizer has the shape of, and belongs to."""
+    return vars(slot).get("_instep_reference")
+
+
 def adopt(model: keras.Model, standing: Arrangement) -> None:
     """Bring the model's variables, and its optimizer's, under a strategy's arrangement."""
 
@@ -46,7 +51,7 @@ def adopt(model: keras.Model, standing: Arrangement) -> None:
     if weights:
         arrangement.check(in_use=False)
     for slot in getattr(getattr(model, "optimizer", None), "variables", ()) if weights else ():
-        if id(reference := vars(slot).get("_instep_reference")) in weights:
+        if id(reference := reference_of(slot)) in weights:
             rearrange(slot, Like(reference))
 
 
@@ -96,7 +101,7 @@ def _add_slot(stock: _Stock, optimizer: keras.Optimizer, reference_variable: Any
     is_arranged = arrangement_of(reference_variable) is not PLAIN
     with arranging(Like(reference_variable) if is_arranged else None):
         slot = stock(optimizer, reference_variable, *args, **kwargs)
-    vars(slot)["_instep_reference"] = reference_variable
+    slot._instep_reference = reference_variable
     return slot
 
 

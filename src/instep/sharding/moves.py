@@ -21,7 +21,7 @@ def lies_as(value: Any, sharding: NamedSharding) -> bool:
 
 
 def move(value: Any, sharding: NamedSharding) -> jax.Array:
-    """`value` with `sharding`. If that or the value spans workers they all must ask, and the chief's whole value wins."""
+    """`value` with `sharding`. If either spans workers they all must ask, and the chief's whole value wins."""
     if jax_tracing.is_traced(value):
         return jax.lax.with_sharding_constraint(value, sharding)  # type: ignore[no-any-return]
     if lies_as(value, sharding):

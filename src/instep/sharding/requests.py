@@ -12,6 +12,7 @@ from typing import Any
 
 from instep.adapters import keras_state
 from instep.cluster import job
+from instep.cluster.peers import call_site
 from instep.errors import ClusterError
 from instep.replica import context
 from instep.replica.chief import checksum, settle_disputes
@@ -28,10 +29,9 @@ _variables: weakref.WeakValueDictionary[int, keras.Variable] = weakref.WeakValue
 _preparations: list[Callable[[], None]] = []  # one for each open `serving` block
 
 
-def require_all(what: str) -> None:
-    """Raise unless every worker has come to do `what`. In a replica they all have."""
-    peers = job.peers()
-    if context.here().lane is None and not peers.all_came(what):
+def require_all(what: str, which: Any = None) -> None:
+    """Raise unless every worker has come to do `what`, to the same thing. In a replica they all have."""
+    if context.here().lane is None and not job.peers().all_came(f"{what} ({which})"):
         raise alone(what)
 
 
@@ -46,10 +46,10 @@ def has_variables() -> bool:
     return bool(_variables)
 
 
-def chiefs(what: str, values: list[Any]) -> list[Any]:
+def chiefs(what: str, values: list[Any], which: Any = None) -> list[Any]:
     """The chief's version of arrays that each worker has made by itself."""
     peers = job.peers()
-    require_all(what)
+    require_all(what, which)
     with peers.joint_work():
         sums = peers.gather(what, {str(index): checksum(value) for index, value in enumerate(values)})
         settled = settle_disputes(peers, what, sums, values.__getitem__)
@@ -62,7 +62,7 @@ def read(array: jax.Array) -> np.ndarray:
     name = "an array" if number is None else _variables[number].name
     what = f"read {name} of shape {array.shape}"
     if number is None or not _preparations:
-        require_all(what)
+        require_all(what, call_site() if number is None else number)
         with job.peers().joint_work():
             return shards.join(job.peers(), what, array)
     return _round(["read", number])[1][number]  # type: ignore[no-any-return]
@@ -70,9 +70,10 @@ def read(array: jax.Array) -> np.ndarray:
 
 def assign(variable: keras.Variable, value: Any, sharding: NamedSharding) -> jax.Array:
     """A whole value, as the shards that the variable is to hold."""
+    number = vars(variable)["_instep_number"]
     if not _preparations:
-        return shards.cut(*chiefs(f"assign {variable.name} of shape {variable.shape}", [value]), sharding)
-    _round(["assign", vars(variable)["_instep_number"], checksum(value)], value)
+        return shards.cut(chiefs(f"assign {variable.name} of shape {variable.shape}", [value], number)[0], sharding)
+    _round(["assign", number, checksum(value)], value)
     return keras_state.own_value(variable)  # type: ignore[no-any-return]
 
 

@@ -1,4 +1,4 @@
-"""Cut an array into shards and join them, on the hosts."""
+"""Cut an array into shards, and join them."""
 
 import math
 from typing import Any
@@ -36,6 +36,14 @@ def join(peers: Peers, place: str, array: jax.Array) -> np.ndarray:
         for corner, piece in zip(theirs, pieces, strict=True):
             whole[tuple(slice(start, start + size) for start, size in zip(corner, shape, strict=True))] = piece
     return whole
+
+
+def pad_to_divide(value: jax.Array, dimension: int, replicas: int) -> jax.Array:
+    """Append zeros, which add nothing to a sum, until the replicas divide `dimension`."""
+    missing = -value.shape[dimension] % replicas
+    if not missing:
+        return value
+    return jax.numpy.pad(value, [(0, missing if d == dimension else 0) for d in range(value.ndim)])
 
 
 def split_dimension(sharding: NamedSharding | None) -> int | None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from instep.adapters import keras_state
 from instep.errors import InputError
 from instep.replica.placement import AXIS, Placement
+from instep.sharding import convolutions
 from instep.sharding.arrangement import Arrangement
 
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 SHARDS = ("none", "optimizer", "parameters")
 _FROZEN = 2**16  # bytes. Smaller state that is not trained, such as seeds and moving statistics, stays whole.
 # A weight that the replicas do not divide stays whole: in silence, with a warning above the first size, or not at all.
-_WORTH_A_WARNING, _TOO_LARGE = 2**20, 2**26
+_WORTH_A_WARNING, LARGEST_WHOLE = 2**20, 2**26
 
 
 def check_shard(value: str) -> str:
@@ -44,16 +45,12 @@ def dimension_for(shape: Sequence[int], replicas: int) -> int | None:
     return next((d for d, size in enumerate(shape) if size and not size % replicas), None) if replicas > 1 else None
 
 
-def is_too_large_to_replicate(variable: keras.Variable) -> bool:
-    """Whether it is an error that no dimension of the variable divides."""
-    return size_in_bytes(variable) > _TOO_LARGE
-
-
 class ShardedState(Arrangement):
     """Shards over all replicas."""
 
     def __init__(self, shard: str, placement: Placement) -> None:
         self._shard, self._placement = shard, placement
+        convolutions.protect(placement.mesh)
 
     def take(self, variable: keras.Variable) -> bool:
         return is_shardable(variable)
@@ -68,12 +65,13 @@ class ShardedState(Arrangement):
         if size_in_bytes(variable) > _WORTH_A_WARNING:
             longest = shape.index(max(shape))
             counts = [str(n) for n in range(2, 2 * replicas + 1) if dimension_for(shape, n) is not None][-3:]
+            other = f", or use {either(counts)} replicas" if counts else ""
             message = (
                 f"{variable.path} has shape {shape}, and {replicas} replicas divide none of its dimensions, so "
                 f'shard="{self._shard}" cannot split it. Make dimension {longest} '
-                f"{-(-shape[longest] // replicas) * replicas} long{f', or use {either(counts)} replicas' * bool(counts)}."
+                f"{-(-shape[longest] // replicas) * replicas} long{other}."
             )
-            if is_too_large_to_replicate(variable):
+            if size_in_bytes(variable) > LARGEST_WHOLE:
                 raise InputError(message)
             warnings.warn(f"{message} Each replica keeps a whole copy.", stacklevel=2)
         return None

@@ -1,13 +1,13 @@
 """Drive one Keras model's `fit`, `evaluate`, `predict` and `*_on_batch` over a strategy's replicas."""
 
 import functools
-import inspect
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from instep.adapters import keras_seam, keras_state
+from instep.cluster.peers import call_site
 from instep.data import feed
 from instep.data.keras_input import rows_in
 from instep.sharding import requests
@@ -63,7 +63,7 @@ class ModelDriver:
         call = _Call(method, self._call.replication, self._call.agreement)
         # Training needs every worker. Anything else may be the chief's own business, or any one worker's.
         peers = call.replication.peers
-        if kind != "train" and peers.count > 1 and not peers.all_came(f"{method} at {_call_site()}"):
+        if kind != "train" and peers.count > 1 and not peers.all_came(f"{method} at {call_site()}"):
             if call.replication.placement.is_automatic or any(map(sharding_of, model.weights)):
                 raise requests.alone(f"{method} with a model")
             call.replication = call.replication.alone()
@@ -149,14 +149,3 @@ class ModelDriver:
         is_sharded = any(map(needs_other_workers, [*self._model.weights, *getattr(optimizer, "variables", ())]))
         write_once = requests.write_once if is_sharded else self._call.replication.peers.write_once
         write_once(path if "://" in path else os.path.abspath(path), write)
-
-
-def _call_site() -> str:
-    """The lines of the user's program that led here. Workers that come from different lines want different things."""
-    lines = []
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("instep", "keras", "runpy"):
-            lines.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
-        frame = frame.f_back
-    return " from ".join(lines)

@@ -35,8 +35,8 @@ class Step:
         """Keep the state sharded as these variables are."""
         replicated = self._replication.placement.replicated
         own = [list(map(sharding_of, group)) for group in groups]
-        shardings = tuple([sharding or replicated for sharding in group] for group in own)
-        if (shardings := shardings if any(map(any, own)) else replicated) != self._shardings:
+        shardings = tuple([s or replicated for s in group] for group in own) if any(map(any, own)) else replicated
+        if shardings != self._shardings:
             self._shardings, self._dimensions = shardings, [split_dimension(s) for group in own for s in group]
             self._make_programs()
 

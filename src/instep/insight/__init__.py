@@ -1,0 +1,1 @@
+"""Answers about a model that need no training run."""

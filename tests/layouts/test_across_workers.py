@@ -1,0 +1,119 @@
+"""Arrays and state that are sharded over real processes."""
+
+import random
+
+import instep
+from instep import dtensor, testing
+from instep.testing import strategies as named
+from layouts.parts import U, grid, layout, megatron, mlp, piece_shapes, values
+from layouts.test_mesh_strategy import check_a_loop
+
+import keras
+import numpy as np
+import pytest
+from helpers import assert_same
+from scenarios.parts import exercised, normal, table
+
+TWO = testing.generate(testing.combine(strategy=named.multi_worker_2x1))
+TWO_BY_TWO = testing.generate(testing.combine(strategy=named.multi_worker_2x2))
+
+
+def rank(strategy):
+    return strategy.cluster_resolver.task_id
+
+
+def compiled(strategy):
+    keras.utils.set_random_seed(1)
+    with strategy.scope():
+        model = mlp(3, 4, 2)
+        model.compile(keras.optimizers.Adam(0.1), "mse")
+    return model
+
+
+@TWO_BY_TWO
+def test_a_mesh_spans_the_workers(strategy):
+    mesh, own = grid(), rank(strategy)
+    assert (mesh.size, mesh.local_device_ids(), dtensor.num_global_devices("CPU")) == (4, [2 * own, 2 * own + 1], 4)
+    assert dtensor.Mesh.from_string(mesh.to_string()) == mesh
+    array = dtensor.copy_to_mesh(values(2, 2) + own, layout("x", "y"))  # The chief's wins.
+    assert [piece.item() for piece in dtensor.unpack(array)] == [2 * own, 2 * own + 1]
+    assert_same(np.asarray(dtensor.relayout(array @ array, layout("y", U))), values(2, 2) @ values(2, 2))
+    assert np.asarray(dtensor.pack([[own]] * 2, layout("x"))).tolist() == [0, 1]
+    with pytest.raises(ValueError, match="pieces 0 and 2"):
+        dtensor.pack([[own]] * 2, layout("y"))
+    variable = dtensor.DVariable(array)
+    instep.function(lambda x: variable.assign_add(x.T))(array)
+    assert_same(variable.numpy(), values(2, 2) + values(2, 2).T)
+
+
+@TWO
+def test_unseeded_initializers_agree(strategy):
+    random.seed(rank(strategy))
+    array = dtensor.with_layout(keras.initializers.RandomNormal)()((512, 512), layout=layout("x", U, mesh=grid(x=2)))
+    with instep.MultiWorkerMirroredStrategy(shard="parameters").scope():
+        model = mlp(4, 4)
+    random.seed(0)
+    assert_same([array, model.get_weights()], [keras.initializers.RandomNormal()((512, 512)), mlp(4, 4).get_weights()])
+
+
+@testing.generate(
+    testing.combine(strategy=named.multi_worker_2x1, kind=["optimizer", "parameters", "mesh"], mode=testing.modes)
+)
+def test_a_custom_loop_gives_the_numbers_of_one_device(strategy, kind, mode):
+    own = megatron(grid(batch=1, model=2)) if kind == "mesh" else instep.MultiWorkerMirroredStrategy(shard=kind)
+    check_a_loop(own, mode, {(3, 4) if kind == "optimizer" else (3, 2)})
+
+
+@testing.generate(testing.combine(strategy=named.multi_worker_2x2, axes=[("batch", "model"), ("model", "batch")]))
+def test_either_axis_of_a_mesh_may_cross_the_workers(strategy, axes):
+    own = megatron(grid(**dict.fromkeys(axes, 2)))
+    results = [exercised(compiled(each), *table(5), 5) for each in (own, instep.get_strategy())]
+    assert_same(*results)
+    check_a_loop(own, testing.compiled, {(3, 2)})
+    if axes[0] == "model":
+        with pytest.raises(ValueError, match="cannot each bring rows"):
+            own.distribute_datasets_from_function(lambda _: [table(2)])
+
+
+@testing.generate(testing.combine(strategy=named.multi_worker_2x1, shard=["optimizer", "parameters"]))
+def test_the_chief_alone_gets_an_error_and_nothing_is_lost(strategy, shard, tmp_path):
+    own = instep.MultiWorkerMirroredStrategy(shard=shard)
+    model, stock, x = compiled(own), compiled(instep.get_strategy()), normal(2, 3)
+    model.train_on_batch(*table(4))
+    calls = [lambda: model.save(tmp_path / "alone.keras"), lambda: model.optimizer.variables[2].numpy()]
+    if shard == "parameters":
+        calls += [
+            model.get_weights,
+            lambda: model(x),
+            lambda: model.predict(x),
+            lambda: model.weights[1].assign(x[:, :2].ravel()),
+        ]
+    for call in calls * strategy.is_chief:
+        with pytest.raises(instep.ClusterError, match="Make this call on every worker"):
+            call()
+    for each in (stock, model, stock):
+        each.train_on_batch(*table(4))
+    model.save(tmp_path / "model.keras")
+    loaded = keras.models.load_model(tmp_path / "model.keras")
+    assert [path.name for path in tmp_path.iterdir()] == ["model.keras"]
+    assert_same(*([np.asarray(v) for v in (*m.weights, *m.optimizer.variables)] for m in (loaded, stock)))
+    assert_same(model(x), stock(x))
+
+
+@TWO
+def test_in_a_callback_one_worker_may_read_and_assign_alone(strategy, tmp_path):
+    def history(model):
+        def meddle(epoch, logs):
+            if strategy.is_chief or model is stock:
+                model.set_weights([weight / 2 for weight in model.get_weights()])
+
+        def evaluate(epoch, logs):
+            logs["own"] = model.evaluate(*table(2), verbose=0)
+
+        keeper = keras.callbacks.ModelCheckpoint(tmp_path / f"{model is stock and rank(strategy)}.keras")
+        chosen = [keeper, keras.callbacks.LambdaCallback(on_epoch_begin=meddle, on_epoch_end=evaluate)]
+        return model.fit(*table(4), epochs=2, verbose=0, callbacks=chosen).history
+
+    model, stock = compiled(instep.MultiWorkerMirroredStrategy(shard="parameters")), compiled(instep.get_strategy())
+    assert_same(history(model), history(stock))
+    assert piece_shapes(model.weights[0]) == {(3, 2)}
