@@ -5,7 +5,7 @@ import random
 import instep
 from instep import dtensor, testing
 from instep.testing import strategies as named
-from layouts.parts import U, grid, layout, megatron, mlp, piece_shapes, values
+from layouts.parts import U, grid, layout, megatron, mlp, piece_shapes, rules, values
 from layouts.test_mesh_strategy import check_a_loop
 
 import keras
@@ -41,6 +41,13 @@ def test_a_mesh_spans_the_workers(strategy):
     assert np.asarray(dtensor.pack([[own]] * 2, layout("x"))).tolist() == [0, 1]
     with pytest.raises(ValueError, match="pieces 0 and 2"):
         dtensor.pack([[own]] * 2, layout("y"))
+    with rules(mesh, d1_kernel=("x", "y")).scope():
+        model = mlp(2, 2)
+    with pytest.raises(ValueError, match="needs a strategy"):
+        model.predict(values(2, 2))
+    assert_same(
+        instep.distribute(model, instep.MeshStrategy(mesh, batch_dim="x")).predict(values(2, 2)), model(values(2, 2))
+    )
     variable = dtensor.DVariable(array)
     instep.function(lambda x: variable.assign_add(x.T))(array)
     assert_same(variable.numpy(), values(2, 2) + values(2, 2).T)

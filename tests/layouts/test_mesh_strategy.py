@@ -188,3 +188,34 @@ def test_a_strategy_refuses_what_is_not_on_its_mesh():
     with pytest.raises(ValueError, match=r"d/kernel of shape \(3, 2\) lies on the mesh \(x=2, y=2.*MeshStrategy"):
         model.predict(normal(4, 3), verbose=0)
     assert np.shape(model(normal(4, 3))) == (4, 2)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_scope_of_a_map_outranks_a_strategy_without_one(order):
+    outer, inner = [instep.MeshStrategy(mesh()), rules(mesh(), d1_kernel=(None, "model"))][::order]
+    with outer.scope(), inner.scope():
+        model = mlp(3, 2)
+    model.predict(normal(4, 3), verbose=0)
+    assert piece_shapes(model.weights[0]) == {(3, 1)}
+
+
+@pytest.mark.parametrize("make", [lambda: megatron(mesh()), lambda: mirrored(2, shard="parameters")])
+def test_many_steps_in_one_call_and_an_eager_fit(make):
+    strategy = make()
+    model, optimizer, stock, stock_optimizer = twins(strategy, lambda: (mlp(3, 4, 2), keras.optimizers.SGD(0.1, 0.9)))
+
+    def replica_step(x, y):
+        loss = instep.value_and_grad(lambda: keras.losses.MeanSquaredError()(y, model(x)), model.weights)
+        optimizer.apply(loss()[1], model.weights)
+
+    batches = in_batches(4, *table(8))
+    instep.function(lambda batch: strategy.run(replica_step, batch), steps=2)(
+        iter(strategy.distribute_dataset(batches))
+    )
+    model.compile(optimizer, "mse", run_eagerly=True)
+    stock.compile(stock_optimizer, "mse")
+    model.train_on_batch(*batches[0])
+    for batch in [*batches, batches[0]]:
+        stock.train_on_batch(*batch)
+    assert_same(model.get_weights(), stock.get_weights())
+    assert piece_shapes(model.weights[0]) == {(3, 2)}

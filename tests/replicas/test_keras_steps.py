@@ -1,5 +1,7 @@
 """`fit` with steps of the user's own, in TensorFlow's style and in JAX's."""
 
+import functools
+
 import instep
 from instep import testing
 from instep.testing import strategies as named
@@ -12,9 +14,14 @@ import pytest
 from helpers import assert_same, mirrored
 from keras import layers
 from scenarios.parts import Stage, exercised, normal, table
+from scenarios.spreads import spread
 
+SHARDED = [
+    testing.NamedStrategy(kind, functools.partial(spread, kind, count), cpus=count)
+    for kind, count in (("parameters", 2), ("mesh", 4))
+]
 STRATEGIES = testing.generate(
-    testing.combine(strategy=[named.mirrored_3, named.central_storage, named.multi_worker_2x1])
+    testing.combine(strategy=[named.mirrored_3, named.central_storage, named.multi_worker_2x1, *SHARDED])
 )
 
 

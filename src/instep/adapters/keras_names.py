@@ -11,9 +11,7 @@ from keras.src.saving import object_registration
 from keras.src.utils.naming import to_snake_case
 
 # Keras's own lists of what a layer holds.
-_BOOKKEEPING = re.compile(
-    r"_(layers|operations.*|nodes.*|(non_)?trainable_variables|metrics|seed_generators|functional|.*bound_nodes|instep.*|tracker|losses)"
-)
+_BOOKKEEPING = re.compile(r"_(layers|operations.*|.*nodes.*|.*trainable_variables|metrics|seed_generators|functional)")
 
 
 def outermost(layers: Sequence[keras.Layer]) -> list[keras.Layer]:
@@ -54,10 +52,8 @@ def save_as(subclass: type, cls: type) -> None:
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, keras.Layer):
         named = {name.lstrip("_"): v for name, v in vars(value).items() if not _BOOKKEEPING.fullmatch(name)}
-        if isinstance(value, keras.Sequential | keras.Function) and hasattr(value, "_layers"):
-            named.setdefault(
-                "layers", value.layers if hasattr(value, "_operations") or isinstance(value, keras.Sequential) else []
-            )
+        if isinstance(value, keras.Sequential) or "_operations" in vars(value):
+            named["layers"] = value.layers
         yield from named.items()
     elif isinstance(value, dict):
         yield from ((str(key), part) for key, part in value.items())

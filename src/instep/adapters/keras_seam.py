@@ -9,7 +9,6 @@ import contextvars
 import functools
 import inspect
 import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -128,8 +127,12 @@ def all_layers(model: keras.Model) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
-def install(in_scope: Callable[[], bool], claim: Callable[[keras.Model], None]) -> None:
-    """Patch Keras, once. `claim` sees each model that is made or compiled, and may attach a driver."""
+def install(claim: Callable[[keras.Model], None], check_stock: Callable[[keras.Model, str], None]) -> None:
+    """Patch Keras, once.
+
+    `claim` sees each model that is made or compiled, and may attach a driver. `check_stock` sees a model without one,
+    and the name of the method that it is about to run.
+    """
     trainer = jax_trainer.Trainer
 
     def claiming(stock: Callable[..., None]) -> Callable[..., None]:
@@ -144,7 +147,7 @@ def install(in_scope: Callable[[], bool], claim: Callable[[keras.Model], None]) 
     # Keras takes a `compile` that differs from the base class's for a user's override, and then skips it on loading.
     BaseTrainer.compile = claiming(BaseTrainer.compile)
     for name in METHODS:
-        setattr(trainer, name, _entry(getattr(trainer, name), name, in_scope))
+        setattr(trainer, name, _entry(getattr(trainer, name), name, check_stock))
     for kind in set(METHODS.values()):
         _divert(trainer, f"make_{kind}_function", functools.partial(_make_function, kind))
     _divert(trainer, "_symbolic_build", _symbolic_build)
@@ -156,7 +159,7 @@ def install(in_scope: Callable[[], bool], claim: Callable[[keras.Model], None]) 
     jax_trainer.JAXEpochIterator = _EpochIterator
 
 
-def _entry(stock: Callable[..., Any], name: str, in_scope: Callable[[], bool]) -> Callable[..., Any]:
+def _entry(stock: Callable[..., Any], name: str, check_stock: Callable[[keras.Model, str], None]) -> Callable[..., Any]:
     signature = inspect.signature(stock)
 
     @functools.wraps(stock)
@@ -165,12 +168,7 @@ def _entry(stock: Callable[..., Any], name: str, in_scope: Callable[[], bool]) -
         token = _running.set(driver)
         try:
             if driver is None:
-                if name == "fit" and in_scope():
-                    warnings.warn(
-                        f"{self.name} was made and compiled outside this strategy's scope, so it trains on one device. "
-                        "Make it inside the scope, or call instep.distribute(model, strategy).",
-                        stacklevel=2,
-                    )
+                check_stock(self, name)
                 return stock(self, *args, **kwargs)
             bound = signature.bind(self, *args, **kwargs)
             bound.apply_defaults()

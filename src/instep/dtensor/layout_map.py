@@ -1,26 +1,15 @@
 """Give a model's weights their layouts by name, without touching its code."""
 
 import contextlib
-import difflib
 import re
-import weakref
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
-from instep.adapters import keras_names
 from instep.dtensor.layout import UNSHARDED, Layout
+from instep.dtensor.mapping import Mapped, other_mesh
 from instep.dtensor.mesh import Mesh
-from instep.dtensor.variable import OnMesh
 from instep.errors import InputError
 from instep.replica import context
-from instep.sharding.arrangement import Arrangement, Unborn, arrangement_of, born, rearrange, sharding_of
-from instep.sharding.births import Birth
-from instep.sharding.shards import describe_mesh
-
-import keras
-from jax.sharding import NamedSharding
-
-_LISTED = 40  # paths in a message
 
 
 class LayoutMap(MutableMapping[str, Any]):
@@ -48,7 +37,7 @@ class LayoutMap(MutableMapping[str, Any]):
         """A block whose layers follow the rules, also if they are built later. It does not split batches."""
         if (mesh := self.get_default_mesh()) is None:
             raise InputError("This LayoutMap has neither a mesh nor a rule. Make it with LayoutMap(mesh).")
-        return context.arranged_by(Mapped(self, mesh))
+        return context.arranged_by(Mapped(self, mesh, is_explicit=True))
 
     def match(self, names: Sequence[str]) -> dict[str, Layout]:
         """The rules that match a weight with these names."""
@@ -105,98 +94,3 @@ class LayoutMap(MutableMapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"LayoutMap({ {rule: layout.sharding_specs for rule, layout in self._rules.items()} })"
-
-
-def other_mesh(rule: str, layout: Layout, mesh: Mesh) -> InputError:
-    """The error for a rule that is not on `mesh`."""
-    return InputError(
-        f'The rule "{rule}" is on the mesh {describe_mesh(layout.mesh.jax_mesh)}, and the model on '
-        f"{describe_mesh(mesh.jax_mesh)}. Make all layouts on one mesh."
-    )
-
-
-class Mapped(OnMesh):
-    """The layers of one scope. Their weights stay unborn until they are needed, when the models are complete."""
-
-    def __init__(self, rules: LayoutMap, mesh: Mesh, is_block: bool = False) -> None:
-        self._rules, self._mesh, self._is_block = rules, mesh, is_block
-        self._layers: list[weakref.ref[keras.Layer]] = []
-        self._variables: weakref.WeakValueDictionary[int, keras.Variable] = weakref.WeakValueDictionary()
-        self._attributes: dict[int, list[str]] = {}
-        self._is_checked = False
-
-    @property
-    def source(self) -> object:
-        return self._rules
-
-    def for_block(self) -> Arrangement:
-        return Mapped(self._rules, self._mesh, is_block=True)
-
-    def take(self, variable: keras.Variable) -> bool:
-        if is_taken := super().take(variable):
-            self._variables[id(variable)] = variable
-            self._attributes.pop(id(variable), None)
-            self._is_checked = False
-        return is_taken
-
-    def take_layer(self, layer: keras.Layer) -> None:
-        self._layers.append(weakref.ref(layer))
-
-    def first_value(self, variable: keras.Variable, initialize: Callable[[], Any]) -> Any:
-        birth = Birth(initialize)
-        return Unborn(variable, lambda own: born(own, birth, sharding_of(own)))  # type: ignore[arg-type]
-
-    def sharding_for(self, variable: keras.Variable) -> NamedSharding:
-        for rule, layout in self._rules.match(self._names(variable)).items():
-            if layout.mesh != self._mesh:
-                raise other_mesh(rule, layout, self._mesh)
-            return layout.sharding_for(variable.shape, f'{variable.path}, which the rule "{rule}" matches,')
-        return Layout.replicated(self._mesh, len(variable.shape)).sharding_for(variable.shape)
-
-    def check(self, in_use: bool) -> None:
-        layers = [layer for reference in self._layers if (layer := reference()) is not None]
-        waiting = [layer for layer in keras_names.outermost(layers) if not layer.built] if not self._is_checked else []
-        if self._is_checked or not self._variables or (waiting and not in_use):
-            return
-        self._attributes = keras_names.attribute_paths(layers)
-        weights = {id(w): w for layer in keras_names.outermost(layers) for w in layer.weights} | dict(self._variables)
-        used = set()
-        for weight in weights.values():
-            for rule, layout in self._rules.match(self._names(weight)).items():
-                used.add(rule)
-                if arrangement_of(weight).is_explicit and sharding_of(weight) != layout.sharding_for(
-                    weight.shape, weight.path
-                ):
-                    raise InputError(
-                        f'{weight.path} has a layout of its own, and the rule "{rule}" gives it '
-                        f"{layout.sharding_specs}. Drop one of the two."
-                    )
-        # A model that is not built yet may be the one that a rule is for.
-        is_whole = self._is_block and bool(layers) and not any(isinstance(layer, keras.Model) for layer in waiting)
-        if is_whole and (unused := [rule for rule in self._rules if rule not in used]):
-            raise self._unused(unused[0], list(weights.values()))
-        for variable in self._variables.values():
-            if arrangement_of(variable) is self:
-                self._settle(variable)
-        self._is_checked = not waiting
-
-    def _settle(self, variable: keras.Variable) -> None:
-        """A weight that was read before its model was complete may have got the wrong layout."""
-        if sharding_of(variable) != self.sharding_for(variable):
-            rearrange(variable, self)
-
-    def _names(self, variable: keras.Variable) -> list[str]:
-        if id(variable) not in self._attributes:
-            self._attributes = keras_names.attribute_paths([own for r in self._layers if (own := r()) is not None])
-        return [variable.path, *self._attributes.setdefault(id(variable), [])]
-
-    def _unused(self, rule: str, weights: Sequence[keras.Variable]) -> InputError:
-        names = [self._names(weight) for weight in weights]
-        lines = [f"  {' or '.join(own[:2])} {weight.shape}" for own, weight in zip(names, weights, strict=True)]
-        near = difflib.get_close_matches(rule, [name for own in names for name in own], 1, 0.5)
-        listed = "\n".join([*lines[:_LISTED], *[f"  and {len(lines) - _LISTED} more"] * (len(lines) > _LISTED)])
-        hint = f"; the nearest is {near[0]}" if near else ""
-        return InputError(
-            f'The rule "{rule}" matches no weight{hint}. Correct or delete it, and make all the models that a '
-            f"LayoutMap is for in one scope block. This one has:\n{listed}"
-        )

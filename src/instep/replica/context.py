@@ -94,7 +94,9 @@ def scope(team: Team) -> Iterator[None]:
 def arranged_by(standing: Any) -> Iterator[None]:
     """A block whose new variables follow an arrangement. Its end checks that each rule has found a use."""
     around = here().arrangement
-    if standing is None or (around is not None and around.source is standing.source):
+    # A layout that the user has chosen outranks a strategy's.
+    stays = around is not None and standing is not None and around.is_explicit and not standing.is_explicit
+    if standing is None or stays or (around is not None and around.source is standing.source):
         yield
         return
     arrangement = standing.for_block()

@@ -86,7 +86,7 @@ def _before_call(stock: _Stock, layer: keras.Layer, call: Any) -> None:
     stock(layer, call)
     if not call.eager or keras_state.in_stateless_scope():
         return
-    if isinstance(layer, keras.Model) and _OWN in vars(layer) and context.here().arrangement is None:
+    if isinstance(layer, keras.Model) and _OWN in vars(layer) and context.here().arrangement is None:  # no scope
         vars(layer)[_OWN].check(in_use=False)
     is_eager = keras_state.current_store() is None and jax_tracing.current_trace() is jax_tracing.EAGER
     if is_eager and requests.has_variables() and any(map(is_joint, layer.weights)):

@@ -3,10 +3,12 @@
 import abc
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from instep.adapters import keras_seam
+from instep.cluster import job
 from instep.cluster.devices import Device, device_name
 from instep.cluster.peers import Peers
 from instep.cluster.resolvers import ClusterResolver
@@ -19,6 +21,7 @@ from instep.replica.options import Packing
 from instep.replica.replica_context import ReplicaContext
 from instep.replica.team import Team
 from instep.sharding.arrangement import PLAIN
+from instep.sharding.checks import meshes_of
 from instep.sharding.keras_objects import adopt
 from instep.sharding.state import ShardedState, check_shard
 from instep.strategies import results
@@ -200,4 +203,18 @@ def _claim(model: keras.Model) -> None:
         _attach(model, strategy)
 
 
-keras_seam.install(lambda: (strategy := innermost_scope()) is not None and not strategy._yields_to_others, _claim)
+def _check_stock(model: keras.Model, method: str) -> None:
+    if job.peers().count > 1 and any(mesh.is_multi_process for *_, mesh in meshes_of(model.weights)):
+        raise InputError(
+            f"The weights of {model.name} lie on a mesh that spans workers, so {method} needs a strategy to keep them "
+            "in step. Call instep.distribute(model, instep.MeshStrategy(mesh)) first."
+        )
+    if method == "fit" and (strategy := innermost_scope()) is not None and not strategy._yields_to_others:
+        warnings.warn(
+            f"{model.name} was made and compiled outside this strategy's scope, so it trains on one device. "
+            "Make it inside the scope, or call instep.distribute(model, strategy).",
+            stacklevel=3,
+        )
+
+
+keras_seam.install(_claim, _check_stock)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from instep.cluster import job
 from instep.cluster.devices import Device
 from instep.cluster.resolvers import TFConfigClusterResolver
-from instep.dtensor.layout_map import LayoutMap, Mapped, other_mesh
+from instep.dtensor.layout_map import LayoutMap
+from instep.dtensor.mapping import Mapped, other_mesh
 from instep.dtensor.mesh import Mesh
 from instep.errors import InputError
 from instep.replica.meshes import MeshPlacement
