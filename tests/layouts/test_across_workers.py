@@ -105,6 +105,9 @@ def test_the_chief_alone_gets_an_error_and_nothing_is_lost(strategy, shard, tmp_
     assert [path.name for path in tmp_path.iterdir()] == ["model.keras"]
     assert_same(*([np.asarray(v) for v in (*m.weights, *m.optimizer.variables)] for m in (loaded, stock)))
     assert_same(model(x), stock(x))
+    model.weights[0].assign(model.optimizer.variables[2])
+    assert_same(model.predict(x, verbose=0).shape, (2, 2))
+    assert_same(model.get_weights()[0], stock.optimizer.variables[2].numpy())
 
 
 @TWO

@@ -164,6 +164,14 @@ def test_convolutions_that_xla_partitions_wrongly_come_out_right(groups, x_specs
     assert_same(found, both(x, kernel))
 
 
+@pytest.mark.parametrize("shape", [(8,), (8, 3)])
+def test_the_gradient_of_an_embedding_over_uneven_rows_comes_out_right(shape):
+    slopes = jax.jit(jax.grad(lambda table, ids, weights: (table[ids[:7]] * (weights[:7] + 1)).sum()))
+    arrays = values(*shape).astype("int32") % 5, values(*shape, 2)
+    by_rows = [dtensor.relayout(array, Layout.batch_sharded(grid(), "x", array.ndim)) for array in arrays]
+    assert_same(slopes(values(6, 2), *by_rows), slopes(values(6, 2), *arrays))
+
+
 def test_a_custom_loop_convolves_on_a_mesh():
     strategy, x = instep.MeshStrategy(grid(batch=2, model=2)), np.sin(values(4, 10, 10, 2))
     with strategy.scope():

@@ -1,4 +1,4 @@
-"""What JAX does with sharded arrays: reading them, checking their meshes, and convolving them."""
+"""What JAX does with sharded arrays: reading them, checking their meshes, and lowering operations on them."""
 
 import contextvars
 import dataclasses
@@ -43,27 +43,25 @@ def check_operands_with(check: Callable[[list[tuple[tuple[int, ...], Any]]], Non
     pjit._resolve_in_shardings = resolve  # type: ignore[assignment]
 
 
-def lower_convolutions_with(choose: Callable[[Any], Callable[..., Any] | None]) -> None:
-    """Patch JAX, once. Where XLA would partition a convolution over a mesh, `choose(mesh)` may give a function of
-    `(lhs, rhs, **parameters)` to compile in its place. The convolutions in that function are left as they are.
+def lower_with(primitive: Any, function: Callable[..., Any], applies: Callable[[Any], bool]) -> None:
+    """Patch JAX. Where XLA would partition `primitive` over a mesh that `applies`, compile this in its place:
+    `function(mesh, *operands, **parameters)`. Uses of the primitive in that function are left as they are.
     """
 
     def rule(stock: Any, ctx: Any, *operands: Any, **parameters: Any) -> Any:
-        meshes = [aval.sharding.mesh for aval in ctx.avals_in if not aval.sharding.mesh.empty]
+        mesh = next((aval.sharding.mesh for aval in ctx.avals_in if applies(aval.sharding.mesh)), None)
         is_manual = not isinstance(ctx.module_context.axis_context, sharding_impls.ShardingContext)
-        function = None if is_manual or not meshes or _replacing.get() else choose(meshes[0])
-        if function is None:
+        if mesh is None or is_manual or _replacing.get():
             return stock(ctx, *operands, **parameters)
         token = _replacing.set(True)
         try:
-            # JAX would find the inner convolution's lowering in its cache, which does not know of the flag.
+            # JAX would find the inner use's lowering in its cache, which does not know of the flag.
             module = ctx.module_context.replace(lowering_cache={}, cached_primitive_lowerings={})
-            return mlir.lower_fun(function, multiple_results=False)(
-                ctx.replace(module_context=module), *operands, **parameters
-            )
+            lower = mlir.lower_fun(functools.partial(function, mesh), multiple_results=False)
+            return lower(ctx.replace(module_context=module), *operands, **parameters)
         finally:
             _replacing.reset(token)
 
     for rules in (mlir._lowerings, *mlir._platform_specific_lowerings.values()):
-        if entry := rules.get(jax.lax.conv_general_dilated_p):
-            rules[jax.lax.conv_general_dilated_p] = dataclasses.replace(entry, rule=functools.partial(rule, entry.rule))
+        if entry := rules.get(primitive):
+            rules[primitive] = dataclasses.replace(entry, rule=functools.partial(rule, entry.rule))

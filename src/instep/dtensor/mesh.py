@@ -12,7 +12,7 @@ from instep.cluster.devices import Device, full_device_name, resolve_devices
 from instep.cluster.membership import Membership
 from instep.cluster.resolvers import TFConfigClusterResolver
 from instep.errors import InputError
-from instep.sharding import convolutions
+from instep.sharding import safe_forms
 from instep.sharding.checks import one_mesh
 
 import jax
@@ -93,7 +93,7 @@ class Mesh:
         if len({device.platform for device in devices.flat}) > 1:
             raise InputError("The mesh mixes kinds of device, and one program cannot. List devices of one kind.")
         self.jax_mesh = jax.sharding.Mesh(devices, tuple(axes), axis_types=(AxisType.Auto,) * len(axes))
-        convolutions.protect(self.jax_mesh)
+        safe_forms.protect(self.jax_mesh)
         self.name = _names[self.jax_mesh] = name
 
     @classmethod

@@ -58,9 +58,11 @@ class Placement:
         return Placement(list(self._own)) if self._spans_workers else self
 
     def replicate(self, value: Any) -> jax.Array:
-        """`value` on every replica. Each worker supplies its own copy, so this never waits for another."""
+        """`value` on every replica. Unless it is sharded over the workers, none waits for another."""
         if getattr(value, "sharding", None) == self.replicated:
             return value  # type: ignore[no-any-return]
+        if not getattr(value, "is_fully_addressable", True):
+            value = np.asarray(value)
         if getattr(value, "sharding", None) != self.local.replicated:
             value = jax.device_put(value, self.local.replicated)
         return self._view(value, self.replicated) if self._spans_workers else value

@@ -1,8 +1,8 @@
 """Arrays and variables that are cut into shards. Importing this lets Keras's layers and optimizers make them."""
 
 from instep.adapters import jax_arrays
-from instep.sharding import convolutions, requests
 from instep.sharding import keras_objects as keras_objects
+from instep.sharding import requests, safe_forms
 
 jax_arrays.read_remote_shards_with(requests.read)
-jax_arrays.lower_convolutions_with(convolutions.safe_form)
+safe_forms.install()

@@ -100,7 +100,9 @@ class _Keeper(keras_state.Keeper):
 
     def keep(self, variable: keras.Variable, value: Any) -> Any:
         sharding = sharding_of(variable)
-        if sharding is None or jax_tracing.is_traced(value) or lies_as(value, sharding):
+        if sharding is None or jax_tracing.is_traced(value):
+            return to_one_worker(value) if shards.is_on_workers(value) else value
+        if lies_as(value, sharding):
             return value
         if sharding.is_fully_addressable or (shards.is_on_workers(value) and not value.is_fully_replicated):
             return move(value, sharding)

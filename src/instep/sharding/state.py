@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from instep.adapters import keras_state
 from instep.errors import InputError
 from instep.replica.placement import AXIS, Placement
-from instep.sharding import convolutions
+from instep.sharding import safe_forms
 from instep.sharding.arrangement import Arrangement
 
 import jax.numpy as jnp
@@ -50,7 +50,7 @@ class ShardedState(Arrangement):
 
     def __init__(self, shard: str, placement: Placement) -> None:
         self._shard, self._placement = shard, placement
-        convolutions.protect(placement.mesh)
+        safe_forms.protect(placement.mesh)
 
     def take(self, variable: keras.Variable) -> bool:
         return is_shardable(variable)

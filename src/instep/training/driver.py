@@ -8,10 +8,11 @@ from typing import Any
 
 from instep.adapters import keras_seam, keras_state
 from instep.cluster.peers import call_site
+from instep.compiler.program import as_local
 from instep.data import feed
 from instep.data.keras_input import rows_in
 from instep.sharding import requests
-from instep.sharding.arrangement import needs_other_workers, sharding_of
+from instep.sharding.arrangement import PLAIN, needs_other_workers, sharding_of
 from instep.sharding.checks import check_variables
 from instep.sharding.keras_objects import adopt
 from instep.training.agreement import Agreement
@@ -140,8 +141,13 @@ class ModelDriver:
 
     def store(self, variables: Sequence[keras.Variable], values: Sequence[Any]) -> None:
         call = self._call
+        placement = call.replication.placement
+        # Copies that are tied to this worker's devices could not meet sharded weights in one operation.
+        is_mixed = call.replication.arrangement is not PLAIN and placement.local is not placement
         for variable, value in zip(variables, values, strict=False):
-            variable.assign(value if sharding_of(variable) else call.replication.placement.localize(value))
+            if not sharding_of(variable):
+                value = as_local(value, placement) if is_mixed else placement.localize(value)
+            variable.assign(value)
         call.agreement.note_shared(variables)
 
     def write(self, path: str, write: Callable[[], None]) -> None:

@@ -1,14 +1,16 @@
-"""Keep XLA from partitioning a convolution in the ways that it gets wrong.
+"""Keep XLA from partitioning convolutions and scatters in the ways that it gets wrong.
 
-It gives wrong numbers, without an error, for some kernels that are cut along a spatial dimension and for the gradient
-of a grouped kernel on a mesh with several axes. Grouped features that are cut can crash it. So on instep's meshes XLA
-may cut only rows and plain features, and the gradient of a grouped kernel is divided here.
+It gives wrong numbers, without an error, for some kernels that are cut along a spatial dimension. On a mesh with
+several axes it does so for the gradient of a grouped kernel, and for that of an embedding whose rows are cut unevenly.
+Grouped features that are cut can crash it. So on instep's meshes it may cut only what is known to be safe.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
+from instep.adapters import jax_arrays
 from instep.sharding.shards import pad_to_divide
 
 import jax
@@ -18,19 +20,52 @@ _meshes: set[AbstractMesh] = set()
 
 
 def protect(mesh: Mesh) -> None:
-    """Take care of the convolutions on this mesh."""
+    """Use the safe forms on this mesh."""
     if mesh.size > 1:
         _meshes.add(mesh.abstract_mesh)
 
 
-def safe_form(mesh: AbstractMesh) -> Callable[..., Any] | None:
-    """The convolution to use on a mesh, unless it is JAX's own."""
-    return functools.partial(_convolve, mesh) if mesh in _meshes else None
+def install() -> None:
+    """Patch JAX, once."""
+    lax = jax.lax
+    jax_arrays.lower_with(lax.conv_general_dilated_p, _convolve, _meshes.__contains__)
+    for scatter in (
+        lax.scatter_p,
+        lax.scatter_add_p,
+        lax.scatter_sub_p,
+        lax.scatter_mul_p,
+        lax.scatter_min_p,
+        lax.scatter_max_p,
+    ):
+        jax_arrays.lower_with(
+            scatter, functools.partial(_scatter, scatter), lambda m: m in _meshes and m.size > max(m.axis_sizes)
+        )
+
+
+def _cut_only(mesh: AbstractMesh, value: Any, *dimensions: int) -> Any:
+    """XLA may cut `value` as it likes along these dimensions, and no others."""
+    spec = PartitionSpec(*(PartitionSpec.UNCONSTRAINED if d in dimensions else None for d in range(value.ndim)))
+    return jax.lax.with_sharding_constraint(value, NamedSharding(mesh, spec))
+
+
+def _scatter(primitive: Any, mesh: AbstractMesh, table: Any, indices: Any, updates: Any, **parameters: Any) -> Any:
+    numbers, lengths = parameters["dimension_numbers"], math.lcm(*mesh.axis_sizes)
+    safe = [
+        d
+        for d, size in enumerate(indices.shape[:-1])
+        if not size % lengths or d in numbers.scatter_indices_batching_dims
+    ]
+    if len(safe) < indices.ndim - 1:
+        scattered = [d for d in range(updates.ndim) if d not in numbers.update_window_dims]
+        indices = _cut_only(mesh, indices, *safe)
+        updates = _cut_only(mesh, updates, *numbers.update_window_dims, *(scattered[d] for d in safe))
+    return primitive.bind(table, indices, updates, **parameters)
 
 
 def _convolve(mesh: AbstractMesh, lhs: Any, rhs: Any, **parameters: Any) -> Any:
     # Each spec begins with the two dimensions that are not spatial.
     (rows, features, *_), (outputs, inputs, *_), (out_rows, out_features, *_) = parameters["dimension_numbers"]
+    only_along = functools.partial(_cut_only, mesh)
     groups, axes = parameters["feature_group_count"], mesh.axis_names
 
     def convolve(lhs: Any, rhs: Any, **changes: Any) -> Any:
@@ -38,10 +73,6 @@ def _convolve(mesh: AbstractMesh, lhs: Any, rhs: Any, **parameters: Any) -> Any:
 
     def spec(cuts: dict[int, Any]) -> PartitionSpec:
         return PartitionSpec(*map(cuts.get, range(lhs.ndim)))
-
-    def only_along(value: Any, *dimensions: int) -> Any:
-        free = spec(dict.fromkeys(dimensions, PartitionSpec.UNCONSTRAINED))
-        return jax.lax.with_sharding_constraint(value, NamedSharding(mesh, free))
 
     def divided(function: Callable[..., Any], *cuts: dict[int, Any]) -> Any:
         *in_specs, out_specs = map(spec, cuts)
