@@ -1,6 +1,6 @@
-"""One worker of PyTorch on gloo: channels-last, a fused optimizer, and batches cut straight from one tensor.
+"""One worker of PyTorch on gloo, with batches cut straight from one tensor.
 
-The last argument is "ddp" or "fsdp".
+The last argument is "ddp" or "fsdp". DDP runs channels-last with a fused optimizer. FSDP takes neither on the CPU.
 """
 
 import itertools
@@ -64,11 +64,13 @@ network = nn.Sequential(*layers(run.model))
 if sys.argv[5] == "fsdp":
     from torch.distributed.fsdp import fully_shard
 
-    model = fully_sharded(network)  # It takes only contiguous weights.
+    model = fully_sharded(network)
+    fastest = {"foreach": True}
 else:
     network = network.to(memory_format=torch.channels_last)
     model = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True, forward_sync_buffers=False)
-optimizer = torch.optim.SGD(model.parameters(), workload.RATE, momentum=workload.MOMENTUM, fused=True)
+    fastest = {"fused": True}
+optimizer = torch.optim.SGD(model.parameters(), workload.RATE, momentum=workload.MOMENTUM, **fastest)
 x, y = map(torch.from_numpy, run.data())
 step(torch.arange(worker, workload.BATCH, run.workers))
 run.first_step_done()
