@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from instep.cluster.links import free_port
-from instep.launch.resources import share_cores
+from instep.cluster.resources import share_cores
 
 HERE = Path(__file__).resolve().parent
 _HOST = "127.0.0.1"

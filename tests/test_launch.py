@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from instep.launch import resources
+from instep.cluster import resources
 from instep.launch.output import Console, Relay
 
 import psutil

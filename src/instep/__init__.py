@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from instep import testing as testing
     from instep import zoo as zoo
     from instep.cluster.devices import set_logical_cpus as set_logical_cpus
+    from instep.cluster.progress import report_progress as report_progress
     from instep.cluster.spec import ClusterSpec as ClusterSpec
     from instep.compat import CollectiveAllReduceStrategy as CollectiveAllReduceStrategy
     from instep.compat import DistributeConfig as DistributeConfig
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from instep.errors import InputError as InputError
     from instep.errors import OutOfRangeError as OutOfRangeError
     from instep.errors import PeerError as PeerError
+    from instep.errors import Preempted as Preempted
     from instep.insight.planner import plan as plan
     from instep.replica.collectives import ReduceOp as ReduceOp
     from instep.replica.context import in_cross_replica_context as in_cross_replica_context
@@ -86,6 +88,7 @@ __version__ = "0.1.0"
 _SUBMODULES = ("cluster_resolver", "data", "dtensor", "experimental", "layers", "testing", "zoo")
 _EXPORTS = {
     "cluster.devices": ("set_logical_cpus",),
+    "cluster.progress": ("report_progress",),
     "cluster.spec": ("ClusterSpec",),
     "compat": (
         "CollectiveAllReduceStrategy",
@@ -100,7 +103,7 @@ _EXPORTS = {
     "compiler.function": ("function",),
     "data.distributed": ("DistributedDataset", "DistributedIterator"),
     "data.sources": ("InputContext", "InputOptions", "InputReplicationMode", "ValueContext"),
-    "errors": ("ClusterError", "InputError", "OutOfRangeError", "PeerError"),
+    "errors": ("ClusterError", "InputError", "OutOfRangeError", "PeerError", "Preempted"),
     "insight.planner": ("plan",),
     "replica.collectives": ("ReduceOp",),
     "replica.context": ("in_cross_replica_context",),
@@ -134,7 +137,15 @@ _EXPORTS = {
     "variables.variable": ("MirroredVariable", "SyncOnReadVariable", "Variable"),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-_WITHOUT_KERAS = ("cluster.devices", "cluster.spec", "cluster_resolver", "errors", "replica.options", "testing")
+_WITHOUT_KERAS = (
+    "cluster.devices",
+    "cluster.progress",
+    "cluster.spec",
+    "cluster_resolver",
+    "errors",
+    "replica.options",
+    "testing",
+)
 
 __all__ = sorted([*_SUBMODULES, *_HOMES])
 

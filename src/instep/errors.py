@@ -15,3 +15,16 @@ class ClusterError(RuntimeError):
 
 class PeerError(ClusterError):
     """Another worker failed, so this one stops too. The cause is that worker's error."""
+
+
+class Preempted(SystemExit):
+    """SIGTERM asked the job to stop, and it has saved a checkpoint. The process exits 143."""
+
+    CODE = 143
+
+    def __init__(self, step: int, directory: object) -> None:
+        super().__init__(self.CODE)
+        self.step, self.directory = step, directory
+
+    def __str__(self) -> str:
+        return f"stopped on SIGTERM, and saved step {self.step} in {self.directory}. Run it again to resume."

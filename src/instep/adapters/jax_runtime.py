@@ -1,22 +1,42 @@
-"""Start JAX's multi-process runtime on addresses that instep chooses."""
+"""Start JAX's multi-process runtime on addresses that instep chooses, and follow its compilations."""
 
 import contextlib
 import os
 import sys
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.extend.backend
 import numpy as np
-from jax._src import distributed, xla_bridge
+from jax._src import compilation_cache, compiler, distributed, xla_bridge
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib import _jax
+
+_COMPILING = ("/jax/core/compile/jaxpr_to_mlir_module_duration", "/jax/core/compile/backend_compile_duration")
 
 
 def devices_are_in_use() -> bool:
     """Whether JAX has made its devices, after which their number and their cluster are fixed."""
     return bool(xla_bridge.backends_are_initialized())
+
+
+def follow_compilations(change: Callable[[int], None]) -> None:
+    """Call `change` with 1 when a compilation begins, -1 when it ends, and 0 at any other sign of life from JAX."""
+    jax.monitoring.register_scalar_listener(lambda event, *_, **__: change(int(event in _COMPILING)))
+    jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: change(-(event in _COMPILING)))
+
+
+def cache_on_every_worker() -> None:
+    """Patch JAX, which fills its cache of compiled programs only on the chief. Each needs a folder of its own."""
+
+    def write(key: str, seconds: float, name: str, backend: Any, executable: Any, host_callbacks: Any) -> None:
+        if not host_callbacks:
+            with contextlib.suppress(Exception):  # A program that cannot be stored is compiled again.
+                compilation_cache.put_executable_and_time(key, name, executable, backend, int(seconds))
+
+    compiler._cache_write = write  # type: ignore[assignment]
 
 
 def start_runtime(*, coordinator: str, own_host: str, worker: int, workers: int) -> None:

@@ -127,11 +127,13 @@ def all_layers(model: keras.Model) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
-def install(claim: Callable[[keras.Model], None], check_stock: Callable[[keras.Model, str], None]) -> None:
+def install(
+    claim: Callable[[keras.Model], None], check_stock: Callable[[keras.Model, str], None], on_step: Callable[[], None]
+) -> None:
     """Patch Keras, once.
 
     `claim` sees each model that is made or compiled, and may attach a driver. `check_stock` sees a model without one,
-    and the name of the method that it is about to run.
+    and the name of the method that it is about to run. `on_step` hears of each step of any model's loops.
     """
     trainer = jax_trainer.Trainer
 
@@ -157,6 +159,7 @@ def install(claim: Callable[[keras.Model], None], check_stock: Callable[[keras.M
     _divert(saving_lib, "save_weights_only", _save)
     _divert(legacy_h5_format, "save_model_to_hdf5", _save)
     jax_trainer.JAXEpochIterator = _EpochIterator
+    _EpochIterator.on_step = staticmethod(on_step)
 
 
 def _entry(stock: Callable[..., Any], name: str, check_stock: Callable[[keras.Model, str], None]) -> Callable[..., Any]:
@@ -238,10 +241,16 @@ def _save(driver: Driver, stock: Any, model: keras.Model, filepath: Any, *args: 
 class _EpochIterator(jax_trainer.JAXEpochIterator):
     """Keras's count of steps and epochs, over the running driver's batches."""
 
+    on_step: Callable[..., None]
+
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         driver = _running.get()
         self._start_pass = driver and driver.feed(self.data_adapter, self.steps_per_epoch)
+
+    def __next__(self) -> Any:
+        self.on_step()
+        return super().__next__()
 
     def _get_iterator(self) -> Any:
         return self._start_pass() if self._start_pass else super()._get_iterator()

@@ -4,18 +4,43 @@ import contextlib
 import dataclasses
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import instep
 from instep import __version__
 from instep.errors import ClusterError, InputError
-from instep.launch.supervisor import MAX_WORKERS, launch
+from instep.launch.environment import MAX_WORKERS
+from instep.launch.hosts import Hosts
+from instep.launch.supervisor import Supervision, launch
 from instep.zoo.config import RECIPES, STRATEGIES, Config
 
 import click
 
 _WORKERS = click.IntRange(1, MAX_WORKERS)
+_SECONDS = click.FloatRange(0, 10**9)
+# The flags of `launch` that `train` takes too.
+_JOB_FLAGS: dict[str, tuple[Any, str, str]] = {
+    "max_restarts": (click.IntRange(0), "N", "Start all workers again after a failure, up to N times. [default: 0]"),
+    "stall_timeout": (_SECONDS, "SECONDS", "No progress for so long is a failure. 0 is never. [default: 1800]"),
+    "min_workers": (click.IntRange(1), "N", "Drop a worker that keeps failing, as long as N are left."),
+    "hosts": (str, "A,B...", "The job's machines. Run the same command on each. The first may have a :PORT."),
+    "host_index": (click.IntRange(0), "N", "This machine's place in --hosts. [default: found by its address]"),
+    "join_timeout": (_SECONDS, "SECONDS", "How long to wait for the other hosts' launchers. [default: 120]"),
+}
+
+
+def _job_flags(command: Callable[..., None]) -> Callable[..., None]:
+    for name, (kind, metavar, text) in reversed(_JOB_FLAGS.items()):
+        command = click.option(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=text)(command)
+    return command
+
+
+def _launch(program: list[str], workers: int, flags: dict[str, Any]) -> None:
+    hosts = Hosts.find(flags.pop("hosts"), flags.pop("host_index"))
+    supervision = Supervision(**{name: value for name, value in flags.items() if value is not None})
+    sys.exit(launch(program, workers, supervision, hosts))
 
 
 class _Commands(click.Group):
@@ -39,19 +64,20 @@ def main() -> None:
 
 
 @main.command("launch", context_settings={"allow_interspersed_args": False})
-@click.option("--workers", type=_WORKERS, metavar="N", required=True, help="The number of processes.")
+@click.option("--workers", type=_WORKERS, metavar="N", required=True, help="The processes on this machine.")
+@_job_flags
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def launch_command(workers: int, script: str, args: tuple[str, ...]) -> None:
+def launch_command(workers: int, script: str, args: tuple[str, ...], **flags: Any) -> None:
     """Run a Python script as N workers on this machine.
 
-    Each worker gets its own cores and GPUs, and a TF_CONFIG on loopback. Everything after SCRIPT goes to the script.
-    If one worker fails, the job ends with that worker's error and exit code.
+    Each worker gets its own cores and GPUs, and a TF_CONFIG. Everything after SCRIPT goes to the script. If one worker
+    fails or stalls, the job restarts, or else ends with that worker's error and exit code.
     """
     if not Path(script).is_file():
         found = "is a folder" if Path(script).is_dir() else "does not exist"
         raise InputError(f"The script {script} {found}. Give a Python file, as in: instep launch --workers 2 train.py")
-    sys.exit(launch([script if script != "-m" else "./-m", *args], workers))
+    _launch([script if script != "-m" else "./-m", *args], workers, flags)
 
 
 @main.command()
@@ -63,18 +89,22 @@ def launch_command(workers: int, script: str, args: tuple[str, ...]) -> None:
 @click.option("--batch-size", type=int, metavar="N", help="Rows a step, over all replicas. [default: 64]")
 @click.option("--seed", type=int, metavar="N", default=0, show_default=True, help="Sets weights, order and dropout.")
 @click.option("--distribution-strategy", type=click.Choice(STRATEGIES, False), default="auto", show_default=True)
+@click.option("--resume/--no-resume", default=True, help="Carry on with an unfinished run in DIR. [default: resume]")
+@click.option("--save-every", type=int, metavar="N", help="Steps between checkpoints. [default: each epoch]")
+@_job_flags
 def train(workers: int, **settings: Any) -> None:
     """Train a ready-made image classifier, and score it on the test split.
 
     digits ships with instep. mnist takes MNIST, or any set in its format.
     """
+    flags = {name: settings.pop(name) for name in _JOB_FLAGS}
     config = Config(**settings)
-    if workers == 1:
+    if workers == 1 and all(value is None for value in flags.values()):
         from instep.zoo import run
 
         run(config)
-    elif config.distribution_strategy in ("auto", "multi_worker_mirrored"):
-        sys.exit(launch(["-m", "instep.cli.train_worker", json.dumps(dataclasses.asdict(config))], workers))
+    elif workers == 1 or config.distribution_strategy in ("auto", "multi_worker_mirrored"):
+        _launch(["-m", "instep.cli.train_worker", json.dumps(dataclasses.asdict(config))], workers, flags)
     else:
         raise InputError(
             f"--distribution-strategy {config.distribution_strategy} trains in one process, not {workers}. "

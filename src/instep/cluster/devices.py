@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from instep.adapters import jax_runtime
-from instep.cluster.resolvers import TFConfigClusterResolver
+from instep.cluster.detection import find_cluster
 from instep.errors import InputError
 
 import jax
@@ -107,7 +107,7 @@ def _local(kind: str) -> list[Device]:
 def _check_task(name: str, job: str | None, task: str | None) -> None:
     if job in (None, "localhost") and task in (None, "0"):
         return
-    resolver = TFConfigClusterResolver()
+    resolver = find_cluster()
     own_job, own_task = resolver.task_type or "worker", resolver.task_id or 0
     if job not in (None, own_job) or int(task or own_task) != own_task:
         raise InputError(

@@ -4,14 +4,13 @@ import atexit
 import random
 
 from instep.adapters import jax_runtime
-from instep.cluster import links
+from instep.cluster import links, progress, resources
 from instep.cluster.membership import Membership
 from instep.cluster.peers import ConnectedPeers, Peers
 from instep.errors import ClusterError
 
-START_TIMEOUT_SECONDS = 120.0
-
 _joined: dict[Membership, ConnectedPeers] = {}
+jax_runtime.follow_compilations(progress.change_slow_work)
 
 
 def join(members: Membership, timeout: float | None) -> ConnectedPeers:
@@ -19,7 +18,7 @@ def join(members: Membership, timeout: float | None) -> ConnectedPeers:
     if members not in _joined:
         if _joined:
             raise ClusterError("This process already belongs to another cluster. Start a new process for each cluster.")
-        _joined[members] = _start(members, timeout or START_TIMEOUT_SECONDS)
+        _joined[members] = _start(members, timeout or links.START_TIMEOUT_SECONDS)
     _joined[members].timeout = timeout
     return _joined[members]
 
@@ -38,18 +37,24 @@ def _start(members: Membership, timeout: float) -> ConnectedPeers:
         )
     sockets = links.connect(members, timeout)
     # A connection that works shows which of this machine's addresses the others can reach.
-    link = sockets[min(sockets)]
-    own_host = links.host_of(link.getsockname())
-    chief_host = own_host if members.rank == 0 else links.host_of(link.getpeername())
+    # A machine's own name may stand for loopback there, so a connection to another machine comes first.
+    own_host = min((links.host_of(sockets[rank].getsockname()) for rank in sorted(sockets)), key=links.is_loopback)
+    dialled = own_host if members.rank == 0 else links.host_of(sockets[0].getpeername())
     peers = ConnectedPeers(members.names, members.rank, sockets)
+    peers.timeout = timeout
 
-    offer = [links.free_port(own_host), random.getstate()] if peers.is_chief else None
-    port, (version, words, gaussian) = peers.gather("the start of the cluster", offer)[0]
+    offer = [own_host, links.free_port(own_host), random.getstate()] if peers.is_chief else None
+    offered, port, (version, words, gaussian) = peers.gather("the start of the cluster", offer)[0]
+    chief_host = offered if links.is_loopback(dialled) else dialled
     # Keras draws every seed that it is not given from this generator, so the workers build the same model.
     random.setstate((version, tuple(words), gaussian))
-    with peers.joint_work():
+    with peers.joint_work(), progress.waiting():
+        resources.divide_machine(peers, *members.shares)
+        if progress.now.has_own_cache:
+            jax_runtime.cache_on_every_worker()
         jax_runtime.start_runtime(
             coordinator=f"{chief_host}:{port}", own_host=own_host, worker=members.rank, workers=peers.count
         )
     atexit.register(peers.leave)
+    progress.now.spans_workers = True
     return peers

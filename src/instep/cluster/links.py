@@ -7,11 +7,14 @@ import socket
 import struct
 import sys
 import time
+from collections.abc import Sequence
 
+from instep.cluster import progress
 from instep.cluster.membership import Membership
 from instep.cluster.spec import Address
 from instep.errors import ClusterError, InputError
 
+START_TIMEOUT_SECONDS = 120.0
 _HELLO = struct.Struct("!6s16sI")  # a mark, a digest of the cluster, the sender's rank
 _MARK = b"instep"
 _PATIENCE_SECONDS = 10.0
@@ -26,7 +29,7 @@ def connect(members: Membership, timeout: float) -> dict[int, socket.socket]:
     dialled: dict[socket.socket, int | None] = {}  # open, but yet to say who they are
     strangers = False
     start, warned = time.monotonic(), False
-    with _listen(members) as listener:
+    with listen(members.addresses, members.rank, members.names[members.rank]) as listener, progress.waiting():
         while missing := [rank for rank in range(len(members.names)) if rank != members.rank and rank not in links]:
             waited = time.monotonic() - start
             absent = ", ".join(f"{members.names[rank]} ({members.addresses[rank]})" for rank in missing)
@@ -38,7 +41,7 @@ def connect(members: Membership, timeout: float) -> dict[int, socket.socket]:
                 print(f"instep: waiting up to {timeout:g} s for {absent}", file=sys.stderr, flush=True)
                 warned = True
             for rank in missing:
-                if rank < members.rank and rank not in dialled.values() and (new := _dial(members.addresses[rank])):
+                if rank < members.rank and rank not in dialled.values() and (new := dial(members.addresses[rank])):
                     dialled[new] = rank
                     _greet(new, hello)
             for ready in select.select([listener, *dialled], [], [], 0.05)[0]:
@@ -51,7 +54,7 @@ def connect(members: Membership, timeout: float) -> dict[int, socket.socket]:
                 mark, their_digest, rank = _read_hello(ready)
                 if (mark, their_digest) == (_MARK, digest) and rank in missing and rank not in links:
                     ready.settimeout(None)
-                    ready.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    _tune(ready)
                     links[rank] = ready
                 else:
                     strangers |= mark == _MARK
@@ -69,36 +72,53 @@ def host_of(endpoint: tuple[str, int]) -> str:
 
 def free_port(host: str) -> int:
     """A port that nothing on `host` listens on now."""
-    with socket.create_server((host.strip("[]"), 0), family=_family(host)) as probe:
+    with socket.create_server((host.strip("[]"), 0), family=family(host)) as probe:
         return int(probe.getsockname()[1])
 
 
-def _family(host: str) -> socket.AddressFamily:
+def port_of_job(number: int) -> int:
+    """The first of 16 ports that other numbers seldom get. They lie below those that Linux hands out by itself."""
+    return 16384 + number % 1009 * 16
+
+
+def family(host: str) -> socket.AddressFamily:
+    """IPv6 for such an address, and IPv4 for the rest."""
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
-def _is_loopback(host: str) -> bool:
+def is_here(host: str) -> bool:
+    """Whether the name or the address is this machine's."""
+    try:
+        return bool(free_port(host))
+    except OSError:
+        return False
+
+
+def is_loopback(host: str) -> bool:
+    """Whether it is plain from the name that only this machine can reach it."""
     try:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host == "localhost"
 
 
-def _listen(members: Membership) -> socket.socket:
-    own = members.addresses[members.rank]
+def listen(addresses: Sequence[Address], rank: int, name: str) -> socket.socket:
+    """Listen on the port of one of a job's addresses. A job on loopback stays there."""
+    own = addresses[rank]
     # Across machines, the name that others use may belong to a proxy or map to loopback here.
-    host = own.host.strip("[]") if all(_is_loopback(address.host) for address in members.addresses) else ""
+    host = own.host.strip("[]") if all(is_loopback(address.host) for address in addresses) else ""
     try:
-        return socket.create_server((host, own.port), family=_family(own.host), backlog=len(members.names) + 8)
+        return socket.create_server((host, own.port), family=family(own.host), backlog=len(addresses) + 8)
     except OSError as error:
         raise InputError(
-            f"{members.names[members.rank]} cannot listen on {own}: {error.strerror}. "
+            f"{name} cannot listen on {own}: {error.strerror}. "
             "Stop what is using that port, check that no two processes have the same task index, or choose another."
         ) from None
 
 
-def _dial(address: Address) -> socket.socket | None:
-    link = socket.socket(_family(address.host))
+def dial(address: Address) -> socket.socket | None:
+    """A connection, or None if nobody answers yet."""
+    link = socket.socket(family(address.host))
     link.settimeout(_ATTEMPT_SECONDS)
     try:
         link.connect((address.host.strip("[]"), address.port))
@@ -106,6 +126,14 @@ def _dial(address: Address) -> socket.socket | None:
         link.close()
         return None
     return link
+
+
+def _tune(link: socket.socket) -> None:
+    """Send at once, and notice within a minute that the other machine or the way to it has gone."""
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in {"TCP_NODELAY": 1, "TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_USER_TIMEOUT": 60_000}.items():
+        if hasattr(socket, option):
+            link.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
 
 
 def _greet(link: socket.socket, hello: bytes) -> None:

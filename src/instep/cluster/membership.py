@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from instep.cluster.resolvers import ClusterResolver
 from instep.cluster.spec import Address
@@ -18,6 +18,7 @@ class Membership:
     names: tuple[str, ...]
     addresses: tuple[Address, ...]
     rank: int
+    shares: tuple[bool, bool] = field(default=(False, False), compare=False)  # a machine's cores, and its GPUs
 
     @classmethod
     def resolve(cls, resolver: ClusterResolver) -> Membership | None:
@@ -25,7 +26,7 @@ class Membership:
         try:
             return cls._resolve(resolver)
         except InputError as error:
-            raise InputError(f"The cluster (TF_CONFIG or cluster_resolver) cannot be used. {error}") from None
+            raise InputError(f"The cluster from {resolver.origin} cannot be used. {error}") from None
 
     @classmethod
     def _resolve(cls, resolver: ClusterResolver) -> Membership | None:
@@ -51,4 +52,5 @@ class Membership:
         if len(members) == 1:
             return None
         names = tuple(job if job == "chief" else f"{job} {index}" for job, index in members)
-        return cls(names, addresses, members.index((resolver.task_type, resolver.task_id)))
+        rank = members.index((resolver.task_type, resolver.task_id))
+        return cls(names, addresses, rank, (resolver.shares_cores, resolver.shares_gpus))

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+from instep.cluster import progress
 from instep.cluster.channel import GONE, Channel, Message
 from instep.errors import ClusterError, PeerError
 
@@ -27,6 +28,7 @@ class Peers:
     names: Sequence[str] = ("worker 0",)
     rank = 0
     timeout: float | None = None
+    has_lost_one = False  # whether another worker's process has ended
 
     @property
     def count(self) -> int:
@@ -199,7 +201,8 @@ class ConnectedPeers(Peers):
                 return message
 
     def _wait_for(self, rank: int) -> Message:
-        message = self._channel.peek(rank, self.timeout)
+        with progress.waiting():
+            message = self._channel.peek(rank, self.timeout)
         if message is None:
             self._broken = True
             raise ClusterError(
@@ -222,6 +225,7 @@ class ConnectedPeers(Peers):
         """A device collective cannot be interrupted, so end a worker that is left waiting in one."""
         if message.kind not in (_FAILED, GONE):
             return
+        self.has_lost_one |= message.kind == GONE
 
         def end_if_stuck() -> None:
             if self._depth and (message.kind == GONE or self._round < message.body["round"]):

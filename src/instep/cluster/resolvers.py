@@ -15,6 +15,9 @@ class ClusterResolver:
     task_type: str | None = None
     task_id: int | None = None
     rpc_layer: str | None = None
+    origin = "cluster_resolver"  # for messages
+    # Whether tasks that a scheduler left on the same cores, or with the same GPUs, divide them.
+    shares_cores = shares_gpus = False
 
     def cluster_spec(self) -> ClusterSpec:
         """The cluster, which is empty for a job of one process."""
@@ -54,8 +57,35 @@ class SimpleClusterResolver(ClusterResolver):
         return self._cluster
 
 
+class UnionResolver(SimpleClusterResolver):
+    """The jobs of several resolvers, with the tasks of a job in their order. The task is by default the first one's."""
+
+    def __init__(
+        self,
+        *resolvers: ClusterResolver,
+        task_type: str | None = None,
+        task_id: int | None = None,
+        rpc_layer: str | None = None,
+    ) -> None:
+        if not resolvers or not all(isinstance(resolver, ClusterResolver) for resolver in resolvers):
+            raise InputError(f"UnionResolver got {resolvers!r}. Give one or more of instep's cluster resolvers.")
+        jobs: dict[str, list[str]] = {}
+        for resolver in resolvers:
+            for job, tasks in resolver.cluster_spec().as_dict().items():
+                jobs.setdefault(job, []).extend(tasks)
+        first = resolvers[0]
+        super().__init__(
+            ClusterSpec(jobs),
+            task_type=task_type or first.task_type,
+            task_id=first.task_id if task_id is None else task_id,
+            rpc_layer=rpc_layer or first.rpc_layer,
+        )
+
+
 class TFConfigClusterResolver(ClusterResolver):
     """The cluster in the TF_CONFIG variable, read once. An argument wins over the variable's field."""
+
+    origin = "TF_CONFIG"
 
     def __init__(self, task_type: str | None = None, task_id: int | None = None, rpc_layer: str | None = None) -> None:
         try:
@@ -68,6 +98,16 @@ class TFConfigClusterResolver(ClusterResolver):
 
     def cluster_spec(self) -> ClusterSpec:
         return self._cluster
+
+
+def number_in(variable: str, repair: str, default: int | None = None) -> int:
+    """The whole number in an environment variable."""
+    text = os.environ.get(variable, "").strip()
+    if text.isdecimal():
+        return int(text)
+    if text or default is None:
+        raise InputError(f"{variable} is {f'{text!r}, not a whole number' if text else 'not set'}. {repair}")
+    return default
 
 
 def _parse(text: str) -> tuple[ClusterSpec, tuple[str | None, int | None], str | None]:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from instep.errors import InputError
 
+DEFAULT_PORT = 8888
+
 
 class Address(NamedTuple):
     """Where a task listens. An IPv6 host keeps its brackets."""

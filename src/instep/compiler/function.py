@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from instep.adapters import jax_tracing, keras_state
-from instep.cluster import job
+from instep.cluster import job, progress
 from instep.cluster.peers import Peers
 from instep.compiler import boundary
 from instep.compiler.boundary import Outline
@@ -142,6 +142,7 @@ class Function:
         compiled = self._for(outline, steps[0])
         placed = {id(value): value for value in itertools.chain(*steps)}
         placed = dict(zip(placed, boundary.to_devices(list(placed.values()), compiled.site), strict=True))
+        progress.count_steps(len(steps))
         results = compiled.program([[placed[id(value)] for value in values] for values in steps])
         return compiled.results.from_devices(results, compiled.team)
 

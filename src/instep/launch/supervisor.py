@@ -1,210 +1,184 @@
-"""Start a job's workers on this machine, and end them together."""
+"""Run a job: watch its workers, and start them again when one fails or stalls."""
 
-import contextlib
-import functools
-import json
-import os
-import selectors
+import math
 import signal
-import socket
-import subprocess
-import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import IO, Any
 
-from instep.errors import InputError
-from instep.launch.output import Console, Relay
-from instep.launch.resources import share_cores, share_gpus
+from instep.cluster.preemption import STOP_SECONDS
+from instep.errors import ClusterError, InputError, Preempted
+from instep.launch.environment import MAX_WORKERS
+from instep.launch.group import Group
+from instep.launch.hosts import Followers, Hosts, follow
+from instep.launch.status import CAUSED, OWN, Status, find_stall, first_failure
 
-MAX_WORKERS = 256
-_HOST = "127.0.0.1"
 _SETTLE_SECONDS = 0.5  # for the failures of one cause to come in
 _CAUSE_SECONDS = 3.0  # for the cause to follow a failure that it caused
-_EXIT_SECONDS = 3.0  # between asking a worker to end and killing it
-# XLA frees a step's scratch memory after each step. glibc would hand it back, and fault each page in again.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_ARENA_MAX": "1"}
+_TEARDOWN_SECONDS = 15.0  # for a process whose work is done
+_BAD_INPUT = 2
 
 
 @dataclass(frozen=True)
-class _Failure:
-    worker: int
-    code: int
-    text: str
-    caused: bool = False  # by another worker's failure
-    killed: bool = False
+class Supervision:
+    """The flags that say what follows a failure. The first host's count."""
+
+    max_restarts: int = 0
+    stall_timeout: float = 1800.0  # 0 is never
+    min_workers: int | None = None
+    join_timeout: float = 120.0
+
+    @property
+    def may_restart(self) -> bool:
+        return bool(self.max_restarts or self.min_workers)
 
 
-class _Worker:
-    """One process, which leads a process group of its own so that its children end with it."""
+@dataclass(frozen=True)
+class _Ending:
+    """How one start of the workers ended."""
 
-    def __init__(self, program: Sequence[str], environment: dict[str, str], cores: Sequence[int], chief: bool) -> None:
-        self.link, far_end = socket.socketpair()
-        self.report = b""
-        with far_end:
-            start = [
-                sys.executable,
-                "-P",
-                "-m",
-                "instep.launch.worker",
-                str(far_end.fileno()),
-                ",".join(map(str, cores)),
-            ]
-            self.process = subprocess.Popen(
-                [*start, *program],
-                env=environment,
-                stdin=None if chief else subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                pass_fds=[far_end.fileno()],
-                start_new_session=True,
-            )
-
-    def hear(self, data: bytes) -> None:
-        self.report += data
-
-    def failure(self, index: int) -> _Failure | None:
-        if self.report.endswith(b"\n"):
-            return _Failure(index, **json.loads(self.report))
-        code = self.process.poll()
-        if code is not None and code < 0:
-            hint = " The usual cause is a lack of memory." if code == -signal.SIGKILL else ""
-            text = f"was killed by signal {-code} ({signal.strsignal(-code)}).{hint}"
-            # JAX aborts a worker that has lost another.
-            return _Failure(index, 1, text, killed=code != -signal.SIGABRT)
-        return _Failure(index, code, f"exited with code {code}.") if code else None
-
-    def signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, number)
+    code: int = 0
+    text: str = ""
+    culprit: int | None = None  # the worker that failed, unless they all did
+    is_final: bool = False
+    signal: int = signal.SIGTERM  # for the workers that are left
 
 
-def launch(program: Sequence[str], workers: int) -> int:
-    """Run `python PROGRAM` as each of `workers` processes of one cluster, and return the job's exit code."""
+def launch(
+    program: Sequence[str], workers: int, supervision: Supervision | None = None, hosts: Hosts | None = None
+) -> int:
+    """Run `python PROGRAM` as `workers` processes on this host, and return the job's exit code."""
+    supervision, hosts = supervision or Supervision(), hosts or Hosts()
     if not 1 <= workers <= MAX_WORKERS:
         raise InputError(f"--workers is {workers}. Give a number from 1 to {MAX_WORKERS}.")
-    cores, gpus = share_cores(workers), share_gpus(workers)
-    job = _Job()
-    with contextlib.ExitStack() as stack:
-        addresses = [stack.enter_context(reserved_address()) for _ in range(workers)]
-        stack.enter_context(job.owning_signals())
-        stack.callback(job.end)
-        for index in range(workers):
-            job.add(_Worker(program, worker_environment(addresses, index, gpus[index]), cores[index], chief=index == 0))
-        failure = job.watch()
-    if job.interrupted:
-        return 128 + job.interrupted
-    if failure is not None:
-        job.say(f"instep: worker {failure.worker} {failure.text}")
-    return 0 if failure is None else failure.code
-
-
-class _Job:
-    def __init__(self) -> None:
-        self.interrupted = 0  # the signal that asked the launcher to stop
-        self._workers: list[_Worker] = []
-        self._errors: list[Relay] = []
-        self._console = Console(sys.stdout.buffer, sys.stderr.buffer)
-        self._streams = selectors.DefaultSelector()
-
-    @contextlib.contextmanager
-    def owning_signals(self) -> Iterator[None]:
-        def note(number: int, _: Any) -> None:
-            self.interrupted = number
-
-        # Under nohup, SIGHUP stays ignored.
-        hangup = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
-        earlier = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM, *hangup)}
+    if not (supervision.stall_timeout == 0 or 1 <= supervision.stall_timeout < math.inf):
+        raise InputError(f"--stall-timeout is {supervision.stall_timeout:g}. Give 1 second or more, or 0 for never.")
+    with Group(program, workers, hosts.addresses[hosts.index].host, hosts.index) as group:
+        if hosts.index:
+            return follow(group, hosts, supervision.join_timeout)
+        followers, code = Followers(group, hosts), 1
         try:
-            yield
+            code = _Leader(group, hosts, followers, supervision).run()
+        except (InputError, ClusterError) as error:
+            followers.order("say", str(error))
+            code = _BAD_INPUT if isinstance(error, InputError) else 1
         finally:
-            for number, handler in earlier.items():
-                signal.signal(number, handler)
-
-    def add(self, worker: _Worker) -> None:
-        console, index = self._console, len(self._workers)
-        relay = functools.partial(Relay, console, label=f"worker {index}", may_draw=index == 0)
-        self._workers.append(worker)
-        self._errors.append(relay(console.stderr))
-        self._listen(worker.process.stdout, relay(console.stdout).feed)
-        self._listen(worker.process.stderr, self._errors[-1].feed)
-        self._listen(worker.link, worker.hear)
-
-    def watch(self) -> _Failure | None:
-        """Relay output until all workers finish, or one fails. Return the failure that caused any others."""
-        failures: dict[int, _Failure] = {}
-        first_seen = 0.0
-        while not self.interrupted:
-            finished = self._all_exited()
-            self._relay(0.05)
-            for index, worker in enumerate(self._workers):
-                if failure := worker.failure(index):
-                    failures[index] = failure
-                    first_seen = first_seen or time.monotonic()
-            # Among equals, `min` keeps the earliest.
-            cause = min(failures.values(), key=lambda f: (not f.killed, f.caused), default=None)
-            if cause is not None and not cause.caused:
-                for index, relay in enumerate(self._errors):
-                    relay.muted = index != cause.worker
-            patience = _CAUSE_SECONDS if cause is None or cause.caused else _SETTLE_SECONDS
-            if finished or (cause is not None and time.monotonic() - first_seen > patience):
-                return cause
-        return None
-
-    def end(self) -> None:
-        """Leave no process behind."""
-        for worker in self._workers:
-            worker.signal(signal.SIGINT if self.interrupted == signal.SIGINT else signal.SIGTERM)
-        deadline = time.monotonic() + _EXIT_SECONDS
-        while not self._all_exited() and time.monotonic() < deadline:
-            self._relay(0.05)
-        for worker in self._workers:
-            worker.signal(signal.SIGKILL)
-            worker.process.wait()
-        # A child that left its worker's group may hold a pipe open for ever.
-        deadline = time.monotonic() + 1
-        while self._streams.get_map() and time.monotonic() < deadline:
-            self._relay(0.05)
-        self._console.show(b"")
-
-    def say(self, text: str) -> None:
-        self._console.print(self._console.stderr, text.encode(errors="backslashreplace"))
-
-    def _all_exited(self) -> bool:
-        return all(worker.process.poll() is not None for worker in self._workers)
-
-    def _listen(self, stream: IO[bytes] | socket.socket | None, take: Callable[[bytes], None]) -> None:
-        assert stream is not None
-        self._streams.register(stream, selectors.EVENT_READ, take)
-
-    def _relay(self, timeout: float) -> None:
-        for key, _ in self._streams.select(timeout):
-            data = os.read(key.fd, 1 << 20)
-            key.data(data)
-            if not data:
-                self._streams.unregister(key.fileobj)
+            followers.dismiss(code)
+        return code
 
 
-@contextlib.contextmanager
-def reserved_address() -> Iterator[str]:
-    """A free port. On Linux it stays bound, though not listening, so that only the worker can take it."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((_HOST, 0))
-        address = f"{_HOST}:{holder.getsockname()[1]}"
-        if sys.platform != "linux":
-            holder.close()
-        yield address
+class _Leader:
+    def __init__(self, group: Group, hosts: Hosts, followers: Followers, supervision: Supervision) -> None:
+        self._group, self._hosts, self._followers, self._rules = group, hosts, followers, supervision
+        self._order = followers.order
+        self._expected = list(range(len(hosts.addresses)))
+        self._dropped: set[tuple[int, int]] = set()  # a host, and a worker's place on it
+        self._starts = 0
+
+    def run(self) -> int:
+        restarts, last_culprit = 0, None
+        while True:
+            ending, places = self._attempt()
+            self._order("end", ending.signal)
+            if ending.text:
+                self._order("say", ending.text)
+            signals = [number for report in self._order("report").values() for number in report["signals"]]
+            if ending.is_final or ending.code in (0, _BAD_INPUT) or signals:
+                return 128 + signals[0] if signals and ending.code else ending.code
+            culprit = None if ending.culprit is None else places[ending.culprit]
+            is_spent = restarts == self._rules.max_restarts
+            if (
+                culprit
+                and (is_spent or culprit == last_culprit)
+                and len(places) > (self._rules.min_workers or math.inf)
+            ):
+                self._dropped.add(culprit)
+                self._order("say", f"dropping worker {ending.culprit}, and going on with {len(places) - 1}.")
+            elif is_spent and not (self._rules.min_workers and self._followers.present != self._expected):
+                if restarts:
+                    self._order("say", f"giving up after {restarts} restart(s).")
+                return ending.code
+            elif not is_spent:
+                restarts += 1
+                self._order("say", f"restart {restarts} of {self._rules.max_restarts}.")
+            last_culprit = culprit
+
+    def _attempt(self) -> tuple[_Ending, list[tuple[int, int]]]:
+        """Start the workers and watch them. Also return each one's host and place."""
+        followers, rules, every_host = self._followers, self._rules, range(len(self._hosts.addresses))
+        absent = followers.await_hosts(self._expected, rules.join_timeout)
+        if signals := [number for report in self._order("report").values() for number in report["signals"]]:
+            return _Ending(128 + signals[0], is_final=True), []
+        self._expected = followers.present
+        places = [(host, n) for host in self._expected for n in range(followers.workers[host])]
+        places = [place for place in places if place not in self._dropped]
+        self._check_count(len(places), absent)
+        addresses = self._order("reserve", [[n for own, n in places if own == host] for host in every_host])
+        if list(addresses) == self._expected:
+            everyone = [addresses.get(host, []) for host in every_host]
+            self._order("start", everyone, self._starts, rules.may_restart, rules.stall_timeout)
+            self._starts += 1
+        return self._watch(), places
+
+    def _check_count(self, workers: int, absent: Sequence[int]) -> None:
+        least, names = self._rules.min_workers, ", ".join(map(self._hosts.name, absent))
+        if absent and workers < (least or math.inf):
+            raise ClusterError(
+                f"{names} did not join within {self._rules.join_timeout:g} s. Start instep launch on every host with "
+                f"the same --hosts, and open port {self._hosts.addresses[0].port} here. --join-timeout waits longer, "
+                "and a lower --min-workers goes on without it."
+            )
+        if least and workers < least:
+            raise InputError(f"--min-workers is {least}, and the job has {workers}. Give {workers} or fewer.")
+        if absent:
+            self._order("say", f"going on without {names}, with {workers} worker(s).")
+
+    def _watch(self) -> _Ending:
+        stopped = completed = math.inf
+        while True:
+            self._relay(0.05 if self._expected == [0] else 0.2)
+            reports, now = self._order("report"), time.monotonic()
+            statuses = [Status(**own) for report in reports.values() for own in report["workers"]]
+            signals = [report["signals"] for report in reports.values() if report["signals"]]
+            failure, is_over = first_failure(statuses), all(status.exited for status in statuses)
+            if any(status.all_done for status in statuses) or all(status.done for status in statuses):
+                completed = min(completed, now)
+            if completed <= now and len(reports) == len(self._expected):
+                if is_over or now - completed > _TEARDOWN_SECONDS or signals:
+                    return _Ending() if failure is None or failure.code == 1 else _failed(failure, statuses, True)
+                continue
+            if signals and stopped > now and signals[0] == [signal.SIGTERM] and any(s.saves for s in statuses):
+                stopped = now
+                self._order("terminate")
+            if signals:
+                has_failed = failure is not None and failure.failed_for > _CAUSE_SECONDS
+                is_urgent = stopped > now or signal.SIGINT in signals[0] or now - stopped > STOP_SECONDS
+                if is_over or has_failed or is_urgent:
+                    number = signal.SIGINT if signal.SIGINT in signals[0] else signal.SIGTERM
+                    text = _failed(failure, statuses).text if failure and stopped <= now else ""
+                    return _Ending(128 + signals[0][0], text, is_final=True, signal=number)
+            elif lost := [host for host in self._expected if host not in reports]:
+                return _Ending() if completed <= now else _Ending(1, f"lost the link to {self._hosts.name(lost[0])}.")
+            elif failure is not None:
+                if is_over or failure.failed_for > (_CAUSE_SECONDS if failure.kind == CAUSED else _SETTLE_SECONDS):
+                    return _failed(failure, statuses)
+            elif is_over:
+                return _Ending()
+            elif stall := find_stall(statuses, self._rules.stall_timeout):
+                late, text = stall
+                stack = "".join(self._order("stack", late.index).values())
+                text += f"\nIts stack, with the latest call first:\n{stack}" if stack else ""
+                return _Ending(1, f"worker {late.index} {text}", late.index, signal=signal.SIGKILL)
+
+    def _relay(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            self._group.relay(left)
 
 
-def worker_environment(addresses: Sequence[str], index: int, gpus: Sequence[str]) -> dict[str, str]:
-    """This process's environment, as worker `index` of the cluster at `addresses` needs it."""
-    config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
-    environment = {**os.environ, "TF_CONFIG": json.dumps(config), "PYTHONUNBUFFERED": "1"}
-    if gpus:
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    elif not any(name.startswith("MALLOC_") for name in environment):
-        environment.update(_KEEP_FREED_MEMORY)
-    return environment
+def _failed(failure: Status, statuses: Sequence[Status], is_final: bool = False) -> _Ending:
+    if failure.code == Preempted.CODE and "SIGTERM" in failure.text:
+        return _Ending(failure.code, f"the job {failure.text}")
+    is_general = len(statuses) > 1 and all(status.code and status.kind == OWN for status in statuses)
+    culprit = None if is_general or failure.kind == CAUSED else failure.index
+    return _Ending(failure.code, f"worker {failure.index} {failure.text}", culprit, is_final)

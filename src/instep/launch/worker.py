@@ -1,44 +1,66 @@
-"""The start of each launched process: take the cores, run the program, and tell the supervisor how it failed.
+"""The start of each launched process: take the cores, run the program, and tell the supervisor how it ended.
 
-python -m instep.launch.worker LINK_FD CORES (SCRIPT | -m MODULE) [ARGS...]
+python -m instep.launch.worker SETTINGS_AS_JSON (SCRIPT | -m MODULE) [ARGS...]
 """
 
+import atexit
 import contextlib
+import faulthandler
 import json
 import os
 import runpy
-import signal
 import socket
 import sys
-import threading
 import traceback
 import types
 from pathlib import Path
 
-from instep.errors import ClusterError, InputError, PeerError
+from instep.cluster import progress
+from instep.errors import ClusterError, InputError, PeerError, Preempted
+from instep.launch.heartbeat import Heartbeat
+from instep.launch.process import STACK_SIGNAL
+from instep.launch.status import CAUSED, OWN
+
+# What gloo and JAX's runtime say when another worker has gone.
+_LOST_A_WORKER = ("Gloo", "gloo", "coordination service", "CoordinationService")
 
 
 def main() -> None:
     """Run the program named on the command line as `python` would."""
-    _, descriptor, cores, *program = sys.argv
-    if cores:
-        os.sched_setaffinity(0, map(int, cores.split(",")))
-    link = socket.socket(fileno=int(descriptor))
-    link.set_inheritable(False)
-    threading.Thread(target=_die_with_supervisor, args=(link,), daemon=True).start()
+    settings, program = json.loads(sys.argv[1]), sys.argv[2:]
+    if settings["cores"]:
+        os.sched_setaffinity(0, settings["cores"])
+    for descriptor in (settings["link"], settings["stacks"]):
+        os.set_inheritable(descriptor, False)
+    faulthandler.register(STACK_SIGNAL, settings["stacks"])
+    heartbeat = Heartbeat(socket.socket(fileno=settings["link"]), settings["stall_timeout"])
+    progress.now.after_success = [] if settings["may_restart"] else None
+    progress.now.has_own_cache = settings["caches"]
     own_process = os.getpid()
+    atexit.register(_succeed, heartbeat, own_process)  # It runs last, after the other workers have finished too.
     try:
         _run(program)
     except BaseException as error:
         if os.getpid() != own_process or (isinstance(error, SystemExit) and error.code in (None, 0)):
             raise
+        atexit.unregister(_succeed)
         code, text = _describe(error, program[0])
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
-        link.sendall(json.dumps({"code": code, "text": text, "caused": isinstance(error, PeerError)}).encode() + b"\n")
+        is_caused = isinstance(error, PeerError) or any(words in str(error) for words in _LOST_A_WORKER)
+        heartbeat.tell(code=code, text=text, kind=CAUSED if is_caused else OWN)
         sys.last_value = error  # marks the exit as a crash, as Python does, so that it does not wait for the others
         sys.exit(code)
+    finally:
+        progress.pause_steps()
+
+
+def _succeed(heartbeat: Heartbeat, own_process: int) -> None:
+    if os.getpid() == own_process:
+        heartbeat.tell(done=True, all_done=progress.now.spans_workers)
+        for action in progress.now.after_success or ():
+            action()
 
 
 def _run(program: list[str]) -> None:
@@ -56,6 +78,8 @@ def _run(program: list[str]) -> None:
 
 def _describe(error: BaseException, script: str) -> tuple[int, str]:
     """The exit code, and what follows the worker's name in the report."""
+    if isinstance(error, Preempted):
+        return Preempted.CODE, str(error)
     if isinstance(error, SystemExit):
         if isinstance(error.code, int):
             return error.code % 256 or 1, f"exited with code {error.code}."
@@ -68,12 +92,6 @@ def _describe(error: BaseException, script: str) -> tuple[int, str]:
         where = f" at line {own[-1].lineno} of {script}" if own else ""
         return 2 if isinstance(error, InputError) else 1, f"stopped{where}: {error}"
     return 1, "failed:\n" + "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-
-
-def _die_with_supervisor(link: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        link.recv(1)
-    os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from instep.adapters import keras_seam
-from instep.cluster import job
+from instep.adapters import keras_seam, keras_state
+from instep.cluster import job, progress
 from instep.cluster.devices import Device, device_name
 from instep.cluster.peers import Peers
 from instep.cluster.resolvers import ClusterResolver
@@ -99,6 +99,8 @@ class Strategy(abc.ABC):
         The result has `fn`'s structure, with a PerReplica wherever the replicas returned different objects. If any
         replica raises, no variable changes.
         """
+        if keras_state.current_store() is None:
+            progress.count_steps(1)
         return lanes.run(self._team, fn, args, kwargs)
 
     def reduce(self, reduce_op: ReduceOp | str, value: Any, axis: Axes | None = None) -> Any:
@@ -217,4 +219,4 @@ def _check_stock(model: keras.Model, method: str) -> None:
         )
 
 
-keras_seam.install(_claim, _check_stock)
+keras_seam.install(_claim, _check_stock, progress.report_progress)

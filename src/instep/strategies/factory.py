@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from instep.cluster.detection import find_cluster
 from instep.cluster.devices import Device, resolve_devices
-from instep.cluster.resolvers import TFConfigClusterResolver
 from instep.errors import InputError
 from instep.strategies.base import Strategy
 from instep.strategies.central_storage import CentralStorageStrategy
@@ -41,14 +41,12 @@ def create_strategy(name: str = "auto", **options: Any) -> Strategy:
     """The strategy called `name`, made with `options`.
 
     The names are "off" or "default", "one_device", "mirrored", "multi_worker_mirrored", "central_storage", "tpu" and
-    "mesh". "auto" takes what the process was started on: the workers of `instep launch` or TF_CONFIG, or else local
-    devices.
+    "mesh". "auto" takes what the process was started on: the workers of `instep launch`, TF_CONFIG or a scheduler, or
+    else local devices.
     """
     key = name.lower().replace("-", "_") if isinstance(name, str) else name
     if key == "auto":
-        in_cluster = {"cluster_resolver", "communication_options"} & set(
-            options
-        ) or TFConfigClusterResolver().cluster_spec()
+        in_cluster = {"cluster_resolver", "communication_options"} & set(options) or find_cluster().cluster_spec()
         key = "multi_worker_mirrored" if in_cluster else "mirrored"
     if key not in _MAKERS:
         raise InputError(f"There is no strategy {name!r}. Use one of: auto, {', '.join(_MAKERS)}.")

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from instep.cluster import job
+from instep.cluster.detection import find_cluster
 from instep.cluster.devices import Device
-from instep.cluster.resolvers import TFConfigClusterResolver
 from instep.dtensor.layout_map import LayoutMap
 from instep.dtensor.mapping import Mapped, other_mesh
 from instep.dtensor.mesh import Mesh
@@ -46,7 +46,7 @@ class MeshStrategy(Strategy):
         super().__init__(
             peers=job.peers() if spans_workers else None,
             packing=Packing(packs=0),  # A buffer would undo the sharding of the gradients.
-            cluster_resolver=TFConfigClusterResolver() if spans_workers else None,
+            cluster_resolver=find_cluster() if spans_workers else None,
         )
         self._placement = MeshPlacement(mesh.jax_mesh, batch_dim)
 

@@ -3,9 +3,8 @@
 import warnings
 from collections.abc import Iterable, Sequence
 
+from instep.cluster.detection import is_one_of_several
 from instep.cluster.devices import Device, resolve_devices
-from instep.cluster.membership import Membership
-from instep.cluster.resolvers import TFConfigClusterResolver
 from instep.errors import InputError
 from instep.replica.options import CrossDeviceOps
 from instep.strategies.base import Strategy
@@ -37,7 +36,7 @@ class MirroredStrategy(Strategy):
         packing = None if cross_device_ops is None else cross_device_ops.packing
         super().__init__(packing=packing, batch_statistics=batch_statistics, shard=shard)
         self._replica_devices = resolve_devices(devices)
-        if devices is None and Membership.resolve(TFConfigClusterResolver()) is not None:
+        if devices is None and is_one_of_several():
             warnings.warn(
                 "This process is one of several workers, and MirroredStrategy trains a separate model on each. "
                 "To train one model together, use instep.create_strategy() or MultiWorkerMirroredStrategy.",

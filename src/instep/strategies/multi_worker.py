@@ -4,9 +4,10 @@ import warnings
 from collections.abc import Sequence
 
 from instep.cluster import job
+from instep.cluster.detection import find_cluster
 from instep.cluster.devices import Device
 from instep.cluster.membership import Membership
-from instep.cluster.resolvers import ClusterResolver, TFConfigClusterResolver
+from instep.cluster.resolvers import ClusterResolver
 from instep.errors import InputError
 from instep.replica.options import CommunicationImplementation, CommunicationOptions, Packing
 from instep.sharding.state import check_shard
@@ -23,7 +24,7 @@ class MultiWorkerMirroredStrategy(Strategy):
 
     Args:
         cluster_resolver: The cluster and this process's task. By default they come from TF_CONFIG, which
-            `instep launch` sets.
+            `instep launch` sets, or else from Open MPI, Slurm or Kubernetes.
         communication_options: The packing of gradients, and how long to wait for another worker.
         batch_statistics: "global" or "replica", as for `MirroredStrategy`.
         shard: "none", "optimizer" or "parameters", likewise.
@@ -37,7 +38,7 @@ class MultiWorkerMirroredStrategy(Strategy):
         batch_statistics: str = "global",
         shard: str = "none",
     ) -> None:
-        resolver = TFConfigClusterResolver() if cluster_resolver is None else cluster_resolver
+        resolver = find_cluster() if cluster_resolver is None else cluster_resolver
         options = CommunicationOptions() if communication_options is None else communication_options
         for value, expected in ((resolver, ClusterResolver), (options, CommunicationOptions)):
             if not isinstance(value, expected):

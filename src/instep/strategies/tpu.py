@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from instep.cluster import job
+from instep.cluster.detection import find_cluster
 from instep.cluster.devices import Device, resolve_device, tpu_cores
 from instep.cluster.membership import Membership
-from instep.cluster.resolvers import ClusterResolver, TFConfigClusterResolver
+from instep.cluster.resolvers import ClusterResolver
 from instep.errors import InputError
 from instep.sharding.state import check_shard
 from instep.strategies.base import Strategy
@@ -55,7 +56,7 @@ class TPUStrategy(Strategy):
         batch_statistics: str = "global",
         shard: str = "none",
     ) -> None:
-        resolver = TFConfigClusterResolver() if tpu_cluster_resolver is None else tpu_cluster_resolver
+        resolver = find_cluster() if tpu_cluster_resolver is None else tpu_cluster_resolver
         if not isinstance(resolver, ClusterResolver):
             raise InputError(f"tpu_cluster_resolver is {resolver!r}. Give one of instep's cluster resolvers, or None.")
         if steps_per_run is not None and (type(steps_per_run) is not int or steps_per_run < 1):

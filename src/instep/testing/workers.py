@@ -19,7 +19,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from instep.errors import InputError
-from instep.launch.supervisor import MAX_WORKERS, reserved_address, worker_environment
+from instep.launch.environment import MAX_WORKERS, reserved_address, worker_environment
 
 _KEPT_CLUSTERS = 2
 _SECONDS_AFTER_A_FAILURE = 20.0

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from instep.adapters import keras_callbacks
+from instep.cluster import progress
 from instep.cluster.peers import Peers
 from instep.sharding import requests
 from instep.training.agreement import Agreement
@@ -154,6 +155,7 @@ class JointCallbacks(keras.callbacks.CallbackList):
 
     def _event(self, kind: str, place: str, hook: str, *arguments: Any) -> None:
         self._finish_steps()
+        progress.pause_steps()
         self._call(hook, *arguments)
         self._agreement.reach(kind, place)
 

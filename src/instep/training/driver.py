@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from instep.adapters import keras_seam, keras_state
+from instep.cluster import progress
 from instep.cluster.peers import call_site
 from instep.compiler.program import as_local
 from instep.data import feed
@@ -86,6 +87,7 @@ class ModelDriver:
         finally:
             keras_seam.settle(model)
             self._calls.pop()
+            progress.pause_steps()
 
     def feed(self, adapter: Any, steps: int | None) -> Callable[[], Iterator[Any]]:
         call = self._call
@@ -154,4 +156,5 @@ class ModelDriver:
         optimizer = getattr(self._model, "optimizer", None)
         is_sharded = any(map(needs_other_workers, [*self._model.weights, *getattr(optimizer, "variables", ())]))
         write_once = requests.write_once if is_sharded else self._call.replication.peers.write_once
-        write_once(path if "://" in path else os.path.abspath(path), write)
+        with progress.slow_work():
+            write_once(path if "://" in path else os.path.abspath(path), write)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from instep.cluster import progress
 from instep.compiler.packing import call_packed
 from instep.data.feed import Batches, Placed
 from instep.sharding.arrangement import sharding_of
@@ -50,6 +51,7 @@ class Step:
         """Run `steps_per_execution` batches, as Keras's loops expect. Predictions come as a list of batches."""
         results: list[Any] = []
         while len(results) < self._batches_per_call and (batch := batches.take(self._split)):
+            progress.count_steps(int(self._kind == "train"))
             outputs, state = self._run(state, batch)
             results.append(outputs)
         if not results:

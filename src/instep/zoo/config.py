@@ -28,11 +28,14 @@ class Config:
     batch_size: int | None = None
     seed: int = 0
     distribution_strategy: str = "auto"
+    resume: bool = True
+    save_every: int | None = None
 
     def __post_init__(self) -> None:
         if self.recipe not in RECIPES:
             raise InputError(f"There is no recipe {self.recipe!r}. Use one of: {', '.join(RECIPES)}.")
-        for flag, value in (("--train-epochs", self.train_epochs), ("--batch-size", self.batch_size)):
+        counts = {"--train-epochs": self.train_epochs, "--batch-size": self.batch_size, "--save-every": self.save_every}
+        for flag, value in counts.items():
             if value is not None and not (isinstance(value, int) and value >= 1):
                 raise InputError(f"{flag} is {value!r}. Give a whole number, 1 or more.")
         if not (isinstance(self.seed, int) and 0 <= self.seed < 2**32):

@@ -5,8 +5,7 @@ import time
 from collections.abc import Sized
 from typing import Any
 
-from instep.cluster.membership import Membership
-from instep.cluster.resolvers import TFConfigClusterResolver
+from instep.cluster.detection import is_one_of_several
 from instep.data import Dataset
 from instep.errors import InputError
 from instep.strategies.base import Strategy, peers_of
@@ -70,10 +69,10 @@ def run(
 
 
 def _strategy(name: str) -> Strategy:
-    if name not in ("auto", "multi_worker_mirrored") and Membership.resolve(TFConfigClusterResolver()) is not None:
+    if name not in ("auto", "multi_worker_mirrored") and is_one_of_several():
         raise InputError(
-            f"TF_CONFIG names several workers, and under --distribution-strategy {name} each would train alone and "
-            "write the same files. Use multi_worker_mirrored, or unset TF_CONFIG."
+            f"This is one of several workers, and under --distribution-strategy {name} each would train alone and "
+            "write the same files. Use multi_worker_mirrored, or start one process without TF_CONFIG."
         )
     return create_strategy(name)
 

@@ -3,11 +3,13 @@
 import importlib.metadata
 import os
 import shutil
+import socket
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from instep.cluster.peers import Peers
 from instep.errors import InputError
 
 T = TypeVar("T")
@@ -15,7 +17,7 @@ T = TypeVar("T")
 
 def share_cores(workers: int) -> list[list[int]]:
     """Each worker's own cores. With too few cores, or no way to pin, the lists are empty and the system schedules."""
-    cores = sorted(os.sched_getaffinity(0), key=_physical_order) if hasattr(os, "sched_getaffinity") else []
+    cores = _cores()
     return _split(cores, workers) if workers <= len(cores) else [[] for _ in range(workers)]
 
 
@@ -28,6 +30,22 @@ def share_gpus(workers: int) -> list[list[str]]:
             f"Use --workers {len(gpus)}, or set JAX_PLATFORMS=cpu to train on the CPU."
         )
     return _split(gpus, workers)
+
+
+def divide_machine(peers: Peers, cores: bool, gpus: bool) -> None:
+    """Take a share of what a scheduler gave to several of the workers alike. JAX must not have made its devices."""
+    # Confined tasks all call their GPU 0, so the devices' own identities count too.
+    own = [_cores() if cores else [], [_gpus(), _installed_gpus()] if gpus and _gpus() else []]
+    told = peers.gather("the sharing of machines", [[socket.gethostname(), resource] for resource in own])
+    by_cores, by_gpus = ([r for r, theirs in enumerate(told) if theirs[n] == told[peers.rank][n]] for n in (0, 1))
+    if own[0] and (share := share_cores(len(by_cores))[by_cores.index(peers.rank)]):
+        os.sched_setaffinity(0, share)
+    if own[1]:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share_gpus(len(by_gpus))[by_gpus.index(peers.rank)])
+
+
+def _cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0), key=_physical_order) if hasattr(os, "sched_getaffinity") else []
 
 
 def _split(items: Sequence[T], parts: int) -> list[list[T]]:
@@ -50,6 +68,10 @@ def _gpus() -> list[str]:
         return []
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu.strip() for gpu in visible.split(",") if gpu.strip() not in ("", "-1")]
+    return _installed_gpus()
+
+
+def _installed_gpus() -> list[str]:
     if shutil.which("nvidia-smi") is None:
         return []
     listing = subprocess.run(

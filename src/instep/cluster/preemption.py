@@ -1,0 +1,92 @@
+"""Answer SIGTERM with a checkpoint, at a step that all workers agree on."""
+
+import os
+import signal
+import threading
+import time
+from typing import Any
+
+from instep.cluster import progress
+from instep.cluster.peers import Peers
+
+STOP_SECONDS = 120.0  # for the job to reach a point at which it can save
+_MEETING_SECONDS = 0.25
+_MOST_STEPS_APART = 100
+
+
+class _Signal:
+    """The process's one handler."""
+
+    def __init__(self) -> None:
+        self.earlier: Any = None
+        self.has_come = False
+        self.timer: threading.Timer | None = None
+        self.process = 0
+
+    def __call__(self, number: int, _: Any) -> None:
+        if os.getpid() != self.process:  # A forked data loader saves nothing.
+            self.pass_on()
+        elif not self.has_come:  # The scheduler and the launcher may both send it.
+            self.has_come = True
+            self.timer = threading.Timer(STOP_SECONDS, os._exit, [128 + number])
+            self.timer.daemon = True
+            self.timer.start()
+
+    def disarm(self) -> None:
+        if self.timer is not None:
+            self.timer.cancel()
+
+    def pass_on(self) -> None:
+        signal.signal(signal.SIGTERM, self.earlier or signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
+
+_signal = _Signal()
+
+
+class StopWatch:
+    """Catches SIGTERM until it is closed, and tells the workers of it at the same step.
+
+    A meeting at every step would cost time, so at each one the chief names the step of the next.
+    """
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+        self._apart, self._left, self._met = 1, 1, time.monotonic()
+        self._is_open = threading.current_thread() is threading.main_thread()  # No other thread may handle a signal.
+        if self._is_open:
+            if not progress.now.saves_when_stopped:
+                _signal.earlier, _signal.process = signal.signal(signal.SIGTERM, _signal), os.getpid()
+            progress.now.saves_when_stopped += 1
+
+    def is_time_to_meet(self) -> bool:
+        """Count a step."""
+        self._left -= 1
+        return self._left <= 0
+
+    def meet(self, place: str, note: Any = None) -> tuple[bool, Any]:
+        """Whether any worker has been asked to stop, and the chief's JSON `note`."""
+        now = time.monotonic()
+        pace = (now - self._met) / max(self._apart - self._left, 1)
+        apart = max(1, min(int(_MEETING_SECONDS / max(pace, 1e-6)), 2 * self._apart, _MOST_STEPS_APART))
+        told = self._peers.gather(place, [_signal.has_come, apart, note])
+        self._apart = self._left = told[0][1]
+        self._met = now
+        if must_stop := any(theirs[0] for theirs in told):
+            _signal.disarm()
+        return must_stop, told[0][2]
+
+    def close(self, has_answered: bool = False) -> None:
+        """Give the signal back. One that has come, and has had no answer, now has its usual effect."""
+        if not self._is_open or threading.current_thread() is not threading.main_thread():
+            return
+        self._is_open = False
+        progress.now.saves_when_stopped -= 1
+        is_pending = _signal.has_come and not has_answered
+        if has_answered or not progress.now.saves_when_stopped:
+            _signal.disarm()
+            _signal.has_come = False
+        if not progress.now.saves_when_stopped:
+            signal.signal(signal.SIGTERM, _signal.earlier or signal.SIG_DFL)
+            if is_pending:
+                _signal.pass_on()

@@ -1,0 +1,46 @@
+"""The address and the variables that a worker starts with."""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+from collections.abc import Iterator, Sequence
+
+from instep.cluster import links
+from instep.cluster.spec import Address
+
+LOOPBACK = "127.0.0.1"
+MAX_WORKERS = 256  # on one machine
+# XLA frees a step's scratch memory after each step. glibc would hand it back, and fault each page in again.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_ARENA_MAX": "1"}
+
+
+@contextlib.contextmanager
+def reserved_address(host: str = LOOPBACK) -> Iterator[str]:
+    """A free port. On Linux it stays bound, though not listening, so that only the worker can take it."""
+    with socket.socket(links.family(host)) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((host.strip("[]") if links.is_loopback(host) else "", 0))
+        address = f"{host}:{holder.getsockname()[1]}"
+        if sys.platform != "linux":
+            holder.close()
+        yield address
+
+
+def worker_environment(addresses: Sequence[str], index: int, gpus: Sequence[str]) -> dict[str, str]:
+    """This process's environment, as worker `index` of the cluster at `addresses` needs it."""
+    config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
+    environment = {**os.environ, "TF_CONFIG": json.dumps(config), "PYTHONUNBUFFERED": "1"}
+    if gpus:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        if all(links.is_loopback(Address.parse(address).host) for address in addresses):
+            environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    elif not any(name.startswith("MALLOC_") for name in environment):
+        environment.update(_KEEP_FREED_MEMORY)
+    return environment
+
+
+def cache_settings(folder: str) -> dict[str, str]:
+    """The variables that keep compiled programs in `folder`, for the worker that takes over after a restart."""
+    return {"JAX_COMPILATION_CACHE_DIR": folder, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}

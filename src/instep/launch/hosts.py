@@ -1,0 +1,184 @@
+"""Join the launchers of several hosts. The first leads, and the others carry out its orders on their own workers.
+
+An order carries addresses and numbers. Each host runs only the program on its own command line.
+"""
+
+import contextlib
+import selectors
+import signal
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from instep.cluster import links
+from instep.cluster.detection import scheduled_cluster
+from instep.cluster.membership import Membership
+from instep.cluster.spec import DEFAULT_PORT, Address
+from instep.cluster.wire import Wire
+from instep.errors import ClusterError, InputError
+from instep.launch.environment import LOOPBACK
+from instep.launch.group import Group
+
+_SILENCE_SECONDS = 30.0  # after which a link counts as cut
+_PATIENCE_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Hosts:
+    """The job's machines, and which of them this is. Only the first one's port is used."""
+
+    addresses: tuple[Address, ...] = (Address(LOOPBACK, DEFAULT_PORT),)
+    index: int = 0
+
+    @classmethod
+    def find(cls, listed: str | None, index: int | None) -> "Hosts":
+        """From --hosts and --host-index, or else from the scheduler that started this launcher."""
+        if listed is None:
+            if index is not None:
+                raise InputError("--host-index needs the list that it counts in. Add --hosts first,second,...")
+            resolver = scheduled_cluster()
+            members = resolver and Membership.resolve(resolver)
+            return cls(members.addresses, members.rank) if members else cls()
+        entries = [entry.strip() for entry in listed.split(",")]
+        has_port = [entry.rpartition(":")[2].isdecimal() and ":" in entry for entry in entries]
+        addresses = tuple(
+            Address.parse(e if p else f"{e}:{DEFAULT_PORT}") for e, p in zip(entries, has_port, strict=True)
+        )
+        own = [n for n, address in enumerate(addresses) if links.is_here(address.host)] if index is None else [index]
+        if len(own) != 1 or not 0 <= own[0] < len(addresses):
+            problem = f"{len(own)} of --hosts are this machine" if index is None else f"--host-index is {index}"
+            raise InputError(
+                f"{problem}. Give this launcher's place in the list: --host-index 0 to {len(entries) - 1}."
+            )
+        return cls(addresses, own[0])
+
+    def name(self, index: int) -> str:
+        return f"host {index} ({self.addresses[index].host})"
+
+    @property
+    def mark(self) -> list[str]:
+        """What the launchers of one job have in common."""
+        return ["instep launch 1", *(address.host for address in self.addresses)]
+
+
+class Followers:
+    """The leader's links to the other hosts. One that fails to answer is forgotten, until it dials again."""
+
+    def __init__(self, group: Group, hosts: Hosts) -> None:
+        self.workers = {0: group.workers}  # of each host that has ever come
+        self._group, self._hosts = group, hosts
+        self._wires: dict[int, Wire] = {}
+        self._listener = links.listen(hosts.addresses, 0, hosts.name(0)) if hosts.addresses[1:] else None
+
+    @property
+    def present(self) -> list[int]:
+        return [0, *sorted(self._wires)]
+
+    def await_hosts(self, wanted: Sequence[int], seconds: float) -> list[int]:
+        """Admit whoever dials, until these hosts are here. Return those that stayed away."""
+        start, warned = time.monotonic(), False
+        while True:
+            self._admit()
+            reports = self.order("report").values()
+            absent, waited = [index for index in wanted if index not in self.present], time.monotonic() - start
+            if not absent or waited > seconds or any(report["signals"] for report in reports):
+                return absent
+            if waited > _PATIENCE_SECONDS and not warned:
+                self._group.say(f"waiting up to {seconds:g} s for {', '.join(map(self._hosts.name, absent))}")
+                warned = True
+            time.sleep(0.1)
+
+    def order(self, name: str, *arguments: Any) -> dict[int, Any]:
+        """Call a method of every host's `Group`, and return the answers by host."""
+        for wire in self._wires.values():
+            with contextlib.suppress(OSError):
+                wire.send([name, *arguments])
+        answers = {0: getattr(self._group, name)(*arguments)}
+        deadline = time.monotonic() + _SILENCE_SECONDS / 2  # so that the other followers do not give up meanwhile
+        for index, wire in sorted(self._wires.items()):
+            with contextlib.suppress(OSError):
+                if (answer := wire.receive(deadline - time.monotonic())) is not None:
+                    answers[index] = answer[0]
+                    continue
+            self._wires.pop(index).link.close()
+        return answers
+
+    def dismiss(self, code: int) -> None:
+        """End the other launchers with the job's exit code."""
+        self._admit()
+        for wire in self._wires.values():
+            with contextlib.suppress(OSError), wire.link:
+                wire.send(["exit", code])
+        if self._listener is not None:
+            self._listener.close()
+
+    def _admit(self) -> None:
+        if self._listener is None:
+            return
+        with selectors.PollSelector() as selector:
+            selector.register(self._listener, selectors.EVENT_READ)
+            while selector.select(0):
+                self._greet(_wire(self._listener.accept()[0]))
+
+    def _greet(self, wire: Wire) -> None:
+        with contextlib.suppress(OSError, TypeError, ValueError):
+            mark, index, workers = wire.receive(2)
+            if mark != self._hosts.mark:
+                wire.send(
+                    ["refuse", f"The launcher there has --hosts {','.join(self._hosts.mark[1:])}. Give the same."]
+                )
+            elif index in self._wires and index in self.order("report"):
+                wire.send(["refuse", f"Host {index} has joined already. Give each launcher its own --host-index."])
+            else:
+                self._wires[index], self.workers[index] = wire, int(workers)
+                return
+        wire.link.close()
+
+
+def follow(group: Group, hosts: Hosts, join_timeout: float) -> int:
+    """Carry out the leader's orders, and return the job's exit code. After a cut, dial again."""
+    leader, deadline = hosts.addresses[0], time.monotonic() + join_timeout
+    while not group.signals:
+        if time.monotonic() > deadline:
+            raise ClusterError(
+                f"The launcher of {hosts.name(0)} did not answer on port {leader.port} within {join_timeout:g} s. Start "
+                "instep launch there with the same --hosts, open that port, or raise --join-timeout."
+            )
+        if (link := links.dial(leader)) is None:
+            time.sleep(0.2)
+            continue
+        has_joined = False
+        with link, contextlib.suppress(OSError):
+            wire = _wire(link)
+            wire.send([hosts.mark, hosts.index, group.workers])
+            # A leader that is running without this host answers at its next restart, or at the end.
+            while (order := _next_order(wire, group, _SILENCE_SECONDS if has_joined else join_timeout)) is not None:
+                name, *arguments = order
+                if name == "exit":
+                    return int(arguments[0])
+                if name not in Group.ORDERS:
+                    raise InputError(f"{leader} does not take this launcher. {arguments[0]}")
+                has_joined = True
+                wire.send([getattr(group, name)(*arguments)])
+        if has_joined:
+            group.end(signal.SIGKILL)
+            group.say(f"lost the link to {hosts.name(0)}. Trying again for {join_timeout:g} s.")
+            deadline = time.monotonic() + join_timeout
+    return 128 + group.signals[0]
+
+
+def _next_order(wire: Wire, group: Group, seconds: float) -> Any:
+    deadline = time.monotonic() + seconds
+    while (order := wire.receive(0.02)) is None and time.monotonic() < deadline:
+        group.relay(0)
+        if group.signals:  # A leader that is listening will hear of it at once.
+            deadline = min(deadline, time.monotonic() + 5)
+    return order
+
+
+def _wire(link: socket.socket) -> Wire:
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    link.settimeout(_SILENCE_SECONDS)
+    return Wire(link)

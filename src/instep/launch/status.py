@@ -1,0 +1,50 @@
+"""What the supervisor knows about a worker, and what it concludes from all of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+KILLED, OWN, CAUSED = range(3)  # kinds of failure, the likeliest cause of the others first
+
+
+@dataclass
+class Status:
+    """It travels between hosts as JSON."""
+
+    index: int
+    exited: bool = False
+    done: bool = False  # The script has ended well.
+    all_done: bool = False  # So has every other worker's.
+    code: int = 0  # not 0 once it has failed
+    kind: int = OWN
+    text: str = ""  # what follows the worker's name in the report
+    failed_for: float = 0.0  # seconds
+    silent: float = 0.0  # seconds since its last heartbeat
+    idle: float = 0.0  # seconds without progress
+    step: int = 0
+    waiting: bool = False  # for another worker
+    saves: bool = False  # on SIGTERM
+
+
+def first_failure(statuses: Sequence[Status]) -> Status | None:
+    """The failure that caused any others."""
+    return min((s for s in statuses if s.code), key=lambda s: (s.kind, -s.failed_for), default=None)
+
+
+def find_stall(statuses: Sequence[Status], timeout: float) -> tuple[Status, str] | None:
+    """The worker that holds the job up, and what to say of it."""
+    running = [status for status in statuses if not (status.exited or status.done)]
+    if not timeout or not running:
+        return None
+    frozen = max(running, key=lambda status: status.silent)
+    if frozen.silent > timeout:
+        return frozen, f"is frozen at step {frozen.step}: it has not answered for {frozen.silent:.0f} s."
+    # One worker's slow work keeps all the others waiting.
+    if min(status.idle for status in running) <= timeout:
+        return None
+    late, *others = sorted(running, key=lambda status: (status.waiting, status.step))
+    text = f"has stalled at step {late.step}: no progress for {late.idle:.0f} s."
+    if others and (others[0].waiting, others[0].step) == (late.waiting, late.step):
+        text += f" So has worker {others[0].index}."
+    elif others:
+        text += f" The others wait for it at step {max(status.step for status in others)}."
+    return late, f"{text} If that is no fault, raise --stall-timeout."
