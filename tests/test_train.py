@@ -43,7 +43,7 @@ def test_digits_on_two_workers_reaches_97_percent_and_stock_keras_recounts_it(mo
     monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
     done = run([*INSTEP, "train", "digits", "--workers", "2", "--model-dir", "out"])
     assert (done.stderr, "[worker 1]" in done.stdout) == ("", False)
-    assert sorted(path.name for path in Path("out").iterdir()) == ["model.keras", "result.json"]
+    assert sorted(path.name for path in Path("out").iterdir()) == ["checkpoints", "model.keras", "result.json"]
     result = json.loads(Path("out/result.json").read_text())
     assert result["accuracy"] >= 0.97
     assert (result["workers"], result["replicas"], result["steps"]) == (2, 2, 30 * 23)  # 1,437 rows in 64s
@@ -64,7 +64,7 @@ def test_mnist_reads_idx_files_and_its_model_takes_raw_pixels(bars):
 
 def test_the_seed_and_not_the_strategy_decides_the_result():
     def loss(seed, strategy):
-        config = instep.zoo.Config("digits", train_epochs=1, batch_size=479, seed=seed)
+        config = instep.zoo.Config("digits", train_epochs=1, batch_size=479, seed=seed, resume=False)
         return instep.zoo.run(config, strategy_override=strategy)["loss"]
 
     assert loss(1, mirrored(3)) == pytest.approx(loss(1, mirrored(1)), rel=2e-4) != loss(2, mirrored(1))
@@ -94,7 +94,7 @@ def test_a_full_disk_leaves_the_earlier_result_whole(monkeypatch):
     rows = (np.zeros((4, 8, 8, 1)), np.arange(4))
     with pytest.raises(instep.InputError, match="No space left"):
         instep.zoo.run(instep.zoo.Config("digits", model_dir="out", train_epochs=1), datasets_override=(rows, rows))
-    assert [path.read_text() for path in Path("out").iterdir()] == ["earlier"] * 2
+    assert [path.read_text() for path in Path("out").glob("*.*")] == ["earlier"] * 2
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,16 @@ from typing import TYPE_CHECKING, Any
 from instep.adapters.backend import select_jax_backend
 
 if TYPE_CHECKING:
+    from instep import callbacks as callbacks
     from instep import cluster_resolver as cluster_resolver
     from instep import data as data
     from instep import dtensor as dtensor
+    from instep import estimator as estimator
     from instep import experimental as experimental
     from instep import layers as layers
     from instep import testing as testing
     from instep import zoo as zoo
+    from instep.checkpoint.checkpoint import Checkpoint as Checkpoint
     from instep.cluster.devices import set_logical_cpus as set_logical_cpus
     from instep.cluster.progress import report_progress as report_progress
     from instep.cluster.spec import ClusterSpec as ClusterSpec
@@ -85,8 +88,19 @@ select_jax_backend()
 
 __version__ = "0.1.0"
 
-_SUBMODULES = ("cluster_resolver", "data", "dtensor", "experimental", "layers", "testing", "zoo")
+_SUBMODULES = (
+    "callbacks",
+    "cluster_resolver",
+    "data",
+    "dtensor",
+    "estimator",
+    "experimental",
+    "layers",
+    "testing",
+    "zoo",
+)
 _EXPORTS = {
+    "checkpoint.checkpoint": ("Checkpoint",),
     "cluster.devices": ("set_logical_cpus",),
     "cluster.progress": ("report_progress",),
     "cluster.spec": ("ClusterSpec",),

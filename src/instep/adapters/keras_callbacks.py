@@ -1,6 +1,8 @@
 """What Keras knows about its callbacks, but does not publish."""
 
+import os
 from collections.abc import Callable
+from typing import Any
 
 import keras
 from keras.src.utils.python_utils import default, is_default, pythonify_logs
@@ -8,6 +10,40 @@ from keras.src.utils.python_utils import default, is_default, pythonify_logs
 __all__ = ["pythonify_logs"]
 
 _stock = keras.callbacks
+# What each stock callback learns during training.
+_STATE = {
+    _stock.CSVLogger: ("keys",),
+    _stock.EarlyStopping: ("best", "wait", "stopped_epoch", "best_weights", "best_epoch"),
+    _stock.History: ("history", "epoch"),
+    _stock.ModelCheckpoint: ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
+    _stock.ReduceLROnPlateau: ("best", "wait", "cooldown_counter"),
+    _stock.SwapEMAWeights: ("_ema_weights_in_model",),
+    _stock.TensorBoard: ("_global_train_batch", "_global_test_batch", "_previous_epoch_iterations"),
+}
+
+
+def state_of(callback: keras.callbacks.Callback) -> dict[str, Any]:
+    """The attributes in which a stock callback, or a subclass of one, keeps what it has learned."""
+    names = [name for kind, own in _STATE.items() if isinstance(callback, kind) for name in own]
+    state = {name: getattr(callback, name) for name in names if hasattr(callback, name)}
+    if isinstance(callback, _stock.CSVLogger) and os.path.isfile(callback.filename):
+        state["bytes"] = os.path.getsize(callback.filename)
+    return state
+
+
+def set_state(callback: keras.callbacks.Callback, state: dict[str, Any]) -> None:
+    """Put that back, before `on_train_begin` and again after it."""
+    for name in (name for kind, own in _STATE.items() if isinstance(callback, kind) for name in own if name in state):
+        setattr(callback, name, state[name])
+    if not isinstance(callback, _stock.CSVLogger):
+        return
+    if "_instep_append" in vars(callback):
+        callback.append = vars(callback).pop("_instep_append")
+    elif callback.csv_file is None or callback.csv_file.closed:
+        # The rows after the checkpoint are going to be written again.
+        if os.path.isfile(callback.filename) and os.path.getsize(callback.filename) > state.get("bytes", float("inf")):
+            os.truncate(callback.filename, state["bytes"])
+        callback._instep_append, callback.append = callback.append, True
 
 
 def listens(callback: keras.callbacks.Callback, hook: str) -> bool:

@@ -1,5 +1,6 @@
 """Look inside Keras's data adapters, and add one."""
 
+import copy
 import functools
 import sys
 from collections.abc import Callable, Iterator
@@ -7,7 +8,9 @@ from typing import Any
 
 import numpy as np
 from keras.src import tree
+from keras.src.backend.common import global_state
 from keras.src.backend.jax.trainer import _keep_64bit_dtypes as keep_wide_types
+from keras.src.random import seed_generator
 from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import array_slicing, data_adapter_utils
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
@@ -22,7 +25,7 @@ class Arrays:
     """Arrays that were given to Keras, in the order and batches that it would use."""
 
     def __init__(self, adapter: data_adapters.ArrayDataAdapter) -> None:
-        self._adapter = adapter
+        self.adapter = adapter
         self.rows = int(adapter._num_samples)
         self.order = [int(adapter.batch_size), str(adapter._shuffle)]
 
@@ -37,12 +40,69 @@ class Arrays:
         def read(sliceable: Any, indices: Any) -> np.ndarray:
             return dense(sliceable.convert_to_jax_compatible(sliceable[indices]))
 
-        sliceables = array_slicing.convert_to_sliceable(self._adapter._inputs, target_backend="jax")
+        sliceables = array_slicing.convert_to_sliceable(self.adapter._inputs, target_backend="jax")
         return tree.map_structure(lambda s: make(functools.partial(read, s)), sliceables, none_is_leaf=False)
 
-    def batches(self, columns: Any, select: Callable[..., Any]) -> Iterator[Any]:
-        """This epoch's batches, with `select(column, indices=...)` in place of each array."""
-        yield from self._adapter._get_iterator(select, columns)
+    def batches(self, columns: Any, select: Callable[..., Any], epoch: int, skip: int) -> Iterator[Any]:
+        """An epoch's batches after the first `skip`, with `select(column, indices=...)` in place of each array."""
+        yield from moved(self.adapter, epoch, skip)._get_iterator(select, columns)
+
+
+def epoch_of(adapter: DataAdapter) -> int:
+    """The number that seeds Keras's shuffle."""
+    return int(getattr(adapter, "_epoch", 0))
+
+
+def set_epoch(adapter: DataAdapter, epoch: int) -> None:
+    """Change that number."""
+    adapter._epoch = epoch
+
+
+def data_of(adapter: DataAdapter) -> Any:
+    """The user's dataset. A generator has none."""
+    return next(
+        (vars(adapter)[name] for name in ("py_dataset", "_dataset", "_dataloader") if name in vars(adapter)), None
+    )
+
+
+def is_indexed_grain(data: Any) -> bool:
+    """Whether it is a dataset of Grain's that can be sliced."""
+    return "grain" in sys.modules and isinstance(data, sys.modules["grain"].MapDataset)
+
+
+def has_threads(adapter: DataAdapter) -> bool:
+    """Whether Keras reads a PyDataset ahead."""
+    return getattr(adapter, "enqueuer", None) is not None
+
+
+def can_jump(adapter: DataAdapter) -> bool:
+    """Whether an adapter of batches can be `moved`."""
+    is_py_dataset = isinstance(adapter, data_adapters.PyDatasetAdapter)
+    return (is_py_dataset and not has_threads(adapter)) or is_indexed_grain(data_of(adapter))
+
+
+def moved(adapter: DataAdapter, epoch: int, skip: int) -> DataAdapter:
+    """A copy whose pass is that of `epoch`, and never reads the first `skip` batches."""
+    other = copy.copy(adapter)
+    if not isinstance(adapter, data_adapters.GrainDatasetAdapter):
+        other._epoch, other._data_shard_id = epoch, adapter._data_shard_id + skip * adapter._num_data_shards
+    elif skip:
+        other._dataset = adapter._dataset[skip:]
+    return other
+
+
+def global_seeds() -> list[Any] | None:
+    """The state of the generator behind `keras.random`, once it has been used."""
+    generator = global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)
+    return None if generator is None else list(map(int, np.asarray(generator.state.value)))
+
+
+def set_global_seeds(state: list[Any] | None) -> None:
+    """Put that generator back."""
+    if state is None:
+        global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, None)
+    elif state != global_seeds():
+        seed_generator.global_seed_generator().state.assign(np.array(state, "uint32"))
 
 
 def dense(value: Any) -> np.ndarray:

@@ -8,6 +8,7 @@ import collections
 import contextvars
 import functools
 import inspect
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
@@ -28,6 +29,7 @@ METHODS = {
     "predict_on_batch": "predict",
 }
 _GROUPS = ("trainable_variables", "non_trainable_variables", "optimizer_variables", "metrics_variables")
+_Check = Callable[[keras.Model, str, dict[str, Any]], None]
 
 
 class Driver(Protocol):
@@ -36,8 +38,8 @@ class Driver(Protocol):
     def run(self, method: str, stock: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         """Carry out one of METHODS by calling `stock(**arguments)`."""
 
-    def feed(self, adapter: Any, steps: int | None) -> Callable[[], Iterator[Any]]:
-        """A function that starts a pass over the batches of a Keras data adapter."""
+    def feed(self, counter: "StepCounter") -> Callable[[], Iterator[Any]]:
+        """A function that starts a pass over the batches of `counter.data_adapter`."""
 
     def build(self, batch: Any, stock: Callable[[], None]) -> None:
         """Build the model for a batch, which `stock` does."""
@@ -122,18 +124,27 @@ def is_validation(arguments: dict[str, Any]) -> bool:
     return bool(arguments.get("_use_cached_eval_dataset"))
 
 
+def optimized_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The variables that the optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
+def compiled_with(model: keras.Model) -> list[Any]:
+    """The arguments of the model's `compile`, flat, and the optimizer's schedule."""
+    return [*keras.tree.flatten(model._compile_config.config), model.optimizer._learning_rate]
+
+
 def all_layers(model: keras.Model) -> list[keras.Layer]:
     """The model and its layers at any depth."""
     return list(model._flatten_layers())
 
 
-def install(
-    claim: Callable[[keras.Model], None], check_stock: Callable[[keras.Model, str], None], on_step: Callable[[], None]
-) -> None:
+def install(claim: Callable[[keras.Model], None], check_stock: _Check, on_step: Callable[[], None]) -> None:
     """Patch Keras, once.
 
-    `claim` sees each model that is made or compiled, and may attach a driver. `check_stock` sees a model without one,
-    and the name of the method that it is about to run. `on_step` hears of each step of any model's loops.
+    `claim` sees each model that is made or compiled, and may attach a driver. So may `check_stock`, which sees a model
+    without one, and the name and the arguments of the method that it is about to run.
+    `on_step` hears of each step of any model's loops.
     """
     trainer = jax_trainer.Trainer
 
@@ -158,25 +169,26 @@ def install(
     _divert(saving_lib, "save_model", _save)
     _divert(saving_lib, "save_weights_only", _save)
     _divert(legacy_h5_format, "save_model_to_hdf5", _save)
-    jax_trainer.JAXEpochIterator = _EpochIterator
-    _EpochIterator.on_step = staticmethod(on_step)
+    jax_trainer.JAXEpochIterator = StepCounter
+    StepCounter.on_step = staticmethod(on_step)
 
 
-def _entry(stock: Callable[..., Any], name: str, check_stock: Callable[[keras.Model, str], None]) -> Callable[..., Any]:
+def _entry(stock: Callable[..., Any], name: str, check_stock: _Check) -> Callable[..., Any]:
     signature = inspect.signature(stock)
 
     @functools.wraps(stock)
     def method(self: keras.Model, *args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        arguments = dict(bound.arguments)
+        arguments.update(arguments.pop("kwargs", {}))
+        if driver_of(self) is None:
+            check_stock(self, name, arguments)
         driver = driver_of(self)
         token = _running.set(driver)
         try:
             if driver is None:
-                check_stock(self, name)
                 return stock(self, *args, **kwargs)
-            bound = signature.bind(self, *args, **kwargs)
-            bound.apply_defaults()
-            arguments = dict(bound.arguments)
-            arguments.update(arguments.pop("kwargs", {}))
             return driver.run(name, functools.partial(stock, arguments.pop("self")), arguments)
         finally:
             _running.reset(token)
@@ -238,7 +250,7 @@ def _save(driver: Driver, stock: Any, model: keras.Model, filepath: Any, *args: 
         driver.write(os.fspath(filepath), write)
 
 
-class _EpochIterator(jax_trainer.JAXEpochIterator):
+class StepCounter(jax_trainer.JAXEpochIterator):
     """Keras's count of steps and epochs, over the running driver's batches."""
 
     on_step: Callable[..., None]
@@ -246,7 +258,26 @@ class _EpochIterator(jax_trainer.JAXEpochIterator):
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         driver = _running.get()
-        self._start_pass = driver and driver.feed(self.data_adapter, self.steps_per_epoch)
+        self._start_pass = driver and driver.feed(self)
+        self._repeated = 0
+
+    def count(self) -> dict[str, Any]:
+        """What Keras has counted, and whether the next epoch goes on with the present pass."""
+        goes_on = bool(self.steps_per_epoch and self._current_iterator is not None)
+        return {"batches": self._num_batches, "seen": self._steps_seen * goes_on, "goes_on": goes_on}
+
+    def resume(self, count: dict[str, Any], done: int) -> None:
+        """Go on from a count that was taken `done` steps into an epoch. The last of those is counted again."""
+        self._num_batches, self._repeated = count["batches"], done // self.steps_per_execution
+        if count["goes_on"]:
+            self._current_iterator, self._steps_seen = self._get_iterator(), count["seen"] - done
+
+    def __iter__(self) -> Any:
+        super().__iter__()
+        # Keras's loop must take a step in each epoch. Counting the others reads no data.
+        collections.deque(itertools.islice(self._epoch_iterator, max(self._repeated - 1, 0)), maxlen=0)
+        self._repeated = 0
+        return self
 
     def __next__(self) -> Any:
         self.on_step()

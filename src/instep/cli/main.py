@@ -10,7 +10,7 @@ from typing import Any
 
 import instep
 from instep import __version__
-from instep.errors import ClusterError, InputError
+from instep.errors import ClusterError, InputError, Preempted
 from instep.launch.environment import MAX_WORKERS
 from instep.launch.hosts import Hosts
 from instep.launch.supervisor import Supervision, launch
@@ -50,6 +50,9 @@ class _Commands(click.Group):
         except (InputError, ClusterError) as error:
             click.echo(f"instep: {error}", err=True)
             ctx.exit(2 if isinstance(error, InputError) else 1)
+        except Preempted as stop:
+            click.echo(f"instep: the job {stop}", err=True)
+            raise
         except KeyboardInterrupt:
             ctx.exit(130)
 
@@ -89,7 +92,7 @@ def launch_command(workers: int, script: str, args: tuple[str, ...], **flags: An
 @click.option("--batch-size", type=int, metavar="N", help="Rows a step, over all replicas. [default: 64]")
 @click.option("--seed", type=int, metavar="N", default=0, show_default=True, help="Sets weights, order and dropout.")
 @click.option("--distribution-strategy", type=click.Choice(STRATEGIES, False), default="auto", show_default=True)
-@click.option("--resume/--no-resume", default=True, help="Carry on with an unfinished run in DIR. [default: resume]")
+@click.option("--resume/--no-resume", default=True, help="Carry on from the model folder. [default: resume]")
 @click.option("--save-every", type=int, metavar="N", help="Steps between checkpoints. [default: each epoch]")
 @_job_flags
 def train(workers: int, **settings: Any) -> None:
@@ -110,6 +113,27 @@ def train(workers: int, **settings: Any) -> None:
             f"--distribution-strategy {config.distribution_strategy} trains in one process, not {workers}. "
             "Use multi_worker_mirrored, or leave out --workers."
         )
+
+
+@main.command()
+@click.option("--workers", type=_WORKERS, metavar="N", help="Start N processes on this machine, and check those.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(1, 10**6),
+    metavar="SECONDS",
+    default=60,
+    help="How long to wait for the other workers. [default: 60]",
+)
+def doctor(workers: int | None, timeout: float) -> None:
+    """Check the versions, the devices and the cluster, and time an all-reduce.
+
+    In a cluster, start it as you would start your script: on every task at once.
+    """
+    if workers is not None:
+        _launch(["-m", "instep.insight.doctor", str(timeout)], workers, {"hosts": None, "host_index": None})
+    from instep.insight.doctor import examine
+
+    sys.exit(examine(timeout))
 
 
 @main.command()

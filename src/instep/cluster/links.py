@@ -21,6 +21,14 @@ _PATIENCE_SECONDS = 10.0
 _ATTEMPT_SECONDS = 2.0
 
 
+class NeverCame(ClusterError):
+    """Some workers did not join."""
+
+    def __init__(self, text: str, ranks: Sequence[int] = ()) -> None:
+        super().__init__(text)
+        self.ranks = list(ranks)
+
+
 def connect(members: Membership, timeout: float) -> dict[int, socket.socket]:
     """Dial the workers of lower rank, answer those of higher rank, and name any that stay away."""
     digest = hashlib.sha256(repr(members.addresses).encode()).digest()[:16]
@@ -36,7 +44,7 @@ def connect(members: Membership, timeout: float) -> dict[int, socket.socket]:
             if waited > timeout:
                 for link in (*links.values(), *dialled):
                     link.close()
-                raise ClusterError(_never_came(absent, timeout, strangers))
+                raise NeverCame(_never_came(absent, timeout, strangers), missing)
             if waited > _PATIENCE_SECONDS and not warned:
                 print(f"instep: waiting up to {timeout:g} s for {absent}", file=sys.stderr, flush=True)
                 warned = True

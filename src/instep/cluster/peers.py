@@ -164,7 +164,7 @@ class ConnectedPeers(Peers):
             except PeerError as error:
                 if self._broken:
                     print(f"instep: {error}", file=sys.stderr)
-        _exit_now()
+        exit_now()
 
     def _meet(self, place: str, value: Any = None, data: bytes = b"") -> list[Message]:
         while True:
@@ -230,7 +230,7 @@ class ConnectedPeers(Peers):
         def end_if_stuck() -> None:
             if self._depth and (message.kind == GONE or self._round < message.body["round"]):
                 print(f"instep: stopping, because {self._describe(rank, message)}", file=sys.stderr)
-                _exit_now()
+                exit_now()
 
         timer = threading.Timer(_GRACE_SECONDS, end_if_stuck)
         timer.daemon = True
@@ -248,9 +248,9 @@ def call_site() -> str:
     return " from ".join(lines)
 
 
-def _exit_now() -> NoReturn:
+def exit_now(code: int = 1) -> NoReturn:
     """Exit without JAX's shutdown, which waits minutes for workers that will not come."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
-    os._exit(1)
+    os._exit(code)

@@ -50,10 +50,11 @@ class StopWatch:
     A meeting at every step would cost time, so at each one the chief names the step of the next.
     """
 
-    def __init__(self, peers: Peers) -> None:
-        self._peers = peers
+    def __init__(self, peers: Peers, catches: bool = True) -> None:
+        self.peers = peers
         self._apart, self._left, self._met = 1, 1, time.monotonic()
-        self._is_open = threading.current_thread() is threading.main_thread()  # No other thread may handle a signal.
+        # No other thread may handle a signal.
+        self._is_open = catches and threading.current_thread() is threading.main_thread()
         if self._is_open:
             if not progress.now.saves_when_stopped:
                 _signal.earlier, _signal.process = signal.signal(signal.SIGTERM, _signal), os.getpid()
@@ -69,7 +70,7 @@ class StopWatch:
         now = time.monotonic()
         pace = (now - self._met) / max(self._apart - self._left, 1)
         apart = max(1, min(int(_MEETING_SECONDS / max(pace, 1e-6)), 2 * self._apart, _MOST_STEPS_APART))
-        told = self._peers.gather(place, [_signal.has_come, apart, note])
+        told = self.peers.gather(place, [_signal.has_come, apart, note])
         self._apart = self._left = told[0][1]
         self._met = now
         if must_stop := any(theirs[0] for theirs in told):

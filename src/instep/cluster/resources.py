@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 def share_cores(workers: int) -> list[list[int]]:
     """Each worker's own cores. With too few cores, or no way to pin, the lists are empty and the system schedules."""
-    cores = _cores()
+    cores = usable_cores()
     return _split(cores, workers) if workers <= len(cores) else [[] for _ in range(workers)]
 
 
@@ -35,7 +35,7 @@ def share_gpus(workers: int) -> list[list[str]]:
 def divide_machine(peers: Peers, cores: bool, gpus: bool) -> None:
     """Take a share of what a scheduler gave to several of the workers alike. JAX must not have made its devices."""
     # Confined tasks all call their GPU 0, so the devices' own identities count too.
-    own = [_cores() if cores else [], [_gpus(), _installed_gpus()] if gpus and _gpus() else []]
+    own = [usable_cores() if cores else [], [_gpus(), installed_gpus()] if gpus and _gpus() else []]
     told = peers.gather("the sharing of machines", [[socket.gethostname(), resource] for resource in own])
     by_cores, by_gpus = ([r for r, theirs in enumerate(told) if theirs[n] == told[peers.rank][n]] for n in (0, 1))
     if own[0] and (share := share_cores(len(by_cores))[by_cores.index(peers.rank)]):
@@ -44,7 +44,8 @@ def divide_machine(peers: Peers, cores: bool, gpus: bool) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share_gpus(len(by_gpus))[by_gpus.index(peers.rank)])
 
 
-def _cores() -> list[int]:
+def usable_cores() -> list[int]:
+    """The cores that this process may run on, if the system tells."""
     return sorted(os.sched_getaffinity(0), key=_physical_order) if hasattr(os, "sched_getaffinity") else []
 
 
@@ -68,10 +69,11 @@ def _gpus() -> list[str]:
         return []
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu.strip() for gpu in visible.split(",") if gpu.strip() not in ("", "-1")]
-    return _installed_gpus()
+    return installed_gpus()
 
 
-def _installed_gpus() -> list[str]:
+def installed_gpus() -> list[str]:
+    """The identities of the NVIDIA GPUs that the driver lists."""
     if shutil.which("nvidia-smi") is None:
         return []
     listing = subprocess.run(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import builtins
+import dataclasses
+import functools
 import itertools
 import math
 import numbers
@@ -13,8 +15,10 @@ from typing import Any
 
 from instep.compiler.function import ITERATION
 from instep.data import elements, stages
-from instep.data.columns import Column, Rows
-from instep.data.stages import Pass, Shuffle
+from instep.data.columns import Column
+from instep.data.pipeline import Pipeline, PipelineSource
+from instep.data.position import Elements
+from instep.data.stages import Pass, Shuffle, Size, Start
 from instep.errors import InputError
 from instep.replica.stores import is_compiling
 
@@ -24,9 +28,6 @@ AUTOTUNE = -1
 INFINITE_CARDINALITY = -1
 UNKNOWN_CARDINALITY = -2
 
-_Start = Callable[[Pass], Iterator[Any]]
-_Size = float | None  # a count, math.inf, or None when only a pass can tell
-
 
 class Dataset:
     """A sequence of elements that can be iterated many times. Each method returns a new dataset.
@@ -35,12 +36,8 @@ class Dataset:
     `from_generator`, `range` or `zip`.
     """
 
-    def __init__(self, start: _Start, size: _Size, shuffles: Sequence[Shuffle] = (), columns: Any = None) -> None:
-        self._start = start
-        self._size = size
-        self._shuffles = tuple(shuffles)
-        # While there are columns, the pipeline moves indices into them, and rows are read at the end.
-        self._columns = columns
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._start, self._size = pipeline, pipeline.start, pipeline.size
 
     @staticmethod
     def from_tensor_slices(tensors: Any) -> Dataset:
@@ -51,17 +48,15 @@ class Dataset:
             raise InputError(f"from_tensor_slices got shapes {shapes}. Give arrays with the same number of rows.")
         rows = shapes[0][0]
         columns = elements.map_arrays(lambda array: Column(array.__getitem__, rows), arrays)
-        dataset = Dataset(lambda _: iter(range(rows)), rows, columns=columns)
+        dataset = Dataset(Pipeline(lambda _, skip: iter(range(skip, rows)), rows, f"{rows} rows", columns=columns))
         # Rows of unequal length can be read only one by one.
-        return (
-            dataset._on_elements(iter, rows) if any(a.dtype == object for a in elements.arrays_of(arrays)) else dataset
-        )
+        return dataset._as_elements() if any(a.dtype == object for a in elements.arrays_of(arrays)) else dataset
 
     @staticmethod
     def from_tensors(tensors: Any) -> Dataset:
         """The one element `tensors`."""
         element = elements.to_element(tensors)
-        return Dataset(lambda _: iter([element]), 1)
+        return Dataset(Pipeline(lambda _, skip: iter([element][skip:]), 1, "one element"))
 
     @staticmethod
     def from_generator(
@@ -76,13 +71,16 @@ class Dataset:
         def convert(value: Any) -> Any:
             return elements.to_element(value) if output_signature is None else elements.conform(value, output_signature)
 
-        return Dataset(lambda _: map(convert, generator(*args)), None)
+        def start(_: Pass, skip: int) -> Iterator[Any]:
+            return map(convert, itertools.islice(generator(*args), skip, None))
+
+        return Dataset(Pipeline(start, None, "a generator", runs_code=True, draws_in_step=False))
 
     @staticmethod
     def range(*args: int) -> Dataset:
         """The int64 numbers of Python's `range(*args)`."""
         values = builtins.range(*args)
-        return Dataset(lambda _: map(np.int64, values), len(values))
+        return Dataset(Pipeline(lambda _, skip: map(np.int64, values[skip:]), len(values), f"{len(values)} numbers"))
 
     @staticmethod
     def zip(*datasets: Any) -> Dataset:
@@ -96,12 +94,7 @@ class Dataset:
             remaining = iter(values)
             return elements.map_arrays(lambda _: next(remaining), nesting)
 
-        sizes = [part._size for part in parts]
-        return Dataset(
-            lambda at: map(nest, zip(*(part._elements(at) for part in parts), strict=False)),
-            None if None in sizes else min(sizes),
-            list(dict.fromkeys(shuffle for part in parts for shuffle in part._shuffles)),
-        )
+        return Dataset(Pipeline.side_by_side([part._as_elements()._pipeline for part in parts], nest))
 
     def map(self, map_func: Callable[..., Any], num_parallel_calls: int | None = None) -> Dataset:
         """`map_func` of each element, in order. A tuple is unpacked. `num_parallel_calls` counts threads."""
@@ -112,13 +105,17 @@ class Dataset:
             result = elements.call_with(map_func, element)
             return elements.to_element(tuple(result) if isinstance(result, list) else result)
 
+        read = self._as_elements(runs_code=True)
         if threads == 1:
-            return self._on_elements(lambda items: map(apply, items), self._size)
-        return self._on_elements(lambda items: stages.mapped_in_threads(apply, items, threads), self._size)
+            return read._then(lambda at, skip: map(apply, read._start(at, skip)))
+        return read._in_threads(lambda at, skip: stages.mapped_in_threads(apply, read._start(at, skip), threads))
 
     def filter(self, predicate: Callable[..., Any]) -> Dataset:
         """The elements for which `predicate` is true. A tuple is unpacked."""
-        return self._on_elements(lambda items: (item for item in items if elements.call_with(predicate, item)), None)
+        read, test = self._as_elements(runs_code=True), functools.partial(elements.call_with, predicate)
+        return read._reordered(
+            lambda at, skip: itertools.islice(filter(test, read._start(at, 0)), skip, None), size=None
+        )
 
     def shuffle(self, buffer_size: int, seed: int | None = None, reshuffle_each_iteration: bool = True) -> Dataset:
         """Draw elements at random from a buffer of `buffer_size`. A buffer as large as the data mixes all of it.
@@ -130,80 +127,67 @@ class Dataset:
             random.getrandbits(63) if seed is None else int(seed),
             reshuffle_each_iteration,
         )
-        return Dataset(
-            lambda at: shuffle.mix(self._start(at), at), self._size, (*self._shuffles, shuffle), self._columns
-        )
+        start = functools.partial(shuffle.mix, self._start, self._size)
+        return self._reordered(start, shuffles=(*self._pipeline.shuffles, shuffle))
 
     def repeat(self, count: int | None = None) -> Dataset:
         """The elements `count` times over, or for ever."""
         times = math.inf if count is None or _count("count", count, 0, -1) == -1 else count
         if not times or self._size == 0:
-            size: _Size = 0
+            size: Size = 0
         else:
             size = math.inf if times == math.inf else self._size and self._size * times
-
-        def start(at: Pass) -> Iterator[Any]:
-            return stages.repeated(self._start, at, itertools.count() if times == math.inf else range(int(times)))
-
-        return Dataset(start, size, self._shuffles, self._columns)
+        return self._then(functools.partial(stages.repeated, self._start, self._size, times), size=size)
 
     def batch(self, batch_size: int, drop_remainder: bool = False) -> Dataset:
         """Stack `batch_size` elements at a time. The size is global: the replicas share each batch."""
-        size = self._batches(batch_size, drop_remainder)
-        join = elements.stack if self._columns is None else np.array
-        return self._on_items(lambda items: map(join, stages.grouped(items, batch_size, drop_remainder)), size)
+        return self._grouped(elements.stack if self._pipeline.columns is None else np.array, batch_size, drop_remainder)
 
     def padded_batch(
         self, batch_size: int, padded_shapes: Any = None, padding_values: Any = None, drop_remainder: bool = False
     ) -> Dataset:
         """`batch`, with arrays padded to the batch's largest or to `padded_shapes`, by 0 or `padding_values`."""
-
-        def stage(items: Iterator[Any]) -> Iterator[Any]:
-            for group in stages.grouped(items, batch_size, drop_remainder):
-                yield elements.pad_and_stack(group, padded_shapes, padding_values)
-
-        return self._on_elements(stage, self._batches(batch_size, drop_remainder))
+        return self._as_elements()._grouped(
+            lambda group: elements.pad_and_stack(group, padded_shapes, padding_values), batch_size, drop_remainder
+        )
 
     def take(self, count: int) -> Dataset:
         """The first `count` elements, or all for -1."""
         if _count("count", count, 0, -1) == -1:
             return self
-        return self._on_items(lambda items: itertools.islice(items, count), self._size and min(self._size, count))
+        size = self._size and min(self._size, count)
+        return self._then(lambda at, skip: itertools.islice(self._start(at, skip), max(count - skip, 0)), size=size)
 
     def skip(self, count: int) -> Dataset:
         """All but the first `count` elements, or none for -1."""
         if _count("count", count, 0, -1) == -1:
             return self.take(0)
         size = self._size and max(self._size - count, 0)
-        return self._on_items(lambda items: itertools.islice(items, count, None), size)
+        return self._then(lambda at, skip: self._start(at, skip + count), size=size)
 
     def shard(self, num_shards: int, index: int) -> Dataset:
         """Every `num_shards`-th element, starting at `index`."""
         if _count("index", index, 0) >= _count("num_shards", num_shards, 1):
             raise InputError(f"index is {index}, and there are {num_shards} shards. Count them from 0.")
         size = self.skip(index)._batches(num_shards, drop_remainder=False)
-        return self._on_items(lambda items: itertools.islice(items, index, None, num_shards), size)
+        return self._reordered(
+            lambda at, skip: itertools.islice(self._start(at, skip * num_shards + index), 0, None, num_shards),
+            size=size,
+        )
 
     def cache(self) -> Dataset:
         """Keep the elements in memory from the first complete pass on."""
         complete: list[list[Any]] = []
 
-        def start(at: Pass) -> Iterator[Any]:
-            if complete:
-                yield from complete[0]
-                return
-            seen = []
-            for item in self._start(at):
-                seen.append(item)
-                yield item
-            complete[:] = [seen]
+        def start(at: Pass, skip: int) -> Iterator[Any]:
+            return itertools.islice(complete[0] if complete else stages.cached(self._start, complete, at), skip, None)
 
-        return Dataset(start, self._size, self._shuffles, self._columns)
+        return self._reordered(start)
 
     def prefetch(self, buffer_size: int) -> Dataset:
         """Prepare up to `buffer_size` elements ahead, in a thread. AUTOTUNE means 2."""
         ahead = 2 if _count("buffer_size", buffer_size, 0, AUTOTUNE) == AUTOTUNE else buffer_size
-        return self._on_items(lambda items: stages.read_ahead(items, ahead), self._size) if ahead else self
+        return self._in_threads(lambda at, skip: stages.read_ahead(self._start(at, skip), ahead)) if ahead else self
 
     def cardinality(self) -> int:
         """The number of elements, INFINITE_CARDINALITY or UNKNOWN_CARDINALITY."""
@@ -218,7 +202,7 @@ class Dataset:
     def __iter__(self) -> Iterator[Any]:
         if is_compiling():
             raise RuntimeError(ITERATION)
-        return self._elements(Pass.start(self._shuffles))
+        return Elements(self._source.open(), self._pipeline.read)
 
     def __len__(self) -> int:
         if self.cardinality() < 0:
@@ -228,45 +212,49 @@ class Dataset:
     def __bool__(self) -> bool:
         return True
 
-    def _elements(self, at: Pass) -> Iterator[Any]:
-        return self._start(at) if self._columns is None else map(self._read, self._start(at))
+    def get_state(self) -> dict[str, Any]:
+        """The position of the pass that is under way, and the state of the shuffles, as JSON."""
+        return self._source.position()
 
-    def _read(self, indices: Any) -> Any:
-        return elements.map_arrays(lambda column: column.read(indices), self._columns)
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Have the next pass be the rest of that one, and the later ones follow as they would have."""
+        self._source.go_to(state)
 
-    def _on_items(self, stage: Callable[[Iterator[Any]], Iterator[Any]], size: _Size) -> Dataset:
-        """Add a stage that works on indices as well as on elements."""
-        return Dataset(lambda at: stage(self._start(at)), size, self._shuffles, self._columns)
+    @functools.cached_property
+    def _source(self) -> PipelineSource:
+        return PipelineSource(self._pipeline)
 
-    def _on_elements(self, stage: Callable[[Iterator[Any]], Iterator[Any]], size: _Size) -> Dataset:
-        return Dataset(lambda at: stage(self._elements(at)), size, self._shuffles)
+    def _then(self, start: Start, **changes: Any) -> Dataset:
+        """Add a stage. One that works on indices as well as on elements can leave the columns unread."""
+        return Dataset(dataclasses.replace(self._pipeline, start=start, **changes))
 
-    def _batches(self, batch_size: int, drop_remainder: bool) -> _Size:
+    def _reordered(self, start: Start, **changes: Any) -> Dataset:
+        """Add a stage that holds items back, or drops them."""
+        return self._then(start, draws_in_step=not self._pipeline.runs_code, **changes)
+
+    def _in_threads(self, start: Start) -> Dataset:
+        return self._reordered(start, has_threads=self._pipeline.runs_code)
+
+    def _as_elements(self, **changes: Any) -> Dataset:
+        return self._then(self._pipeline.elements, columns=None, **changes)
+
+    def _grouped(self, join: Callable[[list[Any]], Any], batch_size: int, drop_remainder: bool) -> Dataset:
+        def start(at: Pass, skip: int) -> Iterator[Any]:
+            return map(join, stages.grouped(self._start(at, skip * batch_size), batch_size, drop_remainder))
+
+        size = self._batches(batch_size, drop_remainder)
+        return self._then(start, size=size, outline=f"{self._pipeline.outline}, in batches of {batch_size}")
+
+    def _batches(self, batch_size: int, drop_remainder: bool) -> Size:
         _count("batch_size", batch_size, 1)
         if self._size is None or self._size == math.inf:
             return self._size
         return (self._size + (0 if drop_remainder else batch_size - 1)) // batch_size
 
 
-def shuffles_of(dataset: Dataset) -> Sequence[Shuffle]:
-    """The pipeline's shuffles, whose seeds and passes the workers must share."""
-    return dataset._shuffles
-
-
-def only_selects_rows(dataset: Dataset) -> bool:
-    """Whether a pass runs none of the user's code, so that nobody can tell how far ahead it is."""
-    return dataset._columns is not None
-
-
-def unread_batches(dataset: Dataset) -> Iterator[Any]:
-    """A pass in which batches that come straight from arrays hold `Rows`."""
-    for item in dataset._start(Pass.start(dataset._shuffles)):
-        if dataset._columns is None:
-            yield item
-        elif np.ndim(item):
-            yield elements.map_arrays(lambda column: Rows(column, item), dataset._columns)  # noqa: B023
-        else:
-            yield dataset._read(item)
+def passes_of(dataset: Dataset) -> PipelineSource:
+    """The dataset's passes, for the parts of instep that feed replicas."""
+    return dataset._source
 
 
 def _count(name: str, value: Any, least: int, special: int | None = None) -> int:

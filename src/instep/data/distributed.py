@@ -10,6 +10,7 @@ from typing import Any
 
 from instep.compiler.function import ITERATION
 from instep.data.pieces import Step
+from instep.data.position import Cursor, Source
 from instep.errors import InputError, OutOfRangeError
 from instep.replica import context
 from instep.replica.eager import Eager
@@ -56,10 +57,12 @@ class DistributedIterator:
     """One pass over a distributed dataset. It ends at the same step on all workers."""
 
     def __init__(
-        self, team: Team, steps: Iterator[Step], steps_per_run: int | None, on_host: bool, works_ahead: bool
+        self, dataset: "DistributedDataset", steps_per_run: int | None, on_host: bool, works_ahead: bool
     ) -> None:
         self.steps_per_run = steps_per_run
-        self._team, self._steps, self._on_host = team, steps, on_host
+        self._dataset, self._team, self._on_host = dataset, dataset.team, on_host
+        self._cursor = dataset.passes.open()
+        self._steps = dataset.steps(self._cursor)
         self._burst = _BURST_STEPS if works_ahead else 1
         self._ahead: collections.deque[Any] = collections.deque()
         self._last: list[Any] = []  # the arrays of the latest element
@@ -73,8 +76,20 @@ class DistributedIterator:
             raise RuntimeError(ITERATION)
         context.check_entry(self._team, "An iterator")
         if not self._look_ahead():
+            self._cursor.has_ended = True
             raise OutOfRangeError(_END)
+        self._cursor.ahead -= 1
         return self._ahead.popleft()
+
+    def get_state(self) -> dict[str, Any]:
+        """The position, as JSON."""
+        return self._cursor.get_state()
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Go to a position."""
+        self._cursor.set_state(state)
+        self._steps = self._dataset.steps(self._cursor)
+        self._ahead.clear()
 
     def get_next(self) -> Any:
         """The next element. At the end it raises OutOfRangeError, which is a StopIteration."""
@@ -109,6 +124,7 @@ class DistributedIterator:
                     if leaf.stackable():
                         leaf.stacked()
                 self._ahead.append(step.structure.unflatten(self._last))
+                self._cursor.ahead += 1
                 values += sum(math.prod(shapes[0]) for shapes in step.shapes)
                 if values > _BURST_VALUES:
                     break
@@ -127,20 +143,31 @@ class DistributedIterator:
 class DistributedDataset(abc.ABC):
     """Each element has the structure of a batch, with a PerReplica in place of each array."""
 
-    def __init__(self, team: Team, steps_per_run: int | None, on_host: bool, works_ahead: bool = False) -> None:
-        self.team = team
+    def __init__(
+        self, team: Team, passes: Source, steps_per_run: int | None, on_host: bool, works_ahead: bool = False
+    ) -> None:
+        self.team, self.passes = team, passes
         self._settings = (steps_per_run, on_host, works_ahead)
         self._started: DistributedIterator | None = None
 
     @abc.abstractmethod
-    def steps(self) -> Iterator[Step]:
-        """One pass, on the host."""
+    def steps(self, cursor: Cursor) -> Iterator[Step]:
+        """One of `passes`, on the host."""
+
+    def get_state(self) -> dict[str, Any]:
+        """The position of the pass that is under way, and the state of the shuffles, as JSON."""
+        return self.passes.position()
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Have the next pass be the rest of that one, and the later ones follow as they would have."""
+        self._started = None
+        self.passes.go_to(state)
 
     def __iter__(self) -> DistributedIterator:
         if is_compiling():
             raise RuntimeError(ITERATION)
         iterator, self._started = self._started, None
-        return iterator or DistributedIterator(self.team, self.steps(), *self._settings)
+        return iterator or DistributedIterator(self, *self._settings)
 
     @property
     def element_spec(self) -> Any:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from instep.adapters import keras_data
 from instep.cluster.peers import Peers
 from instep.data.columns import Column, Rows
-from instep.data.dataset import Dataset
+from instep.data.dataset import Dataset, passes_of
+from instep.data.foreign import AdapterSource, ArraySource
 from instep.data.keras_input import (
     ENDLESS,
     NO_ROWS,
@@ -20,6 +21,7 @@ from instep.data.keras_input import (
     rows_in,
 )
 from instep.data.pieces import Step, read_rows
+from instep.data.position import Cursor, Source
 from instep.data.sameness import compare, compared, share_shuffles
 from instep.errors import InputError
 from instep.replica.placement import Placement
@@ -52,8 +54,8 @@ class Placed(NamedTuple):
 class Batches:
     """One pass. A step takes placed batches; plain iteration gives host batches, from which Keras builds a model."""
 
-    def __init__(self, batches: Iterator[Any], placement: Placement) -> None:
-        self._batches = batches
+    def __init__(self, batches: Iterator[Any], placement: Placement, cursor: Cursor | None = None) -> None:
+        self._batches, self.cursor = batches, cursor
         self._placement = placement
         self._ready: collections.deque[Placed] = collections.deque()
         # A copy to an accelerator can run beside the step before it. The CPU has no copy to hide.
@@ -69,6 +71,8 @@ class Batches:
         """The next batch, spread over the replicas if `split`. None is the end of the data."""
         while len(self._ready) < self._depth and (batch := next(self._batches, None)) is not None:
             self._ready.append(self._place(batch, split))
+        if self.cursor is not None:
+            self.cursor.has_ended, self.cursor.ahead = not self._ready, max(len(self._ready) - 1, 0)
         return self._ready.popleft() if self._ready else None
 
     def _place(self, batch: Any, split: bool) -> Placed:
@@ -87,8 +91,8 @@ class Batches:
 class OwnPieces(Batches):
     """A pass in which each worker brings its own replicas' rows. The global batch is the pieces in replica order."""
 
-    def __init__(self, steps: Iterator[Step], placement: Placement, peers: Peers) -> None:
-        super().__init__(steps, placement)
+    def __init__(self, cursor: Cursor, steps: Iterator[Step], placement: Placement, peers: Peers) -> None:
+        super().__init__(steps, placement, cursor)
         self._peers = peers
 
     def __next__(self) -> Any:
@@ -121,14 +125,43 @@ class OwnPieces(Batches):
         return batch.structure.unflatten(map(join, batch.pieces))
 
 
+class Input:
+    """The passes of one of Keras's loops. `start` makes the next, or the rest of the one that it is given."""
+
+    def __init__(self, source: Source, start: Callable[[Cursor | None], Batches]) -> None:
+        self._source, self._start = source, start
+        self._cursor: Cursor | None = None
+        self._resumed: Cursor | None = None
+
+    def __call__(self) -> Batches:
+        batches, self._resumed = self._start(self._resumed), None
+        self._cursor = batches.cursor
+        return batches
+
+    def record(self) -> None:
+        """Training begins, and its position is going to be asked for."""
+        self._cursor = None
+        if isinstance(self._source, AdapterSource):
+            self._source.record()
+
+    def get_state(self, goes_on: bool) -> dict[str, Any]:
+        """The position, as JSON. Unless the loop `goes_on` with the present pass, that is the start of the next."""
+        return ((goes_on and (self._resumed or self._cursor)) or Cursor(self._source)).get_state()
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Have the next pass be the rest of that one."""
+        self._resumed = Cursor(self._source)
+        self._resumed.set_state(state)
+
+
 def check_validation_data(data: Any, steps: int | None) -> None:
     """Refuse now what Keras would refuse after an epoch of training. To look at a generator would use it up."""
     if data is not None and not isinstance(data, types.GeneratorType):
         _check_length(keras_data.adapter_for(data, steps), steps)
 
 
-def open_input(adapter: Any, steps: int | None, placement: Placement, peers: Peers) -> Callable[[], Batches]:
-    """Check a Keras data adapter, and return the function that starts a pass over it."""
+def open_input(adapter: Any, steps: int | None, placement: Placement, peers: Peers) -> Input:
+    """Check a Keras data adapter, and return its passes."""
     _check_length(adapter, steps)
     if isinstance(adapter, OwnBatchesAdapter):
         if adapter.dataset.team.placement.by_rows != placement.by_rows:
@@ -136,26 +169,34 @@ def open_input(adapter: Any, steps: int | None, placement: Placement, peers: Pee
                 f"The dataset is distributed by {adapter.dataset.team!r}, and this call runs on other replicas. Use "
                 "the model's own strategy, and make the call on every worker."
             )
-        return lambda: OwnPieces(adapter.steps(), placement, peers)
+        return Input(adapter.dataset.passes, lambda resumed: OwnPieces(*adapter.steps(resumed), placement, peers))
     if arrays := keras_data.Arrays.inside(adapter):
         columns = arrays.columns(lambda read: Column(read, arrays.rows))
         if peers.count > 1:
             plan = f"in batches of {arrays.order[0]}, shuffle={arrays.order[1]}, steps={steps}"
             compare(peers, "the arrays", [*(column.fingerprint for column in jax.tree.leaves(columns)), plan])
-        return lambda: Batches(arrays.batches(columns, Rows), placement)
+        return _input(ArraySource(arrays, columns), iter, placement)
 
     own = adapter.dataset if isinstance(adapter, DatasetAdapter) else None
     compare(peers, "the dataset", [f"{adapter.num_batches} batches", f"steps={steps}"])
     share_shuffles(own, peers)
     passes = 0
 
-    def one_pass() -> Iterator[Any]:
+    def one_pass(cursor: Cursor) -> Iterator[Any]:
         nonlocal passes
         passes += 1
-        batches = adapter.get_jax_iterator() if own is None else adapter.unread_batches()
-        yield from agreed(batches, peers, passes == 1, own)
+        batches = cursor if own is None else adapter.unread_batches(cursor)
+        yield from agreed(batches, peers, passes == 1 and cursor.is_new, own)
 
-    return lambda: Batches(one_pass(), placement)
+    return _input(AdapterSource(adapter) if own is None else passes_of(own), one_pass, placement)
+
+
+def _input(source: Source, read: Callable[[Cursor], Iterator[Any]], placement: Placement) -> Input:
+    def start(resumed: Cursor | None) -> Batches:
+        cursor = resumed or source.open()
+        return Batches(read(cursor), placement, cursor)
+
+    return Input(source, start)
 
 
 def agreed(batches: Any, peers: Peers, must_have_rows: bool = False, dataset: Dataset | None = None) -> Iterator[Any]:

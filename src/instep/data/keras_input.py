@@ -7,8 +7,10 @@ from typing import Any
 
 from instep.adapters import keras_data
 from instep.data.columns import Rows
-from instep.data.dataset import INFINITE_CARDINALITY, Dataset, unread_batches
+from instep.data.dataset import INFINITE_CARDINALITY, Dataset, passes_of
 from instep.data.pieces import Step, map_step, to_host
+from instep.data.pipeline import Pipeline
+from instep.data.position import Cursor
 from instep.data.sources import OwnBatches, SplitBatches
 from instep.errors import InputError
 
@@ -60,13 +62,13 @@ class DatasetAdapter(keras_data.DataAdapter):
     def num_batches(self) -> int | None:
         return self.dataset.cardinality() if self.dataset.cardinality() >= 0 else None
 
-    def unread_batches(self) -> Iterator[Any]:
-        """One pass, whose batches may hold `Rows`."""
-        return map(self.prepare, unread_batches(self.dataset))
+    def unread_batches(self, cursor: Cursor) -> Iterator[Any]:
+        """One of the dataset's passes, whose batches may hold `Rows`."""
+        return map(self.prepare, map(passes_of(self.dataset).pipeline.unread, cursor))
 
     def get_numpy_iterator(self) -> Iterator[Any]:
         empty = True
-        for batch in self.unread_batches():
+        for batch in self.unread_batches(passes_of(self.dataset).open()):
             empty = not rows_in(batch)
             yield read_whole(batch)
         if empty:
@@ -85,20 +87,23 @@ class OwnBatchesAdapter(keras_data.DataAdapter):
     def __init__(self, dataset: OwnBatches, class_weight: Mapping[int, float] | None) -> None:
         self.dataset = dataset
         self.prepare: Callable[[Any], Any] = functools.partial(_weigh, class_weight)
-        self._started: Iterator[Step] | None = None
+        self._started: tuple[Cursor, Iterator[Step]] | None = None
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self, resumed: Cursor | None = None) -> tuple[Cursor, Iterator[Step]]:
         """One pass."""
         started, self._started = self._started, None
-        return started or (map_step(self.prepare, step) for step in self.dataset.steps())
+        if started and not resumed:
+            return started
+        cursor = resumed or self.dataset.passes.open()
+        return cursor, (map_step(self.prepare, step) for step in self.dataset.steps(cursor))
 
     def get_jax_iterator(self, super_batch: int | None = None) -> Iterator[Any]:
         """The batch from which Keras builds a model. It still begins the next pass."""
-        steps = self.steps()
+        cursor, steps = self.steps()
         first = next(steps, None)
         if first is None:
             raise InputError(NO_ROWS)
-        self._started = itertools.chain([first], steps)
+        self._started = cursor, itertools.chain([first], steps)
         yield example_of(first)
         raise InputError("A distributed dataset needs a model of its strategy. Make the model in strategy.scope().")
 
@@ -129,7 +134,8 @@ def _adapter_for_the_source(dataset: SplitBatches, **arguments: Any) -> keras_da
     """Keras's loops split any global batch themselves."""
     source = dataset.source
     if isinstance(source, list):
-        return _make_adapter(Dataset(lambda _: map(to_host, source), len(source)), **arguments)
+        listed = Pipeline(lambda _, skip: map(to_host, source[skip:]), len(source), "a list of batches")
+        return _make_adapter(Dataset(listed), **arguments)
     return keras_data.get_adapter(source, **arguments)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from instep.cluster.peers import Peers
 from instep.data.columns import Rows, fingerprint
-from instep.data.dataset import UNKNOWN_CARDINALITY, Dataset, shuffles_of
+from instep.data.dataset import UNKNOWN_CARDINALITY, Dataset, passes_of
 from instep.errors import InputError
 
 import jax
@@ -13,7 +13,7 @@ import jax
 
 def share_shuffles(dataset: Dataset | None, peers: Peers) -> None:
     """Give every worker the chief's seeds, before a pass."""
-    shuffles = () if dataset is None else shuffles_of(dataset)
+    shuffles = () if dataset is None else passes_of(dataset).pipeline.shuffles
     chiefs = peers.gather("the start of a dataset", [[shuffle.seed, shuffle.passes] for shuffle in shuffles])[0]
     for shuffle, state in zip(shuffles, chiefs, strict=False):
         shuffle.seed, shuffle.passes = state

@@ -2,13 +2,17 @@
 
 import enum
 import itertools
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from instep.data import pieces
-from instep.data.dataset import INFINITE_CARDINALITY, Dataset, only_selects_rows, unread_batches
+from instep.data.dataset import INFINITE_CARDINALITY, Dataset, passes_of
 from instep.data.distributed import DistributedDataset, check_source
+from instep.data.foreign import IterableSource
+from instep.data.pipeline import PipelineSource
+from instep.data.position import Cursor, Source
 from instep.data.sameness import compared, share_shuffles
 from instep.errors import InputError
 from instep.replica.team import Team
@@ -80,13 +84,14 @@ class SplitBatches(DistributedDataset):
             raise InputError("The dataset is distributed already. Use it as it is.")
         check_source(None if isinstance(source, tuple) else source, "The argument of distribute_dataset")
         # Only where no code of the user's would run early.
-        super().__init__(team, steps_per_run, on_host, isinstance(source, Dataset) and only_selects_rows(source))
+        works_ahead = isinstance(source, Dataset) and passes_of(source).pipeline.columns is not None
+        super().__init__(team, _passes(source), steps_per_run, on_host, works_ahead)
         self.source = source
 
-    def steps(self) -> Iterator[pieces.Step]:
+    def steps(self, cursor: Cursor) -> Iterator[pieces.Step]:
         own = self.source if isinstance(self.source, Dataset) else None
         share_shuffles(own, self.team.peers)
-        batches = map(pieces.to_host, self.source if own is None else unread_batches(own))
+        batches = map(pieces.to_host, cursor if own is None else map(passes_of(own).pipeline.unread, cursor))
         for batch in compared(batches, self.team.peers, own):
             yield pieces.split(batch, self.team)
 
@@ -113,38 +118,70 @@ class OwnBatches(DistributedDataset):
                 "their own. Use distribute_dataset, or a mesh whose first axis is the batch axis, with a length that "
                 "the workers divide."
             )
-        super().__init__(team, steps_per_run, on_host)
         count, ids = (team.size, team.local) if per_replica else (team.peers.count, [team.peers.rank])
         self._sources = [dataset_fn(InputContext(count, pipeline, team.size)) for pipeline in ids]
         for source in self._sources:
             if not callable(source):
                 check_source(source, "The result of the input function")
+        super().__init__(team, _OwnPasses(list(map(_passes, self._sources)), team, count), steps_per_run, on_host)
 
     @property
     def is_endless(self) -> bool:
         """Whether one of this worker's datasets declares that it never ends."""
         return any(isinstance(s, Dataset) and s.cardinality() == INFINITE_CARDINALITY for s in self._sources)
 
-    def steps(self) -> Iterator[pieces.Step]:
-        passes = [map(pieces.to_host, _elements(source)) for source in self._sources]
-        by_replica = passes * (len(self.team.local) // len(passes))
+    def steps(self, cursor: Cursor) -> Iterator[pieces.Step]:
         example = None
-        while True:
-            batches = [next(elements, None) for elements in by_replica]
+        for batches in cursor:
             example = next((batch for batch in batches if batch is not None), example)
             if (step := pieces.assemble(batches, self.team, example)) is None:
                 return
             yield step
 
 
-def _elements(source: Any) -> Iterator[Any]:
-    """A pass over a dataset, or the results of a function until it raises StopIteration."""
-    if not callable(source) or hasattr(source, "__iter__"):
-        yield from source
-        return
-    while True:
-        try:
-            element = source()
-        except StopIteration:
-            return
-        yield element
+class _OwnPasses(Source):
+    """Its items never end. Each has a batch, or None, for each of this worker's replicas."""
+
+    def __init__(self, parts: Sequence[Source], team: Team, pipelines: int) -> None:
+        self._parts, self._turns = parts, len(team.local) // len(parts)
+        self._division = f"{pipelines} pipeline(s) for {team.size} replica(s), of "
+        self.outline = self._division + parts[0].outline
+        self.draws_in_step = all(part.draws_in_step for part in parts)
+        self.has_threads = any(part.has_threads for part in parts)
+
+    def begin(self) -> list[Any]:
+        return [part.begin() for part in self._parts]
+
+    def items(self, ticket: list[Any], skip: int) -> Iterator[list[Any]]:
+        passes = []
+        for part, own in zip(self._parts, itertools.cycle(ticket)):
+            items = part.items(own, skip * self._turns)
+            passes.append(
+                map(pieces.to_host, map(part.pipeline.read, items) if isinstance(part, PipelineSource) else items)
+            )
+        while True:
+            yield [next(elements, None) for elements in passes * self._turns]
+
+    def get_state(self) -> list[Any]:
+        return [part.get_state() for part in self._parts]
+
+    def set_state(self, state: list[Any], ticket: Any) -> None:
+        for part, own, resumed in zip(self._parts, itertools.cycle(state), itertools.cycle(ticket or [None])):
+            part.set_state(own, resumed)
+
+    def check(self, outline: str) -> None:
+        if outline.startswith(self._division) or "pipeline(s)" not in outline:
+            super().check(outline)
+        else:
+            warnings.warn(
+                f"The checkpoint was saved on {outline}, and this run has {self.outline}. It goes on at the same step, "
+                "but the input function may give it other rows. distribute_dataset gives the same on any workers.",
+                stacklevel=2,
+            )
+
+    def recognise(self, item: Any) -> None:
+        return None
+
+
+def _passes(data: Any) -> Source:
+    return passes_of(data) if isinstance(data, Dataset) else IterableSource(data)

@@ -1,12 +1,18 @@
 """The steps of a dataset that take more than a line of itertools."""
 
 import collections
+import itertools
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
+
+import numpy as np
+
+Start = Callable[["Pass", int], Iterator[Any]]  # a pass, without so many of its first items
+Size = float | None  # a count, math.inf, or None when only a pass can tell
 
 
 @dataclass(eq=False)
@@ -18,16 +24,34 @@ class Shuffle:
     reshuffle: bool
     passes: int = 0
 
-    def mix(self, items: Iterator[Any], at: "Pass") -> Iterator[Any]:
+    def mix(self, start: Start, size: Size, at: "Pass", skip: int) -> Iterator[Any]:
         """Give a random item of the buffer, and refill its place."""
-        generator = random.Random(repr((self.seed, at.numbers[self], at.repeats) if self.reshuffle else self.seed))
-        buffer = list(islice(items, self.buffer_size))
-        for item in items:
-            place = int(generator.random() * self.buffer_size)
-            yield buffer[place]
+        key = repr((self.seed, at.numbers[self], at.repeats) if self.reshuffle else self.seed)
+        seed = random.Random(key).getrandbits(128)
+        first = 0 if size is None else self._first_draw(seed, int(min(skip, size - self.buffer_size)))
+        items = start(at, first and first + self.buffer_size)
+        buffer = [None] * self.buffer_size if first else list(islice(items, self.buffer_size))
+        skip -= first
+        for item, place in zip(items, self._places(seed, first), strict=False):
+            if (skip := skip - 1) < 0:
+                yield buffer[place]
             buffer[place] = item
-        generator.shuffle(buffer)
-        yield from buffer
+        random.Random(key).shuffle(buffer)
+        yield from islice(buffer, max(skip, 0), None)
+
+    def _draws(self, seed: int, first: int, count: int) -> np.ndarray:
+        return np.random.PCG64(seed).advance(first).random_raw(count) % self.buffer_size
+
+    def _places(self, seed: int, first: int) -> Iterator[int]:
+        for block in itertools.count(first, 4096):
+            yield from self._draws(seed, block, 4096).tolist()
+
+    def _first_draw(self, seed: int, draws: int) -> int:
+        """A draw from which on every place is refilled, so that the buffer after `draws` owes nothing to the rest."""
+        back = 4 * self.buffer_size
+        while back < draws and len(np.unique(self._draws(seed, draws - back, back))) < self.buffer_size:
+            back += back // 2
+        return max(draws - back, 0)
 
 
 @dataclass(frozen=True)
@@ -37,27 +61,36 @@ class Pass:
     numbers: Mapping[Shuffle, int] = field(default_factory=dict)
     repeats: tuple[int, ...] = ()
 
-    @classmethod
-    def start(cls, shuffles: Iterable[Shuffle]) -> "Pass":
-        """The next pass."""
-        for shuffle in shuffles:
-            shuffle.passes += 1
-        return cls({shuffle: shuffle.passes for shuffle in shuffles})
-
     def repeat(self, round_number: int) -> "Pass":
         """This pass, inside a round of a `repeat`."""
         return Pass(self.numbers, (*self.repeats, round_number))
 
 
-def repeated(start: Callable[[Pass], Iterator[Any]], at: Pass, rounds: Iterable[int]) -> Iterator[Any]:
+def repeated(start: Start, size: Size, times: float, at: Pass, skip: int) -> Iterator[Any]:
     """Each round's items. An empty round ends it, or it would spin for ever."""
-    for round_number in rounds:
-        empty = True
-        for item in start(at.repeat(round_number)):
+    if skip and size is None:
+        yield from islice(repeated(start, size, times, at, 0), skip, None)
+        return
+    # A jump to the end of a round stays in it, as a reader would.
+    number = int((skip - 1) // size) if skip and size else 0
+    skip -= int(number * size) if number and size else 0
+    while number < times:
+        empty = not (skip and size)
+        for item in start(at.repeat(number), skip):
             empty = False
             yield item
         if empty:
             return
+        number, skip = number + 1, 0
+
+
+def cached(start: Start, complete: list[list[Any]], at: Pass) -> Iterator[Any]:
+    """The items, which go into `complete` at their end. The order is the first pass's, whichever one gets there."""
+    seen = []
+    for item in start(Pass(dict.fromkeys(at.numbers, 1)), 0):
+        seen.append(item)
+        yield item
+    complete[:] = [seen]
 
 
 def grouped(items: Iterator[Any], size: int, drop_remainder: bool) -> Iterator[list[Any]]:

@@ -41,7 +41,8 @@ def fetch_layout(tensor: Any) -> Layout:
 def check_layout(tensor: Any, layout: Layout) -> None:
     """Raise ValueError unless the array or the variable has this layout."""
     if (own := fetch_layout(tensor)) != check_is_layout(layout):
-        raise InputError(f"The array has {own}, and not {layout}. Change it with dtensor.relayout.")
+        found, wanted = (own.sharding_specs, layout.sharding_specs) if own.mesh == layout.mesh else (own, layout)
+        raise InputError(f"The array has the layout {found}, and not {wanted}. Change it with dtensor.relayout.")
 
 
 def relayout(tensor: Any, layout: Layout) -> jax.Array:

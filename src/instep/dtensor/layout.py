@@ -42,6 +42,8 @@ class Layout:
     @classmethod
     def replicated(cls, mesh: Mesh, rank: int) -> "Layout":
         """A whole copy on each device."""
+        if rank < 0:
+            raise InputError(f"rank is {rank}. Give the array's number of dimensions.")
         return cls([UNSHARDED] * rank, mesh)
 
     @classmethod

@@ -74,8 +74,10 @@ class Mesh:
                 job_devices(own[0].platform if own else None) if global_devices is None else _local(global_devices)
             )
             pool = dict(enumerate(everyones))
-        if not pool.keys() >= set(ids.flat):
-            raise too_few_devices(dict(zip(names, ids.shape, strict=True)), len(pool), int(ids.max()) + 1)
+        if ids.size > len(pool):
+            raise too_few_devices(dict(zip(names, ids.shape, strict=True)), len(pool), ids.size)
+        if unknown := sorted(set(ids.ravel().tolist()) - pool.keys()):
+            raise InputError(f"The mesh names device {unknown[0]}. Number the devices from 0 to {len(pool) - 1}.")
         self._hold(np.array([pool[i] for i in ids.flat]).reshape(ids.shape), names, mesh_name)
         here = [i for i in ids.ravel().tolist() if pool[i].process_index == jax.process_index()]
         if (local_device_ids is not None and sorted(own_ids) != sorted(here)) or (

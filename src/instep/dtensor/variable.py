@@ -35,6 +35,8 @@ class DVariable(Variable):
         shape: Sequence[int] | None = None,
         constraint: Callable[[Any], Any] | None = None,
     ) -> "DVariable":
+        if isinstance(name, Layout):
+            raise InputError("The second argument of a DVariable is its name. Write DVariable(value, layout=...).")
         if layout is None and callable(initial_value) and not isinstance(initial_value, keras.Initializer):
             initial_value = initial_value()
         if layout is None and not is_dtensor(initial_value):

@@ -98,7 +98,9 @@ def _inputs(model: keras.Model, input_shape: Any) -> Any:
     elif input_shape is not None:
         if not isinstance(input_shape, tuple | list) or not all(type(n) is int and n > 0 for n in input_shape):
             raise InputError(f"input_shape is {input_shape!r}. Give one row's shape, such as (1024,), or keras.Inputs.")
-        found = keras.tree.map_structure(lambda x: keras.Input(tuple(input_shape), dtype=x and x.dtype), known)
+        found = keras.tree.map_structure(
+            lambda x: keras.Input(tuple(input_shape), dtype=getattr(x, "dtype", None)), known
+        )
     elif known is not None:
         found = known
     else:

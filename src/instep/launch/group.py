@@ -9,6 +9,7 @@ import signal
 import sys
 import tempfile
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ class Group:
         self._console = Console(sys.stdout.buffer, sys.stderr.buffer)
         self._streams = selectors.DefaultSelector()
         self._lasting, self._ports = contextlib.ExitStack(), contextlib.ExitStack()
+        self._name = uuid.uuid4().hex
         self._places: Sequence[int] = ()
         self._processes: dict[int, Process] = {}
         self._errors: dict[int, Relay] = {}
@@ -56,12 +58,13 @@ class Group:
     def start(self, addresses: Sequence[Sequence[str]], restarts: int, may_restart: bool, stall_timeout: float) -> None:
         """Start this host's workers. `addresses` are every host's."""
         first, cluster = sum(map(len, addresses[: self.host_index])), [a for own in addresses for a in own]
+        own = {"INSTEP_RESTARTS": str(restarts), "INSTEP_LAUNCH": self._name}
         caches = may_restart and "JAX_COMPILATION_CACHE_DIR" not in os.environ
         for index, (place, cores) in enumerate(zip(self._places, share_cores(len(self._places)), strict=True), first):
             cache = cache_settings(os.path.join(self._cache, str(index))) if caches else {}
             environment = cache | worker_environment(cluster, index, self._gpus[place])
             settings = {"cores": cores, "may_restart": may_restart, "caches": caches, "stall_timeout": stall_timeout}
-            process = Process(index, self._program, environment | {"INSTEP_RESTARTS": str(restarts)}, settings)
+            process = Process(index, self._program, environment | own, settings)
             relay = functools.partial(Relay, self._console, label=f"worker {index}", may_draw=index == 0)
             self._processes[index], self._errors[index] = process, relay(self._console.stderr)
             self._listen(process.popen.stdout, relay(self._console.stdout).feed)

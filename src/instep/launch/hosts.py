@@ -143,8 +143,8 @@ def follow(group: Group, hosts: Hosts, join_timeout: float) -> int:
     while not group.signals:
         if time.monotonic() > deadline:
             raise ClusterError(
-                f"The launcher of {hosts.name(0)} did not answer on port {leader.port} within {join_timeout:g} s. Start "
-                "instep launch there with the same --hosts, open that port, or raise --join-timeout."
+                f"The launcher of {hosts.name(0)} did not answer on port {leader.port} within {join_timeout:g} s. "
+                "Start instep launch there with the same --hosts, open that port, or raise --join-timeout."
             )
         if (link := links.dial(leader)) is None:
             time.sleep(0.2)

@@ -18,6 +18,7 @@ from instep.errors import InputError
 from instep.replica import context, lanes
 from instep.replica.collectives import Axes, ReduceOp
 from instep.replica.options import Packing
+from instep.replica.placement import Placement
 from instep.replica.replica_context import ReplicaContext
 from instep.replica.team import Team
 from instep.sharding.arrangement import PLAIN
@@ -26,6 +27,7 @@ from instep.sharding.keras_objects import adopt
 from instep.sharding.state import ShardedState, check_shard
 from instep.strategies import results
 from instep.strategies.extended import StrategyExtended
+from instep.training.backup import backup_among
 from instep.training.driver import ModelDriver
 from instep.training.replication import Replication, check_batch_statistics
 
@@ -205,7 +207,7 @@ def _claim(model: keras.Model) -> None:
         _attach(model, strategy)
 
 
-def _check_stock(model: keras.Model, method: str) -> None:
+def _check_stock(model: keras.Model, method: str, arguments: dict[str, Any]) -> None:
     if job.peers().count > 1 and any(mesh.is_multi_process for *_, mesh in meshes_of(model.weights)):
         raise InputError(
             f"The weights of {model.name} lie on a mesh that spans workers, so {method} needs a strategy to keep them "
@@ -217,6 +219,9 @@ def _check_stock(model: keras.Model, method: str) -> None:
             "Make it inside the scope, or call instep.distribute(model, strategy).",
             stacklevel=3,
         )
+    if method == "fit" and backup_among(arguments["callbacks"]):
+        device = jax.local_devices()[0]
+        keras_seam.attach(model, ModelDriver(model, Replication(Placement([device]), Peers(), Packing(), "global")))
 
 
 keras_seam.install(_claim, _check_stock, progress.report_progress)

@@ -11,6 +11,7 @@ from instep.cluster import progress
 from instep.cluster.peers import Peers
 from instep.sharding import requests
 from instep.training.agreement import Agreement
+from instep.training.backup import Backup
 
 import jax
 import keras
@@ -45,8 +46,10 @@ class JointCallbacks(keras.callbacks.CallbackList):
         steps: Callable[[], int | None],
         peers: Peers,
         agreement: Agreement,
+        backup: Backup | None = None,
     ) -> None:
         super().__init__()
+        self._backup = backup
         self._model, self._kind, self._peers, self._agreement = model, kind, peers, agreement
         self._given, self._verbose, self._epochs = (
             arguments["callbacks"],
@@ -73,13 +76,19 @@ class JointCallbacks(keras.callbacks.CallbackList):
         self._begin("predict", logs)
 
     def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
+        if self._backup:
+            self._backup.epoch = epoch
         self._event("train", f"the start of epoch {epoch + 1}", "on_epoch_begin", epoch, logs)
 
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
         self._event("train", f"the end of epoch {epoch + 1}", "on_epoch_end", epoch, logs)
+        if self._backup:
+            self._backup.after_epoch(epoch, logs)
 
     def on_train_end(self, logs: _Logs = None) -> None:
-        self._event("train", "the end of training", "on_train_end", logs)
+        self._event("train", "the end of training", "on_train_end", logs or (self._backup and self._backup.logs) or {})
+        if self._backup:
+            self._backup.finish()
         if self._peers.count > 1:
             # A script may read `checkpoint.best` on any worker, though only the chief's callback ran.
             own = {_destination(c): float(c.best) for c in self._checkpoints if c.best is not None}
@@ -94,7 +103,10 @@ class JointCallbacks(keras.callbacks.CallbackList):
         self._event("predict", "the end of a prediction", "on_predict_end", logs)
 
     def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
-        self._batch_event("train", "on_train_batch_begin", batch, logs)
+        if self._backup and self._backup.is_repeating:
+            self._backup.restore_again()
+        else:
+            self._batch_event("train", "on_train_batch_begin", batch, logs)
 
     def on_test_batch_begin(self, batch: int, logs: _Logs = None) -> None:
         self._batch_event("test", "on_test_batch_begin", batch, logs)
@@ -103,7 +115,12 @@ class JointCallbacks(keras.callbacks.CallbackList):
         self._batch_event("predict", "on_predict_batch_begin", batch, logs)
 
     def on_train_batch_end(self, batch: int, logs: _Logs = None) -> None:
+        if self._backup and self._backup.is_repeating:
+            self._backup.end_repeat()
+            return
         self._batch_end("train", "on_train_batch_end", batch, logs)
+        if self._backup:
+            self._backup.after_step(batch, logs)
 
     def on_test_batch_end(self, batch: int, logs: _Logs = None) -> None:
         self._batch_end("test", "on_test_batch_end", batch, logs)
@@ -115,7 +132,12 @@ class JointCallbacks(keras.callbacks.CallbackList):
         if self._inner is None:
             self._assemble()
         self._finish_steps()
+        backup = self._backup if kind == "train" else None
+        if backup:
+            backup.restore(self._inner.callbacks)
         self._call(f"on_{kind}_begin", logs)
+        if backup:
+            backup.restore_again()
         self._agreement.begin(kind, f"the first {kind} step")
 
     def _assemble(self) -> None:

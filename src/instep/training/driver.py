@@ -1,5 +1,6 @@
 """Drive one Keras model's `fit`, `evaluate`, `predict` and `*_on_batch` over a strategy's replicas."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -12,11 +13,13 @@ from instep.cluster.peers import call_site
 from instep.compiler.program import as_local
 from instep.data import feed
 from instep.data.keras_input import rows_in
+from instep.errors import InputError
 from instep.sharding import requests
 from instep.sharding.arrangement import PLAIN, needs_other_workers, sharding_of
 from instep.sharding.checks import check_variables
 from instep.sharding.keras_objects import adopt
 from instep.training.agreement import Agreement
+from instep.training.backup import Backup, backup_among
 from instep.training.callbacks import JointCallbacks
 from instep.training.predictions import Predictions
 from instep.training.replication import Replication
@@ -35,6 +38,7 @@ class _Call:
     replication: Replication
     agreement: Agreement
     steps: int | None = None
+    backup: Backup | None = None
     predictions: Predictions = field(default_factory=Predictions)
 
 
@@ -71,12 +75,16 @@ class ModelDriver:
             call.replication = call.replication.alone()
             peers = call.replication.peers
             call.agreement = Agreement(model, peers)
+        if method == "fit" and (settings := backup_among(arguments["callbacks"])):
+            call.backup = Backup(settings, model, peers, arguments)
         if "callbacks" in arguments:
-            arguments["callbacks"] = JointCallbacks(model, kind, arguments, lambda: call.steps, peers, call.agreement)
+            arguments["callbacks"] = JointCallbacks(
+                model, kind, arguments, lambda: call.steps, peers, call.agreement, call.backup
+            )
         self._calls.append(call)
         try:
             device = call.replication.home or call.replication.placement.local.devices[0]
-            with peers.joint_work(), jax.default_device(device):
+            with call.backup or contextlib.nullcontext(), peers.joint_work(), jax.default_device(device):
                 if kind == "train":
                     peers.gather(f"the start of {method}")
                 adopt(model, call.replication.arrangement)
@@ -89,10 +97,13 @@ class ModelDriver:
             self._calls.pop()
             progress.pause_steps()
 
-    def feed(self, adapter: Any, steps: int | None) -> Callable[[], Iterator[Any]]:
-        call = self._call
+    def feed(self, counter: keras_seam.StepCounter) -> Callable[[], Iterator[Any]]:
+        call, adapter, steps = self._call, counter.data_adapter, counter.steps_per_epoch
         call.steps = steps or adapter.num_batches
-        return feed.open_input(adapter, steps, call.replication.placement, call.replication.peers)
+        passes = feed.open_input(adapter, steps, call.replication.placement, call.replication.peers)
+        if call.backup:
+            call.backup.follow(counter, passes)
+        return passes
 
     def build(self, batch: Any, stock: Callable[[], None]) -> None:
         if batch is not None:
@@ -100,6 +111,11 @@ class ModelDriver:
         # Such a model need have no `call`. Its parts are built when its step first uses them.
         if not has_tensorflow_steps(self._model):
             stock()
+        elif self._call.backup and batch is not None:
+            self._call.backup.build = functools.partial(self._build_by_a_step, batch)
+
+    def _build_by_a_step(self, batch: Any) -> None:
+        self._model.train_function(([], [], [], []), iter([batch]))
 
     @functools.cached_property
     def _is_stateful(self) -> bool:
@@ -109,7 +125,9 @@ class ModelDriver:
         steps: dict[Any, Step] = {}
 
         def function(state: Any, batches: Iterator[Any]) -> Any:
-            replication = self._call.replication
+            replication, backup = self._call.replication, self._call.backup
+            if backup and backup.is_repeating:
+                return backup.logs, state
             placement = replication.placement
             if placement not in steps:
                 steps[placement] = (StatefulStep if self._is_stateful else Step)(self._model, kind, replication)
@@ -131,9 +149,17 @@ class ModelDriver:
         self._loaded = groups
         if call.method.endswith("_on_batch"):  # The loops agree through their callbacks.
             call.agreement.begin(keras_seam.METHODS[call.method], call.method)
-        seen: set[int] = set()
+        loaded = {id(variable) for group in groups for variable in group}
+        # After `fit` with use_ema, each weight has the array of its average.
+        others = [v for v in getattr(getattr(self._model, "optimizer", None), "variables", ()) if id(v) not in loaded]
+        seen = {id(keras_state.held(variable)) for variable in others}
 
         def place(variable: keras.Variable) -> Any:
+            if isinstance(variable.value, jax.Array) and variable.value.is_deleted():
+                raise InputError(
+                    f"{variable.path} shared its array with a variable of another model, whose step has used it up. "
+                    "Assign a copy, as in other.set_weights(model.get_weights())."
+                )
             # A step reuses the memory of its state, so two variables must not share an array.
             value = variable.value.copy() if id(variable.value) in seen else variable.value
             seen.add(id(variable.value))

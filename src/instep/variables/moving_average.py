@@ -67,3 +67,8 @@ class ExponentialMovingAverage:
                 shape=None,
                 constraint=None,
             )
+
+
+def averaged_by(average: ExponentialMovingAverage) -> list[keras.Variable]:
+    """The variables that have averages, in the order of those."""
+    return [variable for variable, _ in average._averages.values()]

@@ -312,6 +312,17 @@ class Component(keras_state.ComputedVariable):
         self.container._write_component(self._replica, value)
 
 
+def stored(variable: keras.Variable) -> keras.Variable:
+    """The variable that holds the value. For one with a value on each replica, that has a row for each."""
+    return variable._rows if isinstance(variable, _SplitVariable) else variable
+
+
+def fit_rows(variable: keras.Variable, rows: Any) -> None:
+    """Give such a variable the aggregate of the rows of another number of replicas."""
+    how = {"sum": lambda: rows.sum(axis=0, dtype=rows.dtype), "mean": lambda: rows.mean(axis=0)}
+    variable._set(jnp.asarray(how.get(variable.aggregation, lambda: rows[0])()))
+
+
 def is_watched() -> bool:
     """Whether a Keras variable that is made now needs instep's attention."""
     place = context.here()

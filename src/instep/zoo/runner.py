@@ -1,7 +1,6 @@
 """Train a recipe, score it and save it."""
 
 import math
-import time
 from collections.abc import Sized
 from typing import Any
 
@@ -12,6 +11,7 @@ from instep.strategies.base import Strategy, peers_of
 from instep.strategies.factory import create_strategy
 from instep.zoo import datasets, models, results
 from instep.zoo.config import Config
+from instep.zoo.resuming import Run
 
 import keras
 
@@ -33,6 +33,7 @@ def run(
     strategy = strategy_override or _strategy(config.distribution_strategy)
     train, test = _prepare(config, strategy, datasets_override)
     keras.utils.set_random_seed(config.seed)
+    given = train
     train, test = (
         _batched(train, config.rows_per_step, shuffle=True),
         _batched(test, config.rows_per_step, shuffle=False),
@@ -46,9 +47,9 @@ def run(
         )
         model.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy", metrics=["accuracy"])
 
-    started = time.perf_counter()
-    model.fit(train, epochs=config.epochs, shuffle=False)
-    seconds = time.perf_counter() - started
+    peers, so_far = peers_of(strategy), Run(config, given, len(train))
+    model.fit(train, epochs=config.epochs, shuffle=False, callbacks=[so_far.backup(peers)])
+    seconds = so_far.seconds
     rows_per_epoch = float(model.metrics[0].count.value)  # The mean loss counts the rows that it has seen.
     scores = model.evaluate(test, verbose=0, return_dict=True)
     result = {
@@ -60,7 +61,6 @@ def run(
         "trainable_parameters": sum(math.prod(variable.shape) for variable in model.trainable_variables),
         "examples_per_second": rows_per_epoch * config.epochs / seconds,
     }
-    peers = peers_of(strategy)
     with peers.joint_work():
         if strategy.is_chief:
             results.save(config.model_folder, model, result)

@@ -1,0 +1,1 @@
+"""Save a job's state, and restore it onto any strategy."""

@@ -1,0 +1,136 @@
+"""A checkpoint's arrays, in one Orbax tree. Orbax spends milliseconds on each, so the small ones share one."""
+
+import asyncio
+import errno
+import functools
+import math
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from instep.sharding import shards
+
+import jax
+import numpy as np
+
+_PACK = "pack"
+_LARGEST_PACKED = 2**21  # bytes
+
+Index = dict[str, dict[str, Any]]  # by name: "shape", "dtype", and either "offset" in the pack or "key" in the tree
+
+
+def is_shared_work(array: Any) -> bool:
+    """Whether each worker writes a part of it."""
+    return isinstance(array, jax.Array) and shards.is_joint(array.sharding)
+
+
+def snapshot(arrays: Mapping[str, Any], is_chief: bool) -> tuple[Index, dict[str, Any]]:
+    """The index, and this worker's part of the tree. Only shards are left on the devices."""
+    index: Index = {}
+    tree, small, offset = {}, [], 0
+    for number, (name, array) in enumerate(arrays.items()):
+        entry = index[name] = {"shape": list(array.shape), "dtype": array.dtype.name}
+        if is_shared_work(array) or array.nbytes > _LARGEST_PACKED:
+            entry["key"] = f"array_{number}"
+            if is_shared_work(array) or is_chief:
+                tree[entry["key"]] = array if is_shared_work(array) else np.array(array, array.dtype.name)
+        else:
+            entry["offset"], offset = offset, offset + array.nbytes
+            small.append(array)
+    if is_chief:
+        flat = [np.ravel(np.asarray(array, array.dtype.name)).view(np.uint8) for array in jax.device_get(small)]
+        tree[_PACK] = np.concatenate([*flat, np.zeros(1, np.uint8)])  # Orbax refuses an empty array.
+    return index, tree
+
+
+def start_writing(folder: Path, tree: dict[str, Any]) -> Callable[[], None]:
+    """Take the shards off the devices, and return the function that writes everything."""
+
+    def start() -> list[Any]:
+        return list(asyncio.run(handler.async_save(_path(folder), args=_orbax().args.PyTreeSave(tree))))
+
+    def write() -> None:
+        try:
+            for future in started or start():
+                future.result()
+        except Exception as error:
+            raise _as_os_error(error) from error
+
+    handler, started = _handler(), []  # A thread could not import Orbax once the program has ended.
+    if any(map(is_shared_work, tree.values())):
+        with ThreadPoolExecutor(1) as thread:  # A notebook's thread has an event loop already.
+            started = thread.submit(start).result()
+    return write
+
+
+def own_files(folder: Path) -> list[Path]:
+    """Those that this worker has written its shards to."""
+    return list((folder / f"ocdbt.process_{jax.process_index()}").rglob("*"))
+
+
+def finish(folder: Path) -> None:
+    """Join the workers' parts."""
+    try:
+        _handler().finalize(_path(folder))
+    except Exception as error:
+        raise _as_os_error(error) from error
+
+
+def read(folder: Path, index: Index, wanted: Mapping[str, Any]) -> dict[str, Any]:
+    """Each wanted array with the sharding that is given for it, or for None as a NumPy array. It waits for nobody."""
+    orbax, arguments = _orbax(), {}
+    for name, sharding in wanted.items():
+        if "key" in index[name] and sharding is not None:
+            shape = tuple(index[name]["shape"])
+            arguments[index[name]["key"]] = orbax.ArrayRestoreArgs(sharding=sharding, global_shape=shape)
+        else:
+            arguments[index[name].get("key", _PACK)] = orbax.RestoreArgs(restore_type=np.ndarray)
+    if not arguments:
+        return {}
+    request = orbax.args.PyTreeRestore(dict.fromkeys(arguments, 0), restore_args=arguments, partial_restore=True)
+    tree = _handler().restore(_path(folder), args=request)
+
+    def find(entry: dict[str, Any], sharding: Any) -> Any:
+        if "key" in entry:
+            return tree[entry["key"]]
+        dtype, start = jax.numpy.dtype(entry["dtype"]), entry["offset"]
+        data = tree[_PACK][start : start + math.prod(entry["shape"]) * dtype.itemsize].copy()
+        whole = data.view(dtype).reshape(entry["shape"])
+        return whole if sharding is None else shards.cut(whole, sharding)
+
+    return {name: find(index[name], sharding) for name, sharding in wanted.items()}
+
+
+def _orbax() -> Any:
+    import orbax.checkpoint  # slow to import
+
+    return orbax.checkpoint
+
+
+def _path(folder: Path) -> Any:
+    from etils import epath
+
+    return epath.Path(folder)
+
+
+@functools.cache
+def _handler() -> Any:
+    """A handler has none of the barriers of Orbax's checkpointers, at which a lost worker would keep all waiting."""
+    orbax = _orbax()
+    handlers = orbax.type_handlers
+    registry = handlers.create_type_handler_registry(
+        (np.ndarray, handlers.NumpyHandler()),
+        (jax.Array, handlers.ArrayHandler(use_replica_parallel=False, array_metadata_store=None)),
+    )
+    return orbax.PyTreeCheckpointHandler(use_zarr3=True, use_compression=False, type_handler_registry=registry)
+
+
+def _as_os_error(error: Exception) -> OSError:
+    """TensorStore gives the system's error only as text."""
+    if isinstance(error, OSError):
+        return OSError(error.errno, error.strerror or str(error))
+    codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOENT)
+    code = next((code for code in codes if os.strerror(code) in str(error)), None)
+    return OSError(code, os.strerror(code) if code else str(error).partition(" [")[0])

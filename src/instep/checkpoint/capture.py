@@ -1,0 +1,101 @@
+"""Describe state as JSON and arrays. docs/checkpoints.md gives the form of each node."""
+
+import base64
+import math
+import random
+from collections.abc import Mapping
+from typing import Any
+
+from instep.adapters import keras_seam, keras_state
+from instep.checkpoint import kinds
+from instep.data import randomness
+from instep.errors import InputError
+from instep.variables.moving_average import ExponentialMovingAverage, averaged_by
+from instep.variables.variable import stored
+
+import jax
+import keras
+import numpy as np
+
+_LARGEST_INLINE = 4096  # bytes
+
+
+class Capture:
+    """The state as it is now. Its arrays are not yet copies."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self.arrays: dict[str, Any] = {}
+        self._names: dict[int, str] = {}  # of the variables
+        self._followers: list[tuple[dict[str, Any], list[keras.Variable]]] = []
+        self.nodes = {"state": {name: self._node(value, name) for name, value in state.items()}}
+        self.nodes["random"] = randomness.get_state()
+        for node, variables in self._followers:
+            node["follows"] = [self._names.get(id(variable)) for variable in variables]
+
+    def _node(self, value: Any, path: str) -> Any:
+        if isinstance(value, np.ndarray | np.generic | jax.Array):
+            return self._array(value, path)
+        if value is None or type(value) in (bool, int, str):
+            return value
+        if isinstance(value, float):
+            return value if math.isfinite(value) else {"float": repr(value)}
+        if isinstance(value, bytes):
+            return {"bytes": base64.b64encode(value).decode()}
+        if isinstance(value, kinds.OWNERS):
+            return self._owner(value, path)
+        if isinstance(value, np.random.Generator):
+            return {"state": self._node(value.bit_generator.state, path)}
+        if isinstance(value, random.Random) or kinds.has_state(value):
+            return {
+                "state": self._node(value.getstate() if isinstance(value, random.Random) else value.get_state(), path)
+            }
+        if isinstance(value, Mapping) or kinds.has_fields(value):
+            items = value.items() if isinstance(value, Mapping) else kinds.fields_of(value).items()
+            return {"dict": [[self._node(key, path), self._node(own, f"{path}[{key!r}]")] for key, own in items]}
+        for kind in (list, tuple, set):
+            if isinstance(value, kind):
+                return {kind.__name__: [self._node(own, f"{path}[{index}]") for index, own in enumerate(value)]}
+        raise InputError(
+            f"{path} is a {type(value).__name__}, which a checkpoint cannot hold, since it never pickles. Give Keras "
+            "objects, variables, datasets or their iterators, arrays, numbers and text, in dicts and lists, or an "
+            "object with get_state() and set_state(state)."
+        )
+
+    def _array(self, value: Any, path: str) -> dict[str, Any]:
+        if isinstance(value, jax.Array) and jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
+            return {"key": self._array(jax.random.key_data(value), path), "kind": str(jax.random.key_impl(value))}
+        if value.dtype.kind in "OUS":
+            return {"texts": self._node(value.tolist(), path), "dtype": value.dtype.kind}
+        if value.dtype.names:
+            raise InputError(
+                f"{path} is an array of records, which a checkpoint cannot hold. Give a dict of its columns."
+            )
+        node = {"as": "jax" if isinstance(value, jax.Array) else "numpy" if isinstance(value, np.ndarray) else "scalar"}
+        is_whole = not isinstance(value, jax.Array) or value.is_fully_replicated
+        if (is_whole and value.nbytes <= _LARGEST_INLINE) or value.dtype.kind in "mM":
+            data = randomness.to_text(np.asarray(value, value.dtype.name))
+            return {"data": data, "shape": list(value.shape), "dtype": value.dtype.name, **node}
+        self.arrays[path] = value
+        return {"array": path, **node}
+
+    def _owner(self, owner: Any, path: str) -> dict[str, Any]:
+        if isinstance(owner, keras.Model):
+            owner.state_sync()
+        node: dict[str, Any] = {"variables": self._variables(kinds.variables_of(owner), path)}
+        if isinstance(owner, keras.Optimizer):
+            self._followers.append((node, keras_seam.optimized_by(owner)))
+        elif isinstance(owner, ExponentialMovingAverage):
+            self._followers.append((node, averaged_by(owner)))
+        elif isinstance(owner, keras.Layer):
+            optimizers = kinds.optimizers_of(owner)
+            node["optimizers"] = {name: self._owner(own, f"{path}.{name}") for name, own in optimizers.items()}
+            node["metrics"] = self._variables(owner.metrics_variables, f"{path}.metrics")
+            node["input_shapes"] = self._node(keras.Layer.get_build_config(owner), path)
+        return node
+
+    def _variables(self, variables: list[keras.Variable], path: str) -> list[str]:
+        for index, variable in enumerate(variables):
+            if id(variable) not in self._names:
+                name = self._names[id(variable)] = f"{path}/{index}/{variable.name}"
+                self.arrays[name] = keras_state.own_value(stored(variable))
+        return [self._names[id(variable)] for variable in variables]

@@ -1,0 +1,117 @@
+"""`instep.Checkpoint`."""
+
+import os
+import weakref
+from pathlib import Path
+from typing import Any
+
+from instep.checkpoint.store import Store, whole_number
+from instep.cluster.preemption import StopWatch
+from instep.errors import InputError, Preempted
+
+
+class Checkpoint:
+    """Save the state of a training loop in a folder, and restore it on any strategy and any number of workers.
+
+    Every worker makes the same calls. The global random generators are saved too. Each item of `state` is also an
+    attribute, through which a number or a string is changed and read.
+
+    Args:
+        directory: A folder that all workers share.
+        keep: How many of the newest checkpoints to keep. None keeps all.
+        **state: Models, layers, optimizers, metrics and variables; datasets and their iterators; arrays, numbers and
+            text; objects with `get_state()` and `set_state(state)`; and dicts, lists and dataclasses of those.
+    """
+
+    _store: Store
+    _state: dict[str, Any]
+    _watch: StopWatch | None
+
+    def __init__(self, directory: str | os.PathLike[str], keep: int | None = 3, **state: Any) -> None:
+        if taken := [name for name in state if hasattr(Checkpoint, name) or name.startswith("_")]:
+            raise InputError(f"{taken[0]} cannot name a part of the state, since it is Checkpoint's own. Use another.")
+        vars(self).update(_store=Store(directory, keep), _state=state, _watch=None)
+
+    @property
+    def directory(self) -> Path:
+        """The folder."""
+        return self._store.folder.path
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps that are on the disk, oldest first."""
+        self._store.finish_own_part()
+        return sorted({entry.step for entry in self._store.folder.entries()})
+
+    def save(self, step: int, every: int = 1) -> None:
+        """Copy the state, and write it in the background. An error in the writing is raised by the next call.
+
+        From the first call until `close`, SIGTERM makes a call save at once and raise `instep.Preempted`.
+
+        Args:
+            step: The number that `restore` returns. It may not go back.
+            every: Save only if this divides `step`. Called like that at each step, it answers SIGTERM promptly.
+        """
+        step, every = whole_number("step", step, 0), whole_number("every", every, 1)
+        if step % every == 0 or self._watch is None:
+            peers = self._store.peers_for(f"the checkpoint of step {step}")
+        if self._watch is None:
+            vars(self)["_watch"] = watch = StopWatch(peers)
+            weakref.finalize(self, watch.close).atexit = False
+        assert self._watch is not None
+        if step % every == 0:
+            self._watch.peers = peers
+        elif not self._watch.is_time_to_meet():
+            return
+        must_stop, _ = self._watch.meet(f"step {step} of a loop that saves checkpoints")
+        if must_stop or step % every == 0:
+            self._store.save(step, self._state, self._watch.peers)
+        if must_stop:
+            self._store.wait(self._watch.peers)
+            self._close(has_answered=True)
+            raise Preempted(step, self.directory)
+
+    def restore(self, step: int | None = None) -> int | None:
+        """Restore the newest checkpoint that is whole, or that of `step`. Return its step, or None if there is none."""
+        step = None if step is None else whole_number("step", step, 0)
+        restoration = self._store.restore(self._state, self._store.peers_for("a restore"), step)
+        return None if restoration is None else restoration.step
+
+    def wait(self) -> None:
+        """Return when the latest save is on the disk, or raise its error."""
+        self._store.wait(self._store.peers_for("a wait for a checkpoint"))
+
+    def close(self) -> None:
+        """`wait`, give SIGTERM its usual effect again, and let another job save in the folder."""
+        try:
+            self.wait()
+        finally:
+            self._close()
+
+    def __enter__(self) -> "Checkpoint":
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._store.abandon()
+            self._close()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._state:
+            raise AttributeError(f"The checkpoint's state has no {name!r}.")
+        return self._state[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._state:
+            raise AttributeError(
+                f"The checkpoint's state has no {name!r}. Name it in Checkpoint(directory, {name}=...)."
+            )
+        self._state[name] = value
+
+    def _close(self, has_answered: bool = False) -> None:
+        watch, vars(self)["_watch"] = self._watch, None
+        self._store.folder.release()
+        if watch is not None:
+            watch.close(has_answered)

@@ -1,0 +1,70 @@
+"""The kinds of object that a checkpoint holds."""
+
+import dataclasses
+import random
+import types
+from typing import Any
+
+from instep.adapters import keras_seam
+from instep.variables.moving_average import ExponentialMovingAverage
+
+import keras
+import numpy as np
+
+OWNERS = (
+    keras.Variable,
+    keras.Layer,
+    keras.Optimizer,
+    keras.Metric,
+    keras.random.SeedGenerator,
+    ExponentialMovingAverage,
+)
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+
+
+def has_state(value: Any) -> bool:
+    """Whether it has `get_state()` and `set_state(state)`, as iterators over datasets do."""
+    return all(callable(getattr(value, name, None)) for name in ("get_state", "set_state"))
+
+
+def has_fields(value: Any) -> bool:
+    """Whether it is a dataclass or a namespace."""
+    return isinstance(value, types.SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """Its fields, by name."""
+    names = vars(value) if isinstance(value, types.SimpleNamespace) else [f.name for f in dataclasses.fields(value)]
+    return {name: getattr(value, name) for name in names}
+
+
+def is_live(value: Any) -> bool:
+    """Whether it holds something that can only be restored in place."""
+    if isinstance(value, dict | list | tuple):
+        return any(map(is_live, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, OWNERS + GENERATORS) or has_state(value) or has_fields(value)
+
+
+def variables_of(owner: Any) -> list[keras.Variable]:
+    """The variables of one of OWNERS. A model's optimizers and metrics are apart."""
+    if isinstance(owner, keras.random.SeedGenerator):
+        return [owner.state]
+    return [owner] if isinstance(owner, keras.Variable) else list(owner.variables)
+
+
+def optimizers_of(layer: keras.Layer) -> dict[str, keras.Optimizer]:
+    """The compiled optimizer, and any other that is an attribute of a model, as a GAN's are."""
+    found: dict[int, tuple[str, keras.Optimizer]] = {}
+    models = [own for own in keras_seam.all_layers(layer) if isinstance(own, keras.Model)]
+    for number, model in enumerate(models):
+        for name, value in vars(model).items():
+            members = (
+                list(value.values() if isinstance(value, dict) else value)
+                if isinstance(value, dict | list | tuple)
+                else [value]
+            )
+            for place, member in enumerate(members):
+                if isinstance(member, keras.Optimizer):
+                    path = f"{number}/" * bool(number) + name + f"/{place}" * (member is not value)
+                    found.setdefault(id(member), (path, member))
+    return dict(found.values())

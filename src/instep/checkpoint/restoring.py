@@ -1,0 +1,233 @@
+"""Match a checkpoint with the program's objects, and only then change them."""
+
+import base64
+import copy
+import dataclasses
+import functools
+import random
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from instep.adapters import keras_seam, keras_state
+from instep.checkpoint import arrays, kinds
+from instep.data import randomness
+from instep.errors import InputError
+from instep.replica import context
+from instep.sharding import shards
+from instep.sharding.arrangement import sharding_of
+from instep.variables.moving_average import ExponentialMovingAverage
+from instep.variables.variable import fit_rows, stored
+
+import jax
+import keras
+import numpy as np
+
+_Make = Callable[[], Any]  # gives the restored value, changing it in place where it can
+
+
+class Restoration:
+    """It raises if the checkpoint does not fit `state`. Nothing but unbuilt objects has changed by then."""
+
+    def __init__(self, path: Path, content: Mapping[str, Any], rank: int, state: dict[str, Any]) -> None:
+        self.step: int = content["step"]
+        self._path, self._index, self._state = path, content["arrays"], state
+        self._nodes = content["workers"][rank % len(content["workers"])]
+        self._variables: dict[str, list[keras.Variable]] = {}  # by the name of their array
+        self._wanted: dict[str, Any] = {}  # the other arrays, and their shardings
+        self._found: dict[str, Any] = {}
+        self._given: dict[int, weakref.ref[Any]] = {}  # by variable, the array that it got
+        self._followers: list[Callable[[], None]] = []
+        self._finishers: list[Callable[[], None]] = []
+        saved = self._nodes["state"]
+        if missing := [name for name in state if name not in saved]:
+            raise self._misfit(f"it holds {', '.join(saved) or 'nothing'}, and no {missing[0]}")
+        self._makers = {name: self._plan(saved[name], value, name) for name, value in state.items()}
+        for follow in self._followers:
+            follow()
+
+    def apply(self, with_random: bool = True) -> None:
+        """Set everything. A later call undoes what has changed since."""
+        stale = {name: own for name, own in self._variables.items() if not all(map(self._is_set, own))}
+        wanted = {name: sharding_of(own[0]) if len(own) == 1 else None for name, own in stale.items()}
+        missing = {name: sharding for name, sharding in self._wanted.items() if name not in self._found}
+        found = arrays.read(self._path / "arrays", self._index, wanted | missing)
+        self._found |= {name: found[name] for name in missing}
+        self._state.update({name: make() for name, make in self._makers.items()})
+        for name, variables in stale.items():
+            for variable in variables:
+                self._set(variable, found[name])
+        for finish in self._finishers:
+            finish()
+        if with_random:
+            randomness.set_state(self._nodes["random"])
+
+    def _is_set(self, variable: keras.Variable) -> bool:
+        given = self._given.get(id(variable))
+        return given is not None and given() is keras_state.held(stored(variable))
+
+    def _set(self, variable: keras.Variable, value: Any) -> None:
+        target = stored(variable)
+        if isinstance(value, jax.Array):
+            keras_state.hold(target, value)
+        elif target is not variable and value.shape != target.shape:
+            fit_rows(variable, value)
+        else:
+            keras_state.set_own_value(target, jax.numpy.array(value))
+        self._given[id(variable)] = weakref.ref(keras_state.held(target))
+
+    def _misfit(self, cause: str) -> InputError:
+        return InputError(
+            f"The checkpoint {self._path} does not fit this program: {cause}. Build the model and the optimizer that "
+            "were saved, or start anew in another folder."
+        )
+
+    def _plan(self, node: Any, current: Any, path: str) -> _Make:
+        kind = next(iter(node)) if isinstance(node, dict) else None
+        if kind == "variables" and isinstance(current, kinds.OWNERS):
+            self._owner(node, current, path)
+            return lambda: current
+        if kind == "state" and (isinstance(current, kinds.GENERATORS) or kinds.has_state(current)):
+            return functools.partial(_set_state, current, self._plan(node["state"], None, path))
+        if kind == "dict" and (isinstance(current, dict) or kinds.has_fields(current) or not kinds.is_live(current)):
+            return self._dict(node["dict"], current, path)
+        if kind in ("list", "tuple") and (isinstance(current, list | tuple) or not kinds.is_live(current)):
+            return self._sequence(node[kind], list if kind == "list" else tuple, current, path)
+        if kind in ("variables", "state") or kinds.is_live(current):
+            saved = {"variables": "variables", "state": "an object's state"}.get(kind or "", "a plain value")
+            raise self._misfit(f"it holds {saved} as {path}, where this program has {type(current).__name__}")
+        if kind in ("array", "data"):
+            return self._array(node, current)
+        if kind is None:
+            return lambda: node
+        if kind in ("float", "bytes"):
+            return lambda: float(node[kind]) if kind == "float" else base64.b64decode(node[kind])
+        inner = self._plan({"list": node["set"]} if kind == "set" else node[kind], None, path)
+        if kind == "key":
+            return lambda: jax.random.wrap_key_data(inner(), impl=node["kind"])
+        return lambda: set(inner()) if kind == "set" else np.array(inner(), node["dtype"])
+
+    def _dict(self, pairs: list[Any], current: Any, path: str) -> _Make:
+        has_fields = kinds.has_fields(current)
+        own = kinds.fields_of(current) if has_fields else current if isinstance(current, dict) else {}
+        nodes = {self._plan(key, None, path)(): node for key, node in pairs}
+        if missing := [key for key in own if key not in nodes and kinds.is_live(own[key])]:
+            raise self._misfit(f"it has no {path}[{missing[0]!r}]")
+        makers = {key: self._plan(node, own.get(key), f"{path}[{key!r}]") for key, node in nodes.items()}
+
+        def make() -> Any:
+            values = {key: maker() for key, maker in makers.items()}
+            if has_fields:
+                is_frozen = dataclasses.is_dataclass(current) and current.__dataclass_params__.frozen  # type: ignore[union-attr]
+                target = copy.copy(current) if is_frozen else current
+                for name in values.keys() & own.keys() if dataclasses.is_dataclass(current) else values:
+                    object.__setattr__(target, name, values[name])
+                return target
+            if not isinstance(current, dict):
+                return values
+            current.clear()
+            for key, value in values.items():  # A Counter's `update` would add.
+                current[key] = value
+            return current
+
+        return make
+
+    def _sequence(self, nodes: list[Any], kind: type, current: Any, path: str) -> _Make:
+        own = current if isinstance(current, list | tuple) else ()
+        if kinds.is_live(own) and len(own) != len(nodes):
+            raise self._misfit(f"it has {len(nodes)} item(s) in {path}, and this program has {len(own)}")
+        makers = [self._plan(node, own[i] if i < len(own) else None, f"{path}[{i}]") for i, node in enumerate(nodes)]
+
+        def make() -> Any:
+            values = [maker() for maker in makers]
+            if isinstance(current, list):
+                current[:] = values
+                return current
+            return current._make(values) if hasattr(current, "_make") and len(own) == len(nodes) else kind(values)
+
+        return make
+
+    def _array(self, node: dict[str, Any], current: Any) -> _Make:
+        entry = self._index[node["array"]] if "array" in node else node
+        has_place = isinstance(current, jax.Array) and current.committed and list(current.shape) == entry["shape"]
+        sharding = current.sharding if has_place and node["as"] == "jax" else None
+        if "array" in node:
+            self._wanted[node["array"]] = sharding
+
+        def make() -> Any:
+            if "array" in node:
+                value = self._found[node["array"]]
+            else:
+                value = randomness.from_text(node["data"], jax.numpy.dtype(node["dtype"])).reshape(node["shape"])
+                value = value if sharding is None else shards.cut(value, sharding)
+            if node["as"] == "jax":
+                return jax.numpy.asarray(value)
+            if (
+                isinstance(current, np.ndarray)
+                and current.flags.writeable
+                and (current.shape, current.dtype) == (value.shape, value.dtype)
+            ):
+                current[...] = value
+                return current
+            return value[()] if node["as"] == "scalar" else value
+
+        return make
+
+    def _owner(self, node: dict[str, Any], owner: Any, path: str) -> None:
+        if isinstance(owner, keras.Optimizer | ExponentialMovingAverage):
+            self._followers.append(functools.partial(self._follower, node, owner, path))
+            return
+        if isinstance(owner, keras.Model):
+            owner.state_sync()
+        if isinstance(owner, keras.Layer) and not owner.built and node.get("input_shapes"):
+            owner.build_from_config(self._plan(node["input_shapes"], None, path)())
+        self._match(node["variables"], kinds.variables_of(owner), path)
+        if isinstance(owner, keras.Layer):
+            for name, optimizer in kinds.optimizers_of(owner).items():
+                if name in node.get("optimizers", ()):
+                    self._owner(node["optimizers"][name], optimizer, f"{path}.{name}")
+            # Keras builds a model's compiled metrics on its first batch, and resets them before it uses them.
+            if [self._index[n]["shape"] for n in node.get("metrics", ())] == [
+                list(v.shape) for v in owner.metrics_variables
+            ]:
+                self._match(node.get("metrics", ()), owner.metrics_variables, f"{path}.metrics")
+            for layer in keras_seam.all_layers(owner):
+                if isinstance(layer, keras.layers.Normalization):
+                    self._finishers.append(layer.finalize_state)
+
+    def _follower(self, node: dict[str, Any], owner: Any, path: str) -> None:
+        """An optimizer and a moving average make their variables when they are first used, or else now."""
+        is_new = not (owner.built if isinstance(owner, keras.Optimizer) else owner.variables)
+        if is_new and node.get("follows"):
+            if not all(name in self._variables for name in node["follows"]):
+                raise self._misfit(f"{path} is not built, and the variables that it belongs to are not being restored")
+            variables = [self._variables[name][0] for name in node["follows"]]
+            place = context.here()
+            with context.at(place, team=getattr(variables[0], "_instep_team", None) or place.team):
+                (owner.build if isinstance(owner, keras.Optimizer) else owner.apply)(variables)
+        self._match(node["variables"], kinds.variables_of(owner), path)
+
+    def _match(self, names: Sequence[str], variables: Sequence[keras.Variable], path: str) -> None:
+        for name, variable in zip(names, variables, strict=False):
+            entry, is_split = self._index[name], stored(variable) is not variable
+            saved = f"{entry['dtype']}{entry['shape'][is_split:]}"
+            own = f"{jax.dtypes.canonicalize_dtype(keras_state.own_dtype(variable)).name}{list(variable.shape)}"
+            if saved != own:
+                raise self._misfit(f"{name} was saved as {saved}, and {variable.path} is {own}")
+            if is_split and variable.aggregation == "none" and entry["shape"][0] != stored(variable).shape[0]:
+                raise self._misfit(
+                    f"{variable.path} has no aggregation, and was saved on {entry['shape'][0]} replica(s)"
+                )
+            if not any(variable is known for known in self._variables.setdefault(name, [])):
+                self._variables[name].append(variable)
+        if len(names) != len(variables):
+            raise self._misfit(f"{path} was saved with {len(names)} variable(s), and now has {len(variables)}")
+
+
+def _set_state(owner: Any, make: _Make) -> Any:
+    if isinstance(owner, np.random.Generator):
+        owner.bit_generator.state = make()
+    else:
+        (owner.setstate if isinstance(owner, random.Random) else owner.set_state)(make())
+    return owner

@@ -1,0 +1,169 @@
+"""Positions in data that is not an `instep.data.Dataset`."""
+
+import collections
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Sequence, Sized
+from typing import Any
+
+from instep.adapters import keras_data
+from instep.cluster import progress
+from instep.data import randomness
+from instep.data.columns import Rows
+from instep.data.position import Source
+
+
+class ArraySource(Source):
+    """Arrays that were given to Keras. Their order follows from the number of the epoch."""
+
+    draws_in_step = True
+
+    def __init__(self, arrays: keras_data.Arrays, columns: Any) -> None:
+        self._arrays, self._columns = arrays, columns
+        self.outline = f"{arrays.rows} rows, in batches of {arrays.order[0]}"
+
+    def begin(self) -> int:
+        return self.get_state()
+
+    def items(self, ticket: int, skip: int) -> Iterator[Any]:
+        return self._arrays.batches(self._columns, Rows, ticket, skip)
+
+    def get_state(self) -> int:
+        return keras_data.epoch_of(self._arrays.adapter)
+
+    def set_state(self, state: int, ticket: Any) -> None:
+        keras_data.set_epoch(self._arrays.adapter, state)
+
+
+class IterableSource(Source):
+    """Any iterable. What its earlier passes did to it is hidden, so they are begun again, or a stream's read again."""
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+        self._is_stream = isinstance(data, Iterator) or not hasattr(data, "__iter__")
+        self._counts: list[int] = []  # the items that each pass has given
+        self.draws_in_step = isinstance(data, Sequence) or keras_data.is_indexed_grain(data)
+        self.outline = describe(_length(data))
+
+    def begin(self) -> dict[str, Any]:
+        self._counts.append(0)
+        return {"number": len(self._counts) - 1, "generators": self._generator_states()}
+
+    def items(self, ticket: dict[str, Any], skip: int) -> Iterator[Any]:
+        self._set_generators(ticket["generators"])
+        number = ticket["number"]
+        rest = self._jump(ticket, skip) if self.draws_in_step else itertools.islice(self._read(ticket), skip, None)
+        for self._counts[number], item in enumerate(rest, skip + 1):
+            yield item
+
+    def get_state(self) -> dict[str, Any]:
+        return {"counts": list(self._counts), "generators": self._generator_states()}
+
+    def set_state(self, state: dict[str, Any], ticket: Any) -> None:
+        done, self._counts = len(self._counts), list(state["counts"])
+        for number in range(done, len(self._counts)):
+            self._repeat(number, ticket)
+        self._set_generators(state["generators"])
+
+    def _repeat(self, number: int, resumed: Any) -> None:
+        if not (self.draws_in_step or (resumed and number == resumed["number"])):
+            with progress.slow_work():
+                items = itertools.islice(self._read(None), self._counts[number] if self._is_stream else 1)
+                collections.deque(items, maxlen=0)
+
+    def _read(self, ticket: Any) -> Iterator[Any]:
+        return iter(self._data) if hasattr(self._data, "__iter__") else _results(self._data)
+
+    def _jump(self, ticket: Any, skip: int) -> Iterator[Any]:
+        if isinstance(self._data, Sequence):
+            return map(self._data.__getitem__, range(skip, len(self._data)))
+        return itertools.chain(self._data[skip:] if skip else self._data)
+
+    def _generators(self) -> list[Any]:
+        """Those of a PyTorch loader and its samplers."""
+        sampler = getattr(getattr(self._data, "batch_sampler", None), "sampler", None)
+        found = [getattr(owner, "generator", None) for owner in (self._data, sampler)]
+        return [own for own in found if type(own).__module__.startswith("torch")]
+
+    def _generator_states(self) -> list[str]:
+        return [randomness.to_text(generator.get_state().numpy()) for generator in self._generators()]
+
+    def _set_generators(self, states: list[str]) -> None:
+        for generator, state in zip(self._generators(), states, strict=False):
+            generator.set_state(sys.modules["torch"].from_numpy(randomness.from_text(state, "u1")))
+
+
+class AdapterSource(IterableSource):
+    """What Keras makes of a PyDataset, a generator or another library's dataset. Its epoch hooks are repeated too."""
+
+    def __init__(self, adapter: keras_data.DataAdapter) -> None:
+        super().__init__(keras_data.data_of(adapter))
+        self._adapter, self._is_stream = adapter, self._data is None
+        self._hooks: dict[str, Callable[[], None]] = {}
+        self._events: list[list[Any]] | None = None  # each hook with the generators before it, and each pass
+        self._first_epoch, self._is_begun = 0, False
+        self.draws_in_step, self.has_threads = keras_data.can_jump(adapter), keras_data.has_threads(adapter)
+        self.outline = describe(adapter.num_batches)
+
+    def record(self) -> None:
+        """Keep what a resumed run must repeat, from now on."""
+        self._events, self._counts, self._first_epoch = [], [], keras_data.epoch_of(self._adapter)
+        for name in ("on_epoch_begin", "on_epoch_end"):
+            self._hooks[name] = getattr(self._adapter, name)
+            setattr(self._adapter, name, lambda name=name: self._call(name))
+
+    def begin(self) -> dict[str, Any]:
+        ticket = super().begin()
+        if self._events is not None:
+            self._events.append(["pass", ticket["number"]])
+        return {**ticket, "epoch": keras_data.epoch_of(self._adapter)}
+
+    def get_state(self) -> dict[str, Any]:
+        return {**super().get_state(), "events": list(self._events or ()), "epoch": self._first_epoch}
+
+    def set_state(self, state: dict[str, Any], ticket: Any) -> None:
+        self._counts, self._events, self._first_epoch = list(state["counts"]), list(state["events"]), state["epoch"]
+        keras_data.set_epoch(self._adapter, self._first_epoch)
+        for name, detail in self._events:
+            if name == "pass":
+                self._repeat(detail, ticket)
+                continue
+            if detail is not None:
+                randomness.set_state(detail)
+            self._hooks[name]()
+            self._is_begun = name == "on_epoch_begin"
+        self._set_generators(state["generators"])
+
+    def _call(self, name: str) -> None:
+        is_done, self._is_begun = self._is_begun and name == "on_epoch_begin", False
+        if not is_done and self._events is not None:
+            before = randomness.get_state()
+            self._hooks[name]()
+            self._events.append([name, None if before == randomness.get_state() else before])
+
+    def _read(self, ticket: Any) -> Iterator[Any]:
+        return itertools.chain(self._adapter.get_jax_iterator())
+
+    def _jump(self, ticket: Any, skip: int) -> Iterator[Any]:
+        return itertools.chain(keras_data.moved(self._adapter, ticket["epoch"], skip).get_jax_iterator())
+
+
+def describe(batches: int | None) -> str:
+    """The outline of data of which only the length is known."""
+    return "data of unknown length" if batches is None else f"{batches} batches"
+
+
+def _length(data: Any) -> int | None:
+    try:
+        return len(data) if isinstance(data, Sized) else None
+    except TypeError:  # tf.data and PyTorch have a len() that may not know
+        return None
+
+
+def _results(function: Callable[[], Any]) -> Iterator[Any]:
+    while True:
+        try:
+            element = function()
+        except StopIteration:
+            return
+        yield element

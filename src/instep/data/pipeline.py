@@ -1,0 +1,84 @@
+"""What a `Dataset` knows about its stages, and its passes."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from instep.data import elements
+from instep.data.columns import Rows
+from instep.data.position import Source
+from instep.data.stages import Pass, Shuffle, Size, Start
+from instep.errors import InputError
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    start: Start
+    size: Size
+    outline: str
+    shuffles: tuple[Shuffle, ...] = ()
+    # While there are columns, the pipeline moves indices into them, and rows are read at the end.
+    columns: Any = None
+    runs_code: bool = False  # of the user's
+    draws_in_step: bool = True  # These two are a `Source`'s.
+    has_threads: bool = False
+
+    @classmethod
+    def side_by_side(cls, parts: Sequence["Pipeline"], join: Callable[[Iterable[Any]], Any]) -> "Pipeline":
+        """`join` of one item of each part at a time."""
+        sizes = [part.size for part in parts if part.size is not None]
+        return cls(
+            lambda at, skip: map(join, zip(*(part.start(at, skip) for part in parts), strict=False)),
+            min(sizes) if len(sizes) == len(parts) else None,
+            " beside ".join(part.outline for part in parts),
+            tuple(dict.fromkeys(shuffle for part in parts for shuffle in part.shuffles)),
+            runs_code=any(part.runs_code for part in parts),
+            draws_in_step=all(part.draws_in_step for part in parts),
+            has_threads=any(part.has_threads for part in parts),
+        )
+
+    def elements(self, at: Pass, skip: int) -> Iterator[Any]:
+        """A pass, with its rows read."""
+        return self.start(at, skip) if self.columns is None else map(self.read, self.start(at, skip))
+
+    def read(self, item: Any) -> Any:
+        """The element that an item stands for."""
+        return item if self.columns is None else elements.map_arrays(lambda column: column.read(item), self.columns)
+
+    def unread(self, item: Any) -> Any:
+        """The same, except that a batch that comes straight from arrays holds `Rows`."""
+        if self.columns is None or not np.ndim(item):
+            return self.read(item)
+        return elements.map_arrays(lambda column: Rows(column, item), self.columns)
+
+
+class PipelineSource(Source):
+    """Its items are the pipeline's own, which may be indices."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline, self.outline = pipeline, pipeline.outline
+        self.outline += f" ({pipeline.size} in all)" if pipeline.size not in (None, math.inf) else ""
+        self.draws_in_step, self.has_threads = pipeline.draws_in_step, pipeline.has_threads
+
+    def begin(self) -> list[int]:
+        for shuffle in self.pipeline.shuffles:
+            shuffle.passes += 1
+        return [shuffle.passes for shuffle in self.pipeline.shuffles]
+
+    def items(self, ticket: list[int], skip: int) -> Iterator[Any]:
+        return self.pipeline.start(Pass(dict(zip(self.pipeline.shuffles, ticket, strict=True))), skip)
+
+    def get_state(self) -> list[list[int]]:
+        return [[shuffle.seed, shuffle.passes] for shuffle in self.pipeline.shuffles]
+
+    def set_state(self, state: list[list[int]], ticket: Any) -> None:
+        if len(state) != len(self.pipeline.shuffles):
+            raise InputError(
+                f"The checkpoint was saved on a dataset with {len(state)} shuffle(s), and this one has "
+                f"{len(self.pipeline.shuffles)}. Use the same pipeline, or start anew in another folder."
+            )
+        for shuffle, (seed, passes) in zip(self.pipeline.shuffles, state, strict=True):
+            shuffle.seed, shuffle.passes = seed, passes

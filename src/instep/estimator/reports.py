@@ -1,0 +1,67 @@
+"""An estimator's lines of progress and TensorBoard summaries."""
+
+import functools
+import os
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from instep.estimator.config import RunConfig
+
+import keras
+import numpy as np
+
+
+class Progress(keras.callbacks.Callback):
+    """Reports the means over a call of `train` so far, and marks that `call` as over at its end."""
+
+    def __init__(self, config: RunConfig, call: dict[str, Any], is_chief: bool) -> None:
+        super().__init__()
+        self._config, self._call, self._is_chief = config, call, is_chief
+        self._step: int | None = None
+        self._printed: tuple[int, float] | None = None
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        step = self._call["first"] + batch + 1
+        before, self._step = self._step or step - 1, step
+
+        def is_due(every: int | None) -> bool:
+            return bool(self._is_chief and every and step // every > before // every)
+
+        if is_due(self._config.save_summary_steps):
+            write_summary(str(self._config.model_dir), step, logs)
+        if is_due(self._config.log_step_count_steps):
+            now, earlier = time.monotonic(), self._printed
+            pace = f", {(step - earlier[0]) / (now - earlier[1]):.3g} steps/s" if earlier else ""
+            print(f"step {step}: {describe(logs)}{pace}", file=sys.stderr)
+            self._printed = step, now
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._call["is_over"] = True
+
+
+def describe(scores: Mapping[str, Any]) -> str:
+    """The single numbers among the scores."""
+    return ", ".join(f"{name} {float(value):.4g}" for name, value in scores.items() if not np.ndim(value))
+
+
+def write_summary(folder: str, step: int, scores: Mapping[str, Any]) -> None:
+    """Add the single numbers to the folder's events."""
+    from tensorboardX.proto.event_pb2 import Event  # slow to import
+    from tensorboardX.summary import scalar
+
+    os.makedirs(folder, exist_ok=True)
+    writer = _writer(os.path.abspath(folder), os.stat(folder).st_ino)
+    for name, value in scores.items():
+        if not np.ndim(value):
+            writer.write_event(Event(wall_time=time.time(), step=step, summary=scalar(name, float(value))))
+    writer.flush()
+
+
+@functools.lru_cache(8)
+def _writer(folder: str, inode: int) -> Any:
+    """A folder that has been made anew needs a new file."""
+    from tensorboardX.event_file_writer import EventsWriter
+
+    return EventsWriter(os.path.join(folder, "events"), f".{os.getpid()}")

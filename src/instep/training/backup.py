@@ -1,0 +1,273 @@
+"""Save all that a call of `fit` has done so far, and carry on from there in the next run."""
+
+import collections
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from instep.adapters import keras_callbacks, keras_seam
+from instep.checkpoint import kinds
+from instep.checkpoint.folder import open_folder
+from instep.checkpoint.restoring import Restoration
+from instep.checkpoint.store import Store, whole_number
+from instep.cluster import progress
+from instep.cluster.peers import Peers
+from instep.cluster.preemption import StopWatch
+from instep.data import feed
+from instep.data.dataset import Dataset
+from instep.data.distributed import DistributedDataset
+from instep.errors import InputError, Preempted
+
+import keras
+
+_finished: collections.Counter[Path] = collections.Counter()  # by folder, the calls of `fit` that have deleted theirs
+
+
+class BackupAndRestore(keras.callbacks.Callback):
+    """Let the same script, run again, carry on with `fit` as if it had never stopped, on any number of workers.
+
+    It saves the weights, the optimizer, the metrics, the random generators, the position in the data, and the state of
+    Keras's own callbacks and of any with `get_state()` and `set_state(state)`.
+
+    Args:
+        backup_dir: A folder that all workers share.
+        save_freq: "epoch", or a number of steps.
+        double_checkpoint: Keep the checkpoint before the newest too, in case that is damaged.
+        delete_checkpoint: Delete the checkpoints when `fit` has ended well, so that the next run starts anew.
+        save_before_preemption: On SIGTERM, save at once and raise `instep.Preempted`.
+    """
+
+    def __init__(
+        self,
+        backup_dir: str | os.PathLike[str],
+        save_freq: str | int = "epoch",
+        double_checkpoint: bool = True,
+        delete_checkpoint: bool = True,
+        save_before_preemption: bool = True,
+    ) -> None:
+        super().__init__()
+        open_folder(backup_dir)
+        if save_freq != "epoch":
+            save_freq = whole_number('save_freq, unless it is "epoch",', save_freq, 1)
+        self.backup_dir, self.save_freq = backup_dir, save_freq
+        self.delete_checkpoint, self.save_before_preemption = delete_checkpoint, save_before_preemption
+        self._plan = Plan(keep=2 if double_checkpoint else 1)
+        self._is_carried_out = False
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if not self._is_carried_out:
+            raise InputError("BackupAndRestore works only in model.fit. In a loop of your own, use instep.Checkpoint.")
+
+
+class Plan:
+    """The further settings, which estimators and recipes have."""
+
+    def __init__(self, keep: int | None) -> None:
+        self.keep = keep
+        self.first_step = 0  # the steps before this call
+        self.resumes = True
+        self.extras: dict[str, Any] = {}  # more state
+        self.seconds: float | None = None  # between saves
+        self.after_save: Callable[[int], None] = lambda step: None
+
+
+def plan_of(callback: BackupAndRestore) -> Plan:
+    """Its further settings."""
+    return callback._plan
+
+
+def backup_among(callbacks: Any) -> BackupAndRestore | None:
+    """The one in `fit`'s argument."""
+    given = (
+        callbacks.callbacks
+        if isinstance(callbacks, keras.callbacks.CallbackList)
+        else keras.tree.flatten(callbacks or [])
+    )
+    found = [callback for callback in given if isinstance(callback, BackupAndRestore)]
+    if found and len(found) + sum(isinstance(callback, keras.callbacks.BackupAndRestore) for callback in given) > 1:
+        raise InputError("fit got two BackupAndRestore callbacks, which might restore different steps. Give one.")
+    return next(iter(found), None)
+
+
+class Backup:
+    """The callback's work in one call of `fit`. It saves after all callbacks have had an event, wherever it is listed.
+
+    Keras's loop begins an epoch from its start. To resume within one, the step before the checkpoint is counted again,
+    but not run, and undoes what the start of the epoch has changed.
+    """
+
+    def __init__(self, settings: BackupAndRestore, model: keras.Model, peers: Peers, arguments: dict[str, Any]) -> None:
+        self.epoch = 0
+        self.logs: Any = None  # of the latest step or epoch
+        self.is_repeating = False
+        self.build: Callable[[], None] = lambda: None  # makes the variables that Keras has not
+        self._settings, self._plan, self._model, self._peers = settings, settings._plan, model, peers
+        self._epochs, self._validation = arguments["epochs"], arguments["validation_data"]
+        self._root = open_folder(settings.backup_dir).path
+        # A later `fit` of the same script must not leave its checkpoint for the first to find.
+        later = _finished[self._root] if settings.delete_checkpoint else 0
+        self._store = Store(self._root / f"fit-{later + 1}" if later else self._root, self._plan.keep)
+        self._counter: Any = None
+        self._callbacks: dict[str, keras.callbacks.Callback] = {}
+        self._restoration: Restoration | None = None
+        self._step = self._saved_step = self._plan.first_step
+        self._done = 0  # steps of this epoch
+        self._is_stopped = self._is_preempted = self._has_position = False
+        self._saved_at, self._bests = time.monotonic(), ""
+
+    def __enter__(self) -> None:
+        self._settings._is_carried_out = True
+        self._watch = StopWatch(self._peers, catches=self._settings.save_before_preemption)
+
+    def __exit__(self, *_: object) -> None:
+        self._settings._is_carried_out = False
+        keras_callbacks.resume_at(self._model, None)  # Keras would start the next `fit` there too.
+        self._store.abandon()
+        self._store.folder.release()
+        self._watch.close(has_answered=self._is_preempted)
+
+    def follow(self, counter: keras_seam.StepCounter, passes: feed.Input) -> None:
+        """Hear of an input. The first is the training data."""
+        if self._counter is None:
+            self._counter, self._passes = counter, passes
+
+    def restore(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
+        """Go to the newest checkpoint, before the callbacks begin."""
+        seen: collections.Counter[str] = collections.Counter()
+        for callback in callbacks:
+            seen[kind := type(callback).__name__] += 1
+            self._callbacks[f"{kind} {seen[kind]}"] = callback
+        self._store.claim(self._peers)
+        self._passes.record()
+        keras_callbacks.resume_at(self._model, None)
+        if self._plan.resumes:
+            if self._peers.gather("the start of a backup", bool(self._store.folder.entries()))[0]:
+                self.build()
+            self._restoration = self._store.restore(self._state(), self._peers)
+        else:
+            self._store.has_restored(self._step)
+        if self._restoration is not None:
+            self._step = self._saved_step = progress.now.step = self._restoration.step
+            self.is_repeating = bool(self._done) and self.epoch < self._epochs
+            keras_callbacks.resume_at(
+                self._model, max(self.epoch, self._epochs * (self._is_stopped and not self._done))
+            )
+            if self._peers.is_chief:
+                print(f"instep: resuming from step {self._step} in {self._store.folder.path}", file=sys.stderr)
+        self._bests = self._best_values()
+
+    def restore_again(self) -> None:
+        """Undo what the callbacks' start of training, or of an epoch, has changed."""
+        if self._restoration is not None:
+            self._restoration.apply()
+        if not self.is_repeating:
+            self._restoration = None
+
+    def end_repeat(self) -> None:
+        """The step that was counted again is over."""
+        self.is_repeating, self._restoration, self._model.stop_training = False, None, self._is_stopped
+
+    def after_step(self, batch: int, logs: Any) -> None:
+        """Save, if it is time."""
+        self._step += self._counter.steps_per_execution
+        self._done, self.logs, every = batch + 1, logs, self._settings.save_freq
+        is_due = isinstance(every, int) and self._step // every > self._saved_step // every
+        if is_due or self._watch.is_time_to_meet():
+            self._meet(f"step {self._step} of fit", is_due)
+
+    def after_epoch(self, epoch: int, logs: Any) -> None:
+        """Save, if it is time."""
+        self.epoch, self._done, self.logs = epoch + 1, 0, logs
+        is_last = self._model.stop_training or self.epoch >= self._epochs
+        self._meet(f"the backup after epoch {epoch + 1}", self._settings.save_freq == "epoch" or is_last)
+
+    def finish(self) -> None:
+        """Training has ended well."""
+        self._store.wait(self._peers)
+        if not self._settings.delete_checkpoint:
+            return
+        _finished[self._root] += 1
+        if self._peers.is_chief and progress.now.after_success is not None:
+            # The rest of the script may yet fail, and a restart would then train anew.
+            progress.now.after_success.append(self._delete)
+        elif self._peers.is_chief:
+            self._delete()
+        self._peers.gather("the end of a backup")
+
+    def get_state(self) -> dict[str, Any]:
+        count = self._counter.count()
+        return {
+            "settings": self._loop_settings(),
+            "epoch": self.epoch,
+            "done": self._done,
+            "stopped": bool(self._model.stop_training),
+            "logs": self.logs,
+            "count": count,
+            "data": self._passes.get_state(bool(self._done) or count["goes_on"]),
+            "validation": self._validation.get_state() | {"pass": None} if self._has_own_validation() else None,
+            "callbacks": {
+                name: [
+                    keras_callbacks.state_of(callback),
+                    *([callback.get_state()] if kinds.has_state(callback) else []),
+                ]
+                for name, callback in self._callbacks.items()
+            },
+        }
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        if not self._has_position:
+            if state["settings"] != self._loop_settings():
+                raise InputError(
+                    f"The backup in {self._root} was saved with {state['settings']}, and this call of fit has "
+                    f"{self._loop_settings()}. Use the same, or start anew in another folder."
+                )
+            self._passes.set_state(state["data"])
+            if state["validation"] and self._has_own_validation():
+                self._validation.set_state(state["validation"])
+            self._counter.resume(state["count"], state["done"])
+            self._has_position = True
+        self.epoch, self._done, self._is_stopped, self.logs = (state[n] for n in ("epoch", "done", "stopped", "logs"))
+        for name in self._callbacks.keys() & state["callbacks"].keys():
+            callback, (stock, *own) = self._callbacks[name], state["callbacks"][name]
+            keras_callbacks.set_state(callback, stock)
+            if own and kinds.has_state(callback):
+                callback.set_state(own[0])
+            if isinstance(callback, keras.callbacks.History):
+                self._model.history = callback
+
+    def _meet(self, place: str, is_due: bool) -> None:
+        # A model that ModelCheckpoint has kept as the best is lost if the next run does not know how good it was.
+        has_new_best = self._best_values() != self._bests
+        is_late = time.monotonic() - self._saved_at > (math.inf if self._plan.seconds is None else self._plan.seconds)
+        self._is_preempted, (has_new_best, is_late) = self._watch.meet(place, [has_new_best, is_late])
+        if is_due or is_late or has_new_best or self._is_preempted:
+            self._store.save(self._step, self._state(), self._peers)
+            self._saved_step, self._saved_at, self._bests = self._step, time.monotonic(), self._best_values()
+            if has_new_best or self._is_preempted:
+                self._store.wait(self._peers)
+            if self._is_preempted:
+                raise Preempted(self._step, self._store.folder.path)
+            self._plan.after_save(self._step)
+
+    def _state(self) -> dict[str, Any]:
+        return {"model": self._model, "fit": self, **self._plan.extras}
+
+    def _best_values(self) -> str:
+        keepers = [own for own in self._callbacks.values() if isinstance(own, keras.callbacks.ModelCheckpoint)]
+        return repr([keeper.best for keeper in keepers])
+
+    def _has_own_validation(self) -> bool:
+        return isinstance(self._validation, Dataset | DistributedDataset)
+
+    def _loop_settings(self) -> str:
+        counter = self._counter
+        return f"steps_per_epoch={counter.steps_per_epoch} and steps_per_execution={counter.steps_per_execution}"
+
+    def _delete(self) -> None:
+        self._store.folder.clear()
+        if self._store.folder.path != self._root and not any(self._root.iterdir()):
+            self._root.rmdir()
