@@ -117,9 +117,8 @@ def main(faults: int, seed: int) -> None:
     print(f"\n{tally.total()} faults: {dict(sorted(tally.items()))}\n{failures} job(s) failed.")
     print(f"Steps redone, saving every {SAVE_EVERY}: at most {max(redone, default=0)}")
     for fault, seconds in sorted(recoveries.items()):
-        print(
-            f"From a {fault} to the next step: median {statistics.median(seconds):.1f} s, most {max(seconds):.1f} s, of {len(seconds)}"
-        )
+        median, most = statistics.median(seconds), max(seconds)
+        print(f"From a {fault} to the next step: median {median:.1f} s, most {most:.1f} s, of {len(seconds)}")
     sys.exit(bool(failures))
 
 

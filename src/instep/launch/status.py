@@ -39,7 +39,7 @@ def find_stall(statuses: Sequence[Status], timeout: float) -> tuple[Status, str]
     if frozen.silent > timeout:
         return frozen, f"is frozen at step {frozen.step}: it has not answered for {frozen.silent:.0f} s."
     # One worker's slow work keeps all the others waiting.
-    if min(status.idle for status in running) <= timeout:
+    if min(status.idle + status.silent * status.exited for status in statuses) <= timeout:
         return None
     late, *others = sorted(running, key=lambda status: (status.waiting, status.step))
     text = f"has stalled at step {late.step}: no progress for {late.idle:.0f} s."
