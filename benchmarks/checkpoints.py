@@ -54,9 +54,8 @@ def saving_worker(rounds: int, folder: str) -> None:
     ratios = sorted(saved / plain for plain, saved in pairs)
     if strategy.is_chief:
         step = statistics.median(plain for plain, _ in pairs) / 0.6
-        print(
-            f"{step:.1f} ms a step. Saving over not: {statistics.median(ratios):.3f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        )
+        spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
+        print(f"{step:.1f} ms a step. Saving over not: {statistics.median(ratios):.3f} ({spread})")
 
 
 class _Stop(Exception):

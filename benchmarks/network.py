@@ -74,7 +74,8 @@ def run_job(link: Link, delay: float, cut_seconds: float) -> str | None:
         link.is_cut = bool(cut_seconds)
         time.sleep(cut_seconds)
         link.is_cut = False
-        return None if any([own.wait(600) for own in launchers]) else Path(folder, "result.json").read_text()
+        codes = [launcher.wait(600) for launcher in launchers]
+        return None if any(codes) else Path(folder, "result.json").read_text()
 
 
 @click.command()

@@ -3,13 +3,24 @@
 import inspect
 from concurrent.futures import ThreadPoolExecutor
 
-from instep.adapters import jax_runtime, jax_tracing, jaxprs, keras_callbacks, keras_data, keras_seam, keras_state
+from instep.adapters import (
+    jax_arrays,
+    jax_runtime,
+    jax_tracing,
+    jaxprs,
+    keras_callbacks,
+    keras_data,
+    keras_seam,
+    keras_state,
+)
+from instep.cluster import progress
 
 import jax
 import keras
 import numpy as np
 import pytest
 from helpers import mirrored
+from jax._src import compiler
 from keras.src.trainers import data_adapters
 from scenarios.parts import Stage, exercised, table
 
@@ -43,7 +54,9 @@ def test_a_driver_leaves_no_trace_in_a_model():
 
 def test_arrays_come_in_kerass_own_batches():
     arrays = keras_data.Arrays.inside(data_adapters.get_data_adapter(np.arange(5), batch_size=2, shuffle=False))
-    batches = arrays.batches(arrays.columns(lambda read: read), lambda read, indices: read(indices).tolist())
+    batches = arrays.batches(
+        arrays.columns(lambda read: read), lambda read, indices: read(indices).tolist(), keras_data.epoch_of(adapter), 0
+    )
     assert (arrays.rows, list(batches)) == (5, [[0, 1], [2, 3], [4]])
 
 
@@ -123,3 +136,23 @@ def test_an_array_on_a_device_stays_free_to_move():
     first, second = (jax_tracing.on_device(jax.numpy.ones(2), device) for device in jax.devices()[:2])
     assert second.devices() == {jax.devices()[1]}
     assert (first + second).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("kind", keras_callbacks._STATE)
+def test_the_state_of_a_stock_callback_is_where_it_was(kind):
+    source = "".join(inspect.getsource(own) for own in kind.__mro__[:-1])
+    assert [name for name in keras_callbacks._STATE[kind] if f"self.{name} = " not in source] == []
+
+
+def test_jax_tells_of_a_compilation_and_stores_it_where_instep_steps_in():
+    ticks, changes = progress.now.ticks, []
+    jax_runtime.follow_compilations(changes.append)
+    jax.jit(lambda x: x + 1)(1)
+    assert ([change for change in changes if change], progress.now.ticks > ticks) == ([1, -1, 1, -1], True)
+    assert list(inspect.signature(compiler._cache_write).parameters)[3:] == ["backend", "executable", "host_callbacks"]
+
+
+def test_jax_tells_when_a_worker_holds_all_of_an_array():
+    sharding = mirrored(2)._team.placement.by_rows
+    assert not jax_arrays.needs_other_workers(sharding, (4,))
+    assert list(inspect.signature(jax_arrays.array._process_has_full_value_in_mcjax).parameters)[1:] == ["shape"]

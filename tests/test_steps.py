@@ -200,3 +200,12 @@ def test_a_generator_may_refill_its_array():
             yield (buffer,)
 
     np.testing.assert_array_equal(model.predict(refilled(), verbose=0)[128::64, 0], np.arange(2, 20))
+
+
+def test_a_model_with_averaged_weights_outlives_an_evaluation():
+    x, y = table(4)
+    model = Stage(mirrored(2), None).compiled(optimizer=keras.optimizers.SGD(use_ema=True))
+    model.fit(x, y, verbose=0)
+    weights = model.get_weights()
+    model.evaluate(x, y, verbose=0)
+    assert_same([np.asarray(average) for average in model.optimizer.variables[-4:]], weights)

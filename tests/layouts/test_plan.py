@@ -167,3 +167,13 @@ def test_the_example_learns_the_same_under_both_maps():
     bits = [float(line.split(": ")[1].split()[0]) for line in lines]
     assert bits[0] < 4.5
     np.testing.assert_allclose(bits[1], bits[0], atol=0.005)
+
+
+def test_input_shape_fixes_a_length_that_the_model_leaves_open():
+    def make(length):
+        model = keras.Sequential([keras.Input((length,), dtype="int32"), layers.Embedding(50, 8), layers.Dense(4)])
+        model.compile("adam", "mse")
+        return model
+
+    given = instep.plan(lambda: make(None), 8, 2, "1GiB", input_shape=(12,))
+    assert given.as_dict()["options"] == instep.plan(lambda: make(12), 8, 2, "1GiB").as_dict()["options"]

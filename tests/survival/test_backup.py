@@ -1,5 +1,6 @@
 """`fit` that is broken off and run again ends as one that never was."""
 
+import datetime
 import shutil
 from pathlib import Path
 
@@ -209,3 +210,14 @@ def test_other_data_and_other_settings_are_refused():
     with pytest.raises(instep.InputError, match="save_freq"):
         backup("batch")
     assert [path.name for path in Path("backup").glob("step-*")] == ["step-2"]
+    with pytest.warns(UserWarning, match="other values than when"):
+        runs.fit(arguments, backup(2), y=-Y)
+
+
+def test_a_later_fit_on_other_data_does_not_take_the_backup_of_this_one():
+    runs, arguments = Runs(compiled()), lambda: INPUTS["arrays"](None)
+    dates = callbacks.LambdaCallback(on_epoch_end=lambda _, logs: logs.update(day=datetime.date.min))
+    runs.fit(arguments, backup(), dates)
+    with pytest.raises(Crash):
+        runs.fit(arguments, backup(), CrashAt(5))
+    assert_equal(runs.fit(arguments, backup(), y=-Y), runs.fit(arguments, y=-Y))

@@ -213,7 +213,7 @@ def test_format_1_still_opens():
             lambda: {"model": compiled(width=5)},
             r"model/0/kernel was saved as float32\[3, 4\], and .* is float32\[3, 5\]",
         ),
-        (lambda: {"model": compiled(seed=1, optimizer="rmsprop")}, "model.optimizer"),
+        (lambda: {"model": compiled(seed=1, optimizer="adamax")}, "model.optimizer was Adam, and is Adamax"),
         (lambda: {"model": compiled(seed=1), "more": 0}, "holds model, and no more"),
         (lambda: {"model": 0}, "holds variables as model, where this program has int"),
     ],
@@ -269,11 +269,22 @@ def test_only_the_oldest_of_our_own_files_are_deleted():
     for path in theirs:
         path.parent.mkdir(exist_ok=True)
         path.write_text("mine")
-    saved(2, 3, 10, 10, keep=3)
+    saved(2, 3, 10, 10, keep=2)
     assert listing() == ["notes.txt", "step-0", "step-1", "step-10", "step-10.1", "step-3", "step-3.1"]
     assert [path.read_text() for path in theirs] == ["mine"] * 4
     assert [path.name for path in Path("saved/step-1").rglob("*")] == ["arrays", "notes.txt"]
     assert (restored(), restored(step=3), instep.Checkpoint("saved").steps) == (10, 3, [3, 10])
+
+
+def test_arrays_of_another_model_are_refused():
+    with instep.Checkpoint("saved", weights={"w": jax.numpy.ones((2, 3))}) as checkpoint:
+        checkpoint.save(1)
+    with pytest.raises(instep.InputError, match=r"saved with shape \(2, 3\), and has \(5, 7\)"):
+        instep.Checkpoint("saved", weights={"w": np.ones((5, 7))}).restore()
+    with pytest.raises(instep.InputError, match=r"it has no weights\['b'\]"):
+        instep.Checkpoint("saved", weights={"w": None, "b": jax.numpy.ones(3)}).restore()
+    with pytest.raises(instep.InputError, match="is one checkpoint"):
+        instep.Checkpoint("saved/step-1")
 
 
 @pytest.mark.parametrize("step", [4, 5])

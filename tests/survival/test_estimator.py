@@ -55,7 +55,9 @@ def summaries(folder):
 
 
 def test_evaluate_train_and_carry_on_in_a_new_estimator():
-    config = RunConfig("saved", save_summary_steps=3, train_distribute=mirrored(2), eval_distribute=mirrored(3))
+    config = RunConfig(
+        "saved", save_summary_steps=3, train_distribute=mirrored(2, shard="parameters"), eval_distribute=mirrored(3)
+    )
     model = make_model()
     estimator = model_to_estimator(model, config=config)
     assert_same(first := estimator.evaluate(once), stock_scores()[1])
@@ -84,6 +86,27 @@ def test_a_call_that_was_cut_short_goes_on_at_its_place_in_the_data_and_is_evalu
         run(CrashAt(7))
     assert_same(run(), (stock_scores(10)[1], []))
     assert summaries("saved/eval") == [3, 6, 9, 10]
+
+
+def test_what_a_config_would_lose_is_kept():
+    def make():
+        def scaled(factor):
+            return lambda truth, found: factor * keras.ops.square(truth - found)
+
+        keras.utils.set_random_seed(2)
+        model = keras.Sequential([keras.layers.Normalization(), keras.layers.Dense(4), keras.layers.Dense(2)])
+        model.layers[0].adapt(X * 3 + 1)
+        model.build((None, 3))
+        model.layers[1].kernel.trainable = False
+        model.compile(keras.optimizers.Adam(0.05, use_ema=True, ema_momentum=0.5), scaled(7))
+        return model
+
+    stock = make()
+    stock.fit(once(), verbose=0)
+    estimator = model_to_estimator(make(), model_dir="saved")
+    with pytest.raises(Crash):
+        estimator.train(once, [CrashAt(2)])
+    assert_same(estimator.train(once).evaluate(once)["loss"], stock.evaluate(once(), verbose=0))
 
 
 TASK = """

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import instep
@@ -127,3 +128,32 @@ def test_train_carries_on_from_its_model_folder(monkeypatch):
     assert "unfinished run, at step 3, and --seed was 0 and is 1" in train("--seed 1", code=2)[0]
     report, loss = train("")
     assert ("resuming from step 3 " in report, loss) == (True, expected)
+
+
+SAVER = """
+    import instep, numpy as np
+    checkpoint = instep.Checkpoint("saved", keep=2, value=np.zeros(10**6))
+    for step in range(1, 10**6):
+        checkpoint.value[:] = step
+        checkpoint.save(step)
+"""
+
+
+def test_a_kill_during_a_save_leaves_the_checkpoint_before_and_nothing_else():
+    def is_stopped_in_a_save():
+        saver.send_signal(signal.SIGSTOP)
+        os.waitpid(saver.pid, os.WUNTRACED)
+        if any(Path().glob("saved/step-*")) and any(Path().glob("saved/.instep-partial-*/arrays/*")):
+            return True
+        return saver.send_signal(signal.SIGCONT)
+
+    with subprocess.Popen([sys.executable, script(SAVER)]) as saver:
+        try:
+            eventually(is_stopped_in_a_save)
+        finally:
+            saver.kill()
+    with instep.Checkpoint("saved", keep=1, value=None) as checkpoint:
+        step = checkpoint.restore()
+        assert set(checkpoint.value) == {step}
+        checkpoint.save(step + 1)
+    assert sorted(os.listdir("saved")) == ["instep.lock", f"step-{step + 1}"]

@@ -86,6 +86,13 @@ def test_a_worker_that_stops_stepping_is_named_with_its_step_and_its_stack(stop,
 def test_slow_work_and_reported_progress_are_no_stall():
     body = """
         import instep
+        if worker:
+            sys.setswitchinterval(100)  # The heartbeat's thread cannot run.
+            time.sleep(0.3)
+            end = time.monotonic() + 3
+            while time.monotonic() < end:
+                pass
+            sys.setswitchinterval(0.005)
         steps(2)
         if worker:
             with progress.slow_work():

@@ -29,6 +29,7 @@ METHODS = {
     "predict_on_batch": "predict",
 }
 _GROUPS = ("trainable_variables", "non_trainable_variables", "optimizer_variables", "metrics_variables")
+Attachment = dict[str, Any]
 _Check = Callable[[keras.Model, str, dict[str, Any]], None]
 
 
@@ -69,6 +70,15 @@ def attach(model: keras.Model, driver: Driver) -> None:
     """Give the model a driver, and drop the steps that were compiled without it."""
     for name, value in (("_instep_driver", driver), *((f"{kind}_function", None) for kind in METHODS.values())):
         object.__setattr__(model, name, value)  # Keras would track the value as part of the model.
+
+
+def exchange(model: keras.Model, attachment: Attachment | None) -> Attachment:
+    """Give the model another driver and its compiled steps, or none. Return those that it had."""
+    names = ("_instep_driver", *(f"{kind}_function" for kind in METHODS.values()))
+    earlier = {name: getattr(model, name, None) for name in names}
+    for name in names:
+        object.__setattr__(model, name, attachment and attachment[name])
+    return earlier
 
 
 def step_variables(model: keras.Model, kind: str) -> list[keras.Variable]:
@@ -127,11 +137,6 @@ def is_validation(arguments: dict[str, Any]) -> bool:
 def optimized_by(optimizer: keras.Optimizer) -> list[keras.Variable]:
     """The variables that the optimizer was built for."""
     return list(optimizer._trainable_variables)
-
-
-def compiled_with(model: keras.Model) -> list[Any]:
-    """The arguments of the model's `compile`, flat, and the optimizer's schedule."""
-    return [*keras.tree.flatten(model._compile_config.config), model.optimizer._learning_rate]
 
 
 def all_layers(model: keras.Model) -> list[keras.Layer]:

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import functools
+import logging
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -119,6 +120,8 @@ def _path(folder: Path) -> Any:
 def _handler() -> Any:
     """A handler has none of the barriers of Orbax's checkpointers, at which a lost worker would keep all waiting."""
     orbax = _orbax()
+    # Each of its threads would log the traceback of an error that is raised anyway.
+    logging.getLogger("absl").addFilter(lambda record: "run() raised an exception" not in str(record.msg))
     handlers = orbax.type_handlers
     registry = handlers.create_type_handler_registry(
         (np.ndarray, handlers.NumpyHandler()),

@@ -82,6 +82,8 @@ class Capture:
         if isinstance(owner, keras.Model):
             owner.state_sync()
         node: dict[str, Any] = {"variables": self._variables(kinds.variables_of(owner), path)}
+        if isinstance(owner, keras.Optimizer | ExponentialMovingAverage):
+            node["class"] = type(owner).__name__
         if isinstance(owner, keras.Optimizer):
             self._followers.append((node, keras_seam.optimized_by(owner)))
         elif isinstance(owner, ExponentialMovingAverage):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from instep.checkpoint.store import Store, whole_number
+from instep.cluster import progress
 from instep.cluster.preemption import StopWatch
 from instep.errors import InputError, Preempted
 
@@ -14,7 +15,7 @@ class Checkpoint:
     """Save the state of a training loop in a folder, and restore it on any strategy and any number of workers.
 
     Every worker makes the same calls. The global random generators are saved too. Each item of `state` is also an
-    attribute, through which a number or a string is changed and read.
+    attribute, through which one that cannot change in place is replaced and read.
 
     Args:
         directory: A folder that all workers share.
@@ -113,5 +114,6 @@ class Checkpoint:
     def _close(self, has_answered: bool = False) -> None:
         watch, vars(self)["_watch"] = self._watch, None
         self._store.folder.release()
+        progress.pause_steps()
         if watch is not None:
             watch.close(has_answered)

@@ -91,7 +91,7 @@ class Folder:
         return staging
 
     def commit(self, staging: Path, step: int, keep: int | None) -> None:
-        """Make it the newest checkpoint. Then delete the oldest, so that `keep` are left."""
+        """Make it the newest. Then delete the oldest, so that `keep` steps are left, in two versions at most."""
         for path in filter(Path.exists, self.damaged):
             path.rename(_free(self.path / f"damaged-{path.name}"))
         self.damaged.clear()
@@ -101,8 +101,9 @@ class Folder:
         with contextlib.suppress(OSError):  # Some file systems cannot flush a folder.
             os.fsync(directory)
         os.close(directory)
-        for entry in self.entries()[keep:] if keep else ():
-            _delete(entry.path)
+        for rank, (_, versions) in enumerate(itertools.groupby(self.entries(), lambda entry: entry.step)):
+            for entry in list(versions)[2 if rank < keep else 0 :] if keep else ():
+                _delete(entry.path)
 
     def clear(self) -> None:
         """Delete the checkpoints, and the folder too if that leaves it empty."""
@@ -125,6 +126,10 @@ def open_folder(directory: str | os.PathLike[str]) -> Folder:
             "bucket must be mounted first."
         )
     path = Path(directory).expanduser().resolve()
+    if os.path.isfile(path / manifest.NAME) and os.path.isdir(path / "arrays"):
+        raise InputError(
+            f"{path} is one checkpoint. Give its folder, {path.parent}, and choose with restore(step=...)."
+        )
     return _open.setdefault(path, Folder(path))
 
 

@@ -68,3 +68,10 @@ def optimizers_of(layer: keras.Layer) -> dict[str, keras.Optimizer]:
                     path = f"{number}/" * bool(number) + name + f"/{place}" * (member is not value)
                     found.setdefault(id(member), (path, member))
     return dict(found.values())
+
+
+def refresh(layer: keras.Layer) -> None:
+    """Its variables have been assigned. A Normalization works from copies of its own."""
+    for own in keras_seam.all_layers(layer):
+        if isinstance(own, keras.layers.Normalization):
+            own.finalize_state()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from instep.adapters import keras_seam, keras_state
+from instep.adapters import keras_state
 from instep.checkpoint import arrays, kinds
 from instep.data import randomness
 from instep.errors import InputError
@@ -98,7 +98,7 @@ class Restoration:
             saved = {"variables": "variables", "state": "an object's state"}.get(kind or "", "a plain value")
             raise self._misfit(f"it holds {saved} as {path}, where this program has {type(current).__name__}")
         if kind in ("array", "data"):
-            return self._array(node, current)
+            return self._array(node, current, path)
         if kind is None:
             return lambda: node
         if kind in ("float", "bytes"):
@@ -112,7 +112,9 @@ class Restoration:
         has_fields = kinds.has_fields(current)
         own = kinds.fields_of(current) if has_fields else current if isinstance(current, dict) else {}
         nodes = {self._plan(key, None, path)(): node for key, node in pairs}
-        if missing := [key for key in own if key not in nodes and kinds.is_live(own[key])]:
+        if missing := [
+            key for key in own if key not in nodes and (kinds.is_live(own[key]) or _has_parameters(own[key]))
+        ]:
             raise self._misfit(f"it has no {path}[{missing[0]!r}]")
         makers = {key: self._plan(node, own.get(key), f"{path}[{key!r}]") for key, node in nodes.items()}
 
@@ -148,8 +150,11 @@ class Restoration:
 
         return make
 
-    def _array(self, node: dict[str, Any], current: Any) -> _Make:
+    def _array(self, node: dict[str, Any], current: Any, path: str) -> _Make:
         entry = self._index[node["array"]] if "array" in node else node
+        is_sized = isinstance(current, np.ndarray | jax.Array) and current.ndim and current.size
+        if is_sized and list(current.shape) != entry["shape"]:
+            raise self._misfit(f"{path} was saved with shape {tuple(entry['shape'])}, and has {current.shape}")
         has_place = isinstance(current, jax.Array) and current.committed and list(current.shape) == entry["shape"]
         sharding = current.sharding if has_place and node["as"] == "jax" else None
         if "array" in node:
@@ -192,12 +197,12 @@ class Restoration:
                 list(v.shape) for v in owner.metrics_variables
             ]:
                 self._match(node.get("metrics", ()), owner.metrics_variables, f"{path}.metrics")
-            for layer in keras_seam.all_layers(owner):
-                if isinstance(layer, keras.layers.Normalization):
-                    self._finishers.append(layer.finalize_state)
+            self._finishers.append(functools.partial(kinds.refresh, owner))
 
     def _follower(self, node: dict[str, Any], owner: Any, path: str) -> None:
         """An optimizer and a moving average make their variables when they are first used, or else now."""
+        if node.get("class") != type(owner).__name__:
+            raise self._misfit(f"{path} was {node.get('class', 'something else')}, and is {type(owner).__name__}")
         is_new = not (owner.built if isinstance(owner, keras.Optimizer) else owner.variables)
         if is_new and node.get("follows"):
             if not all(name in self._variables for name in node["follows"]):
@@ -223,6 +228,10 @@ class Restoration:
                 self._variables[name].append(variable)
         if len(names) != len(variables):
             raise self._misfit(f"{path} was saved with {len(names)} variable(s), and now has {len(variables)}")
+
+
+def _has_parameters(value: Any) -> bool:
+    return any(isinstance(leaf, jax.Array) and leaf.ndim for leaf in jax.tree.leaves(value))
 
 
 def _set_state(owner: Any, make: _Make) -> Any:

@@ -151,9 +151,10 @@ class Store:
     def _check_step(self, step: int) -> None:
         newest = next((e.step for e in self.folder.entries() if e.path not in self.folder.damaged), None)
         if newest is not None and (step < newest or (step == newest and step != self._step)):
+            repair = "Call restore() and count on from its step" if self._step is None else "Move the later steps away"
             raise InputError(
                 f"{self.folder.path} has a checkpoint of step {newest} already, so step {step} would not be the "
-                "newest. Call restore() and count on from its step, or start anew in another folder."
+                f"newest. {repair}, or save in another folder."
             )
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,3 +53,8 @@ class Rows:
     def fingerprint(self) -> str:
         """Equal on two workers when they chose the same rows of the same data."""
         return f"indices {fingerprint(np.asarray(self._indices))} of {self._column.fingerprint}"
+
+
+def sample_of(columns: Iterable[Column]) -> str:
+    """A checksum of their fingerprints."""
+    return f"{zlib.crc32(repr([column.fingerprint for column in columns]).encode()):08x}"

@@ -48,7 +48,15 @@ class Dataset:
             raise InputError(f"from_tensor_slices got shapes {shapes}. Give arrays with the same number of rows.")
         rows = shapes[0][0]
         columns = elements.map_arrays(lambda array: Column(array.__getitem__, rows), arrays)
-        dataset = Dataset(Pipeline(lambda _, skip: iter(range(skip, rows)), rows, f"{rows} rows", columns=columns))
+        dataset = Dataset(
+            Pipeline(
+                lambda _, skip: iter(range(skip, rows)),
+                rows,
+                f"{rows} rows",
+                columns=columns,
+                origins=tuple(elements.arrays_of(columns)),
+            )
+        )
         # Rows of unequal length can be read only one by one.
         return dataset._as_elements() if any(a.dtype == object for a in elements.arrays_of(arrays)) else dataset
 

@@ -56,6 +56,7 @@ class Batches:
 
     def __init__(self, batches: Iterator[Any], placement: Placement, cursor: Cursor | None = None) -> None:
         self._batches, self.cursor = batches, cursor
+        self.taken = 0
         self._placement = placement
         self._ready: collections.deque[Placed] = collections.deque()
         # A copy to an accelerator can run beside the step before it. The CPU has no copy to hide.
@@ -73,6 +74,7 @@ class Batches:
             self._ready.append(self._place(batch, split))
         if self.cursor is not None:
             self.cursor.has_ended, self.cursor.ahead = not self._ready, max(len(self._ready) - 1, 0)
+        self.taken += bool(self._ready)
         return self._ready.popleft() if self._ready else None
 
     def _place(self, batch: Any, split: bool) -> Placed:
@@ -129,7 +131,7 @@ class Input:
     """The passes of one of Keras's loops. `start` makes the next, or the rest of the one that it is given."""
 
     def __init__(self, source: Source, start: Callable[[Cursor | None], Batches]) -> None:
-        self._source, self._start = source, start
+        self.source, self._start = source, start
         self._cursor: Cursor | None = None
         self._resumed: Cursor | None = None
 
@@ -141,16 +143,16 @@ class Input:
     def record(self) -> None:
         """Training begins, and its position is going to be asked for."""
         self._cursor = None
-        if isinstance(self._source, AdapterSource):
-            self._source.record()
+        if isinstance(self.source, AdapterSource):
+            self.source.record()
 
     def get_state(self, goes_on: bool) -> dict[str, Any]:
         """The position, as JSON. Unless the loop `goes_on` with the present pass, that is the start of the next."""
-        return ((goes_on and (self._resumed or self._cursor)) or Cursor(self._source)).get_state()
+        return ((goes_on and (self._resumed or self._cursor)) or Cursor(self.source)).get_state()
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Have the next pass be the rest of that one."""
-        self._resumed = Cursor(self._source)
+        self._resumed = Cursor(self.source)
         self._resumed.set_state(state)
 
 

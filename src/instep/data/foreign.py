@@ -9,8 +9,10 @@ from typing import Any
 from instep.adapters import keras_data
 from instep.cluster import progress
 from instep.data import randomness
-from instep.data.columns import Rows
+from instep.data.columns import Rows, sample_of
 from instep.data.position import Source
+
+import jax
 
 
 class ArraySource(Source):
@@ -21,6 +23,9 @@ class ArraySource(Source):
     def __init__(self, arrays: keras_data.Arrays, columns: Any) -> None:
         self._arrays, self._columns = arrays, columns
         self.outline = f"{arrays.rows} rows, in batches of {arrays.order[0]}"
+
+    def sample(self) -> str:
+        return sample_of(jax.tree.leaves(self._columns))
 
     def begin(self) -> int:
         return self.get_state()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from instep.data import elements
-from instep.data.columns import Rows
+from instep.data.columns import Column, Rows, sample_of
 from instep.data.position import Source
 from instep.data.stages import Pass, Shuffle, Size, Start
 from instep.errors import InputError
@@ -22,6 +22,7 @@ class Pipeline:
     shuffles: tuple[Shuffle, ...] = ()
     # While there are columns, the pipeline moves indices into them, and rows are read at the end.
     columns: Any = None
+    origins: tuple[Column, ...] = ()  # the arrays that it began with
     runs_code: bool = False  # of the user's
     draws_in_step: bool = True  # These two are a `Source`'s.
     has_threads: bool = False
@@ -35,6 +36,7 @@ class Pipeline:
             min(sizes) if len(sizes) == len(parts) else None,
             " beside ".join(part.outline for part in parts),
             tuple(dict.fromkeys(shuffle for part in parts for shuffle in part.shuffles)),
+            origins=tuple(column for part in parts for column in part.origins),
             runs_code=any(part.runs_code for part in parts),
             draws_in_step=all(part.draws_in_step for part in parts),
             has_threads=any(part.has_threads for part in parts),
@@ -62,6 +64,9 @@ class PipelineSource(Source):
         self.pipeline, self.outline = pipeline, pipeline.outline
         self.outline += f" ({pipeline.size} in all)" if pipeline.size not in (None, math.inf) else ""
         self.draws_in_step, self.has_threads = pipeline.draws_in_step, pipeline.has_threads
+
+    def sample(self) -> str:
+        return sample_of(self.pipeline.origins)
 
     def begin(self) -> list[int]:
         for shuffle in self.pipeline.shuffles:

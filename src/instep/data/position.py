@@ -46,6 +46,10 @@ class Source(abc.ABC):
     def set_state(self, state: Any, ticket: Any) -> None:
         """Go there. `ticket` is that of the pass that is going to be resumed, or None."""
 
+    def sample(self) -> str:
+        """A checksum of some of the data, where that can be had without a pass."""
+        return ""
+
     def check(self, outline: str) -> None:
         """Refuse the position of other data."""
         if outline != self.outline:
@@ -114,11 +118,22 @@ class Cursor:
                 "was_ahead": bool(self.ahead) or self.source.has_threads,
                 "last": self.source.recognise(self._last) if can_compare else None,
             }
-        return {"outline": self.source.outline, "source": self.source.get_state(), "pass": own}
+        return {
+            "outline": self.source.outline,
+            "sample": self.source.sample(),
+            "source": self.source.get_state(),
+            "pass": own,
+        }
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Go to a position. The way there is made when the next item is asked for."""
         self.source.check(state["outline"])
+        if state["sample"] != self.source.sample():
+            warnings.warn(
+                "The arrays hold other values than when the checkpoint was saved. Training goes on with these. If they "
+                "should be the same, seed whatever makes or splits them; if this is other work, use another folder.",
+                stacklevel=2,
+            )
         self._pass, self._items, self.ahead, self.has_ended = state["pass"], None, 0, False
         with randomness.unchanged():
             self.source.set_state(state["source"], self._pass and self._pass["ticket"])

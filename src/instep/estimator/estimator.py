@@ -1,6 +1,7 @@
 """A Keras model whose state lives in a folder, and is trained and evaluated through input functions."""
 
-import functools
+import contextlib
+import itertools
 import os
 import tempfile
 import warnings
@@ -15,12 +16,13 @@ from instep.data import randomness
 from instep.data.distributed import DistributedDataset
 from instep.errors import InputError
 from instep.estimator import inputs
+from instep.estimator.borrowing import Loan
 from instep.estimator.config import RunConfig
 from instep.estimator.reports import Progress, write_summary
 from instep.strategies.base import Strategy, peers_of
 from instep.strategies.default import DEFAULT
 from instep.strategies.multi_worker import MultiWorkerMirroredStrategy
-from instep.training.backup import BackupAndRestore, plan_of
+from instep.training.backup_settings import BackupAndRestore, plan_of
 
 import jax
 import keras
@@ -28,6 +30,7 @@ import numpy as np
 
 InputFn = Callable[..., Any]
 _SAVE_SECONDS = 600.0
+_BATCHES_A_LOAN = 512
 
 
 def model_to_estimator(
@@ -37,7 +40,7 @@ def model_to_estimator(
     model_dir: str | os.PathLike[str] | None = None,
     config: RunConfig | None = None,
 ) -> "Estimator":
-    """An estimator for a compiled model, or for its `.keras` file. It trains a copy, and leaves the model as it is."""
+    """An estimator for a compiled model, or for its `.keras` file. Each call leaves the model as it was."""
     if (keras_model is None) == (keras_model_path is None):
         raise InputError("model_to_estimator needs one model. Give either keras_model or keras_model_path.")
     if config is not None and not isinstance(config, RunConfig):
@@ -57,21 +60,16 @@ def model_to_estimator(
         keras_model = keras.saving.load_model(keras_model_path, custom_objects=custom_objects)
     if not isinstance(keras_model, keras.Model) or not keras_model.compiled or keras_model.optimizer is None:
         raise InputError("model_to_estimator needs a Keras model that is compiled. Call model.compile(...) first.")
-    return Estimator(keras_model, dict(custom_objects or {}), config.replace(model_dir=os.fspath(folder)), strategy)
+    return Estimator(keras_model, config.replace(model_dir=os.fspath(folder)), strategy)
 
 
 class Estimator:
-    """Each call starts from the newest checkpoint in `model_dir`, or else from the model's first weights."""
+    """Each call starts from the newest checkpoint in `model_dir`, or else from the model's own weights."""
 
-    def __init__(
-        self, model: keras.Model, custom_objects: dict[str, Any], config: RunConfig, strategy: Strategy
-    ) -> None:
+    def __init__(self, model: keras.Model, config: RunConfig, strategy: Strategy) -> None:
         self.config, self.model_dir = config, str(config.model_dir)
-        self._original, self._custom_objects, self._first_weights = model, custom_objects, model.get_weights()
-        self._strategy, self._judge = strategy, config.eval_distribute or DEFAULT
+        self._loan, self._strategy, self._judge = Loan(model), strategy, config.eval_distribute or DEFAULT
         self._store = Store(self.model_dir, None)
-        self._predicting: object = None  # the call of `predict` whose weights are loaded
-        self._trained = self._copy(strategy) if config.task_type != "evaluator" else None
 
     def train(
         self,
@@ -97,8 +95,7 @@ class Estimator:
     ) -> dict[str, Any]:
         """The loss, the metrics and "global_step". The summaries go to `eval`, or `eval_NAME`, in `model_dir`."""
         steps = None if steps is None else whole_number("steps", steps, 1)
-        with randomness.unchanged():
-            model, step = self._restored(checkpoint_path)
+        with randomness.unchanged(), self._restored(checkpoint_path, input_fn, "eval") as (model, step):
             data = inputs.call(input_fn, "eval", self.config, self._judge)
             scores = model.evaluate(data, steps=steps, callbacks=_checked(hooks), verbose=0, return_dict=True)
         if self.config.is_chief or self.config.task_type == "evaluator":
@@ -114,25 +111,28 @@ class Estimator:
         yield_single_examples: bool = True,
     ) -> Iterator[dict[str, np.ndarray]]:
         """For each row, or for each batch, the model's outputs by name."""
-        model, _ = self._restored(checkpoint_path)
-        data, weights = inputs.call(input_fn, "infer", self.config, self._judge), model.get_weights()
+        keys = [predict_keys] if isinstance(predict_keys, str) else predict_keys
+        data, path = (
+            inputs.call(input_fn, "infer", self.config, self._judge),
+            checkpoint_path or self.latest_checkpoint(),
+        )
         if isinstance(data, DistributedDataset):
             raise InputError("predict gives every worker all rows. Leave input_context out of its input function.")
-        keys = [predict_keys] if isinstance(predict_keys, str) else predict_keys
-        self._predicting = mark = object()
-        for batch in data:
-            if self._predicting is not mark:  # A call between two batches has loaded another checkpoint.
-                model.set_weights(weights)
-                self._predicting = mark
-            outputs = self._named(model.predict_on_batch(keras.utils.unpack_x_y_sample_weight(batch)[0]))
-            if missing := [key for key in keys or () if key not in outputs]:
-                raise InputError(f"The model has no output {missing[0]!r}. Take predict_keys from {list(outputs)}.")
-            outputs = {key: outputs[key] for key in keys or outputs}
-            if not yield_single_examples:
-                yield outputs
-                continue
-            for row in zip(*outputs.values(), strict=True):
-                yield dict(zip(outputs, row, strict=True))
+        features = (keras.utils.unpack_x_y_sample_weight(batch)[0] for batch in data)
+        # The caller may use the model between two rows, so it is borrowed for ever longer runs of batches.
+        for count in (min(8**run, _BATCHES_A_LOAN) for run in itertools.count(1)):
+            if (first := next(features, None)) is None:
+                return
+            with self._restored(path, lambda: (first,), "infer") as (model, _):
+                results = [
+                    model.predict_on_batch(x) for x in itertools.chain([first], itertools.islice(features, count))
+                ]
+            for outputs in map(self._named, results):
+                if missing := [key for key in keys or () if key not in outputs]:
+                    raise InputError(f"The model has no output {missing[0]!r}. Take predict_keys from {list(outputs)}.")
+                chosen = {key: outputs[key] for key in keys or outputs}
+                rows = (dict(zip(chosen, row, strict=True)) for row in zip(*chosen.values(), strict=True))
+                yield from rows if yield_single_examples else [chosen]
 
     def latest_checkpoint(self) -> str | None:
         """The path of the newest checkpoint."""
@@ -144,68 +144,55 @@ class Estimator:
 
     def get_variable_names(self) -> list[str]:
         """The paths of the model's weights, and "global_step"."""
-        return [*(weight.path for weight in self._original.weights), "global_step"]
+        with self._restored(None) as (model, _):
+            return [*(weight.path for weight in model.weights), "global_step"]
 
     def get_variable_value(self, name: str) -> np.ndarray:
         """One of those, from the newest checkpoint."""
-        if name not in (names := self.get_variable_names()):
-            raise InputError(f"The model has no variable {name!r}. Use one of {names}.")
-        model, step = self._restored(None)
-        return np.asarray([*model.weights, step][names.index(name)])
+        with self._restored(None) as (model, step):
+            values = {weight.path: weight for weight in model.weights} | {"global_step": step}
+            if name not in values:
+                raise InputError(f"The model has no variable {name!r}. Use one of {list(values)}.")
+            return np.array(values[name])
 
     def export_keras(self, path: str | os.PathLike[str]) -> None:
         """Save the newest checkpoint's model as a `.keras` file."""
-        self._restored(None)[0].save(path)
+        with self._restored(None) as (model, _):
+            model.save(path)
 
-    @functools.cached_property
-    def _evaluated(self) -> keras.Model:
-        return self._copy(self._judge)
+    def _build(self, input_fn: InputFn | None, mode: str) -> None:
+        model = self._loan.model
+        if model.built:
+            return
+        if input_fn is None:
+            raise InputError("The model is not built, so it has no variables. Give it a keras.Input, or call evaluate.")
+        with randomness.unchanged():
+            keras_seam.build_for(model, "predict", inputs.first_batch(input_fn, mode, self.config))
 
-    def _copy(self, strategy: Strategy) -> keras.Model:
-        """Keras's own way to copy a model finds classes by name, so it is told of those that the model uses."""
-        original = self._original
-        parts = [*keras_seam.all_layers(original), *keras_seam.compiled_with(original)]
-        known = {
-            getattr(part, "__name__", type(part).__name__): part if hasattr(part, "__name__") else type(part)
-            for part in parts
-        }
-        known = {name: part for name, part in known.items() if not part.__module__.startswith(("keras.", "builtins"))}
-        with randomness.unchanged(), strategy.scope(), keras.saving.custom_object_scope(known | self._custom_objects):
-            try:
-                model = keras.saving.deserialize_keras_object(
-                    keras.saving.serialize_keras_object(original), safe_mode=False
-                )
-            except (TypeError, ValueError, NotImplementedError) as error:
+    @contextlib.contextmanager
+    def _restored(
+        self, path: str | None, input_fn: InputFn | None = None, mode: str = ""
+    ) -> Iterator[tuple[keras.Model, int]]:
+        store, step = self._store, None
+        if path is not None:
+            store = Store(Path(path).parent, None)
+            step = next((entry.step for entry in store.folder.entries() if entry.path.name == Path(path).name), None)
+            if step is None:
                 raise InputError(
-                    f"The estimator cannot copy {original.name}: {str(error)[:300]} Give its classes a get_config, and "
-                    "list them in custom_objects."
-                ) from error
-        model.set_weights(self._first_weights)
-        return model
-
-    def _restored(self, checkpoint_path: str | None) -> tuple[keras.Model, int]:
-        store, step, model = self._store, None, self._evaluated
-        if checkpoint_path is not None:
-            store = Store(Path(checkpoint_path).parent, None)
-            steps = [entry.step for entry in store.folder.entries() if entry.path.name == Path(checkpoint_path).name]
-            if not steps:
-                raise InputError(
-                    f"{checkpoint_path} is no checkpoint. Give a path such as latest_checkpoint() returns."
+                    f"{path} is no checkpoint, or no longer. Give a path such as latest_checkpoint() returns."
                 )
-            step = steps[0]
-        self._predicting = None
-        restoration = store.restore({"model": model}, peers_of(self._judge), step, with_random=False)
-        if restoration is None:
-            model.set_weights(self._first_weights)
-        return model, 0 if restoration is None else restoration.step
+        self._build(input_fn, mode)
+        with self._loan.under(self._judge) as model:
+            restoration = store.restore({"model": model}, peers_of(self._judge), step, with_random=False)
+            yield model, 0 if restoration is None else restoration.step
 
     def _named(self, outputs: Any) -> dict[str, np.ndarray]:
         if isinstance(outputs, dict):
             return outputs
         flat = jax.tree.leaves(outputs)
-        names = getattr(self._original, "output_names", None)
-        if isinstance(self._original, keras.Sequential):
-            names = [self._original.layers[-1].name]
+        names = getattr(self._loan.model, "output_names", None)
+        if isinstance(self._loan.model, keras.Sequential):
+            names = [self._loan.model.layers[-1].name]
         return dict(
             zip(
                 names if names and len(names) == len(flat) else [f"output_{n + 1}" for n in range(len(flat))],
@@ -224,8 +211,8 @@ def train(
     after_save: Callable[[int], None],
 ) -> Estimator:
     """`Estimator.train`, which tells `after_save` of each checkpoint."""
-    config, model, strategy = estimator.config, estimator._trained, estimator._strategy
-    if model is None:
+    config, strategy = estimator.config, estimator._strategy
+    if config.task_type == "evaluator":
         raise InputError("This task is the evaluator, which does not train. Call train_and_evaluate, or evaluate.")
     if steps is not None and max_steps is not None:
         raise InputError("train got both steps and max_steps. Give one.")
@@ -233,14 +220,12 @@ def train(
         None if n is None else whole_number(name, n, 1) for name, n in (("steps", steps), ("max_steps", max_steps))
     ]
     step, call = latest_call(estimator, peers_of(strategy))
-    if max_steps is not None and step >= max_steps:
-        return estimator
     resumes = call.get("asked") == asked and not call["is_over"]
+    if max_steps is not None and step >= max_steps and not resumes:
+        return estimator
+    estimator._build(input_fn, "train")
     if not resumes:
-        estimator._store.restore({"model": model}, peers_of(strategy), with_random=config.tf_random_seed is None)
         call = {"asked": asked, "first": step, "is_over": False}
-    if config.tf_random_seed is not None:
-        keras.utils.set_random_seed((config.tf_random_seed + call["first"]) % 2**32)
     backup = BackupAndRestore(estimator.model_dir, config.save_checkpoints_steps or "epoch", delete_checkpoint=False)
     plan = plan_of(backup)
     plan.keep, plan.first_step, plan.resumes, plan.extras = (
@@ -253,9 +238,13 @@ def train(
     if config.save_checkpoints_steps is None:
         plan.seconds = _SAVE_SECONDS if config.save_checkpoints_secs is None else config.save_checkpoints_secs
     count = steps or (max_steps and max_steps - call["first"])
-    data = inputs.call(input_fn, "train", config, strategy)
     progress = Progress(config, call, strategy.is_chief)
-    with warnings.catch_warnings():
+    with estimator._loan.under(strategy) as model, warnings.catch_warnings():
+        if not resumes:
+            estimator._store.restore({"model": model}, peers_of(strategy))
+        if config.tf_random_seed is not None:
+            keras.utils.set_random_seed((config.tf_random_seed + call["first"]) % 2**32)
+        data = inputs.call(input_fn, "train", config, strategy)
         warnings.filterwarnings("ignore", "Your input ran out of data")
         model.fit(data, steps_per_epoch=count, shuffle=False, verbose=0, callbacks=[backup, progress, *_checked(hooks)])
     return estimator

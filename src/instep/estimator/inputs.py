@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from instep.data.dataset import Dataset
+from instep.data.keras_input import NO_ROWS
 from instep.data.pieces import to_host
+from instep.data.sources import InputContext
 from instep.errors import InputError
 from instep.estimator.config import RunConfig
 from instep.strategies.base import Strategy
@@ -13,17 +15,35 @@ from instep.strategies.base import Strategy
 import keras
 
 
+class ModeKeys:
+    """The values of an input function's `mode`."""
+
+    TRAIN, EVAL, PREDICT = "train", "eval", "infer"
+
+
 def call(input_fn: Callable[..., Any], mode: str, config: RunConfig, strategy: Strategy) -> Any:
     """A dataset of batches. It is endless if the function returns one batch of arrays for training."""
-    if not callable(input_fn):
-        raise InputError(f"input_fn is a {type(input_fn).__name__}. Give a function that returns the dataset.")
-    wanted = inspect.signature(input_fn).parameters
-    known = {name: value for name, value in {"mode": mode, "config": config, "params": {}}.items() if name in wanted}
-    if "input_context" in wanted:
+    known = _arguments(input_fn, mode, config)
+    if known.pop("input_context", None):
         return strategy.distribute_datasets_from_function(
             lambda own: _dataset(input_fn(input_context=own, **known), mode)
         )
     return _dataset(input_fn(**known), mode)
+
+
+def first_batch(input_fn: Callable[..., Any], mode: str, config: RunConfig) -> Any:
+    """One from which to build a model."""
+    batch = next(iter(_dataset(input_fn(**_arguments(input_fn, mode, config)), mode)), None)
+    if batch is None:
+        raise InputError(NO_ROWS)
+    return to_host(batch)
+
+
+def _arguments(input_fn: Callable[..., Any], mode: str, config: RunConfig) -> dict[str, Any]:
+    if not callable(input_fn):
+        raise InputError(f"input_fn is a {type(input_fn).__name__}. Give a function that returns the dataset.")
+    offered = {"mode": mode, "config": config, "params": {}, "input_context": InputContext()}
+    return {name: value for name, value in offered.items() if name in inspect.signature(input_fn).parameters}
 
 
 def _dataset(data: Any, mode: str) -> Any:

@@ -1,5 +1,6 @@
 """An estimator's lines of progress and TensorBoard summaries."""
 
+import atexit
 import functools
 import os
 import sys
@@ -39,6 +40,8 @@ class Progress(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self._call["is_over"] = True
+        # `fit` puts an optimizer's averages in place of the weights, but only after the last checkpoint.
+        self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
 
 
 def describe(scores: Mapping[str, Any]) -> str:
@@ -64,4 +67,6 @@ def _writer(folder: str, inode: int) -> Any:
     """A folder that has been made anew needs a new file."""
     from tensorboardX.event_file_writer import EventsWriter
 
-    return EventsWriter(os.path.join(folder, "events"), f".{os.getpid()}")
+    writer = EventsWriter(os.path.join(folder, "events"), f".{os.getpid()}")
+    atexit.register(writer.close)
+    return writer

@@ -71,20 +71,21 @@ def train_and_evaluate(
     for value, kind in ((estimator, Estimator), (train_spec, TrainSpec), (eval_spec, EvalSpec)):
         if not isinstance(value, kind):
             raise InputError(f"train_and_evaluate got {value!r}. Give an instep.estimator.{kind.__name__} there.")
-    config, judge = estimator.config, _Judge(estimator, eval_spec)
+    config, judge = estimator.config, _Judge(estimator, eval_spec, train_spec.max_steps)
     if config.task_type == "evaluator":
-        judge.follow(train_spec.max_steps)
+        judge.follow()
         return judge.scores, []
     is_left_to_evaluator = config.has_task and bool(config.cluster_spec.as_dict().get("evaluator"))
     after_save = (lambda step: None) if is_left_to_evaluator else judge.after_save
     train(estimator, train_spec.input_fn, train_spec.hooks, None, train_spec.max_steps, after_save)
-    if not is_left_to_evaluator and judge.step != latest_call(estimator, judge.peers)[0]:
+    if not is_left_to_evaluator:
         judge.evaluate()
     return judge.scores, []
 
 
 class _Judge:
-    def __init__(self, estimator: Estimator, spec: EvalSpec) -> None:
+    def __init__(self, estimator: Estimator, spec: EvalSpec, max_steps: int | None) -> None:
+        self._max_steps = max_steps
         self.scores: dict[str, Any] | None = None
         self.step = -1
         self.peers = peers_of(estimator._strategy)
@@ -101,23 +102,26 @@ class _Judge:
             print(f"evaluation of step {self.step}: {describe(scores)}", file=sys.stderr)
 
     def after_save(self, step: int) -> None:
-        if self.peers.gather("the choice to evaluate", time.monotonic() >= self._due)[0] and step != self.step:
+        if self.peers.gather("the choice to evaluate", self._is_due(step))[0]:
             self._estimator._store.wait(self.peers)
             self.evaluate()
 
-    def follow(self, max_steps: int | None) -> None:
-        seen, step, is_last, changed = None, 0, False, time.monotonic()
+    def _is_due(self, step: int) -> bool:
+        """The last step's turn comes when training is over."""
+        return self.step < step < (self._max_steps or math.inf) and time.monotonic() >= self._due
+
+    def follow(self) -> None:
+        seen, step, changed = None, 0, time.monotonic()
         while True:
             if (newest := self._estimator.latest_checkpoint()) != seen:
                 (step, call), seen, changed = latest_call(self._estimator, Peers()), newest, time.monotonic()
-                is_last = step >= (max_steps or math.inf) or bool(
-                    call.get("is_over") and call["asked"] == [None, max_steps]
-                )
-            if seen and step > self.step and (is_last or time.monotonic() >= self._due):
+                is_ours = call.get("asked") == [None, self._max_steps]
+                if call.get("is_over") if is_ours else step >= (self._max_steps or math.inf):
+                    self.evaluate()
+                    return
+            if seen and self._is_due(step):
                 self.evaluate()
                 changed = time.monotonic()
-            elif is_last:
-                return
             elif time.monotonic() - changed > self._spec.timeout_secs:
                 raise ClusterError(
                     f"The evaluator has seen no new checkpoint in {self._estimator.model_dir} for "

@@ -10,10 +10,9 @@ from typing import Any
 
 from instep.cluster import progress
 from instep.cluster.wire import Wire
+from instep.launch.status import BUSY, LONGEST_SLOW_WORK
 
 _BEAT_SECONDS = 0.2
-_BUSY = 0.02  # of a core. A process that only waits uses less.
-_LONGEST_SLOW_WORK = 1800.0  # seconds, or ten stall timeouts if that is more
 
 
 class Heartbeat:
@@ -21,7 +20,7 @@ class Heartbeat:
 
     def __init__(self, link: socket.socket, stall_timeout: float) -> None:
         self._wire, self._lock = Wire(link), threading.Lock()
-        self._longest = max(_LONGEST_SLOW_WORK, 10 * stall_timeout)
+        self._longest = max(LONGEST_SLOW_WORK, 10 * stall_timeout)
         threading.Thread(target=self._beat, name="instep-heartbeat", daemon=True).start()
 
     def tell(self, **fields: Any) -> None:
@@ -37,10 +36,10 @@ class Heartbeat:
                 moment, cpu = time.monotonic(), time.process_time()
                 if now.ticks != ticks:
                     ticks, ticked = now.ticks, moment
-                computes = not (now.is_stepping or now.is_waiting) and cpu - used > _BUSY * (moment - before)
+                computes = not (now.is_stepping or now.is_waiting) and cpu - used > BUSY * (moment - before)
                 if (now.slow_work or computes) and moment - ticked < self._longest:
                     excused = moment
                 before, used = moment, cpu
-                idle = moment - max(ticked, excused)
-                self.tell(idle=idle, step=now.step, waiting=now.is_waiting, saves=bool(now.saves_when_stopped))
+                place = {"step": now.step, "stepping": now.is_stepping and not now.slow_work, "waiting": now.is_waiting}
+                self.tell(idle=moment - max(ticked, excused), saves=bool(now.saves_when_stopped), **place)
         os.killpg(0, signal.SIGKILL)

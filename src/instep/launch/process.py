@@ -11,8 +11,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
-from instep.launch.status import CAUSED, KILLED, Status
+from instep.launch.status import BUSY, CAUSED, KILLED, LONGEST_SLOW_WORK, Status
 
 STACK_SIGNAL = signal.SIGVTALRM  # Schedulers and users have taken the usual ones.
 _STACK_LINES = 40
@@ -27,6 +28,7 @@ class Process:
         self.link, far_end = socket.socketpair()
         self._status, self._unread = Status(index), b""
         self._heard, self._failed = time.monotonic(), 0.0
+        self._computed, self._looked, self._cpu = 0.0, 0.0, 0.0
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
         descriptors = {"link": far_end.fileno(), "stacks": self._stacks.fileno()}
         with far_end:
@@ -49,6 +51,9 @@ class Process:
     def status(self) -> Status:
         status, code = dataclasses.replace(self._status), self.popen.poll()
         status.exited, status.silent = code is not None, time.monotonic() - self._heard
+        if not (status.exited or status.stepping) and 0.5 < status.silent < LONGEST_SLOW_WORK:
+            # Native code, such as a library's import, can keep the heartbeat's thread from running.
+            status.silent = min(status.silent, self._seconds_since_it_computed())
         if code and not status.code and not (status.done and code < 0):
             status.code, status.text = code, f"exited with code {code}."
             if code < 0:
@@ -59,6 +64,18 @@ class Process:
             self._failed = self._failed or time.monotonic()
             status.failed_for = time.monotonic() - self._failed
         return status
+
+    def _seconds_since_it_computed(self) -> float:
+        now = time.monotonic()
+        if now - self._looked > 0.25:
+            with contextlib.suppress(OSError):  # Only Linux tells.
+                fields = Path(f"/proc/{self.popen.pid}/stat").read_text().rpartition(")")[2].split()
+                cpu = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+                if cpu - self._cpu > BUSY * (now - self._looked) and self._looked > self._heard:
+                    self._computed = now
+                self._cpu = cpu
+            self._looked = now
+        return now - self._computed
 
     @property
     def has_own_failure(self) -> bool:

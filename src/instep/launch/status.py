@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 KILLED, OWN, CAUSED = range(3)  # kinds of failure, the likeliest cause of the others first
+BUSY = 0.02  # of a core. A process that only waits uses less.
+LONGEST_SLOW_WORK = 1800.0  # seconds
 
 
 @dataclass
@@ -18,9 +20,10 @@ class Status:
     kind: int = OWN
     text: str = ""  # what follows the worker's name in the report
     failed_for: float = 0.0  # seconds
-    silent: float = 0.0  # seconds since its last heartbeat
+    silent: float = 0.0  # seconds since its last heartbeat, or since it was last seen to compute
     idle: float = 0.0  # seconds without progress
     step: int = 0
+    stepping: bool = False  # between two steps
     waiting: bool = False  # for another worker
     saves: bool = False  # on SIGTERM
 

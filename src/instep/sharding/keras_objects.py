@@ -6,6 +6,7 @@ from typing import Any
 
 from instep.adapters import jax_tracing, keras_seam, keras_state
 from instep.adapters.keras_hooks import intercept
+from instep.cluster import progress
 from instep.replica import context
 from instep.sharding import requests
 from instep.sharding.arrangement import PLAIN, Arrangement, Like, arrangement_of, is_joint, rearrange
@@ -86,6 +87,7 @@ def _before_call(stock: _Stock, layer: keras.Layer, call: Any) -> None:
     stock(layer, call)
     if not call.eager or keras_state.in_stateless_scope():
         return
+    progress.report_progress()
     if isinstance(layer, keras.Model) and _OWN in vars(layer) and context.here().arrangement is None:  # no scope
         vars(layer)[_OWN].check(in_use=False)
     is_eager = keras_state.current_store() is None and jax_tracing.current_trace() is jax_tracing.EAGER

@@ -27,7 +27,7 @@ from instep.sharding.keras_objects import adopt
 from instep.sharding.state import ShardedState, check_shard
 from instep.strategies import results
 from instep.strategies.extended import StrategyExtended
-from instep.training.backup import backup_among
+from instep.training.backup_settings import backup_among
 from instep.training.driver import ModelDriver
 from instep.training.replication import Replication, check_batch_statistics
 

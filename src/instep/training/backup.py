@@ -2,9 +2,9 @@
 
 import collections
 import math
-import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from instep.adapters import keras_callbacks, keras_seam
 from instep.checkpoint import kinds
 from instep.checkpoint.folder import open_folder
 from instep.checkpoint.restoring import Restoration
-from instep.checkpoint.store import Store, whole_number
+from instep.checkpoint.store import Store
 from instep.cluster import progress
 from instep.cluster.peers import Peers
 from instep.cluster.preemption import StopWatch
@@ -21,76 +21,13 @@ from instep.data import feed
 from instep.data.dataset import Dataset
 from instep.data.distributed import DistributedDataset
 from instep.errors import InputError, Preempted
+from instep.training.backup_settings import BackupAndRestore, plan_of
 
+import jax
 import keras
+import numpy as np
 
 _finished: collections.Counter[Path] = collections.Counter()  # by folder, the calls of `fit` that have deleted theirs
-
-
-class BackupAndRestore(keras.callbacks.Callback):
-    """Let the same script, run again, carry on with `fit` as if it had never stopped, on any number of workers.
-
-    It saves the weights, the optimizer, the metrics, the random generators, the position in the data, and the state of
-    Keras's own callbacks and of any with `get_state()` and `set_state(state)`.
-
-    Args:
-        backup_dir: A folder that all workers share.
-        save_freq: "epoch", or a number of steps.
-        double_checkpoint: Keep the checkpoint before the newest too, in case that is damaged.
-        delete_checkpoint: Delete the checkpoints when `fit` has ended well, so that the next run starts anew.
-        save_before_preemption: On SIGTERM, save at once and raise `instep.Preempted`.
-    """
-
-    def __init__(
-        self,
-        backup_dir: str | os.PathLike[str],
-        save_freq: str | int = "epoch",
-        double_checkpoint: bool = True,
-        delete_checkpoint: bool = True,
-        save_before_preemption: bool = True,
-    ) -> None:
-        super().__init__()
-        open_folder(backup_dir)
-        if save_freq != "epoch":
-            save_freq = whole_number('save_freq, unless it is "epoch",', save_freq, 1)
-        self.backup_dir, self.save_freq = backup_dir, save_freq
-        self.delete_checkpoint, self.save_before_preemption = delete_checkpoint, save_before_preemption
-        self._plan = Plan(keep=2 if double_checkpoint else 1)
-        self._is_carried_out = False
-
-    def on_train_begin(self, logs: Any = None) -> None:
-        if not self._is_carried_out:
-            raise InputError("BackupAndRestore works only in model.fit. In a loop of your own, use instep.Checkpoint.")
-
-
-class Plan:
-    """The further settings, which estimators and recipes have."""
-
-    def __init__(self, keep: int | None) -> None:
-        self.keep = keep
-        self.first_step = 0  # the steps before this call
-        self.resumes = True
-        self.extras: dict[str, Any] = {}  # more state
-        self.seconds: float | None = None  # between saves
-        self.after_save: Callable[[int], None] = lambda step: None
-
-
-def plan_of(callback: BackupAndRestore) -> Plan:
-    """Its further settings."""
-    return callback._plan
-
-
-def backup_among(callbacks: Any) -> BackupAndRestore | None:
-    """The one in `fit`'s argument."""
-    given = (
-        callbacks.callbacks
-        if isinstance(callbacks, keras.callbacks.CallbackList)
-        else keras.tree.flatten(callbacks or [])
-    )
-    found = [callback for callback in given if isinstance(callback, BackupAndRestore)]
-    if found and len(found) + sum(isinstance(callback, keras.callbacks.BackupAndRestore) for callback in given) > 1:
-        raise InputError("fit got two BackupAndRestore callbacks, which might restore different steps. Give one.")
-    return next(iter(found), None)
 
 
 class Backup:
@@ -105,16 +42,14 @@ class Backup:
         self.logs: Any = None  # of the latest step or epoch
         self.is_repeating = False
         self.build: Callable[[], None] = lambda: None  # makes the variables that Keras has not
-        self._settings, self._plan, self._model, self._peers = settings, settings._plan, model, peers
+        self._settings, self._plan, self._model, self._peers = settings, plan_of(settings), model, peers
         self._epochs, self._validation = arguments["epochs"], arguments["validation_data"]
         self._root = open_folder(settings.backup_dir).path
-        # A later `fit` of the same script must not leave its checkpoint for the first to find.
-        later = _finished[self._root] if settings.delete_checkpoint else 0
-        self._store = Store(self._root / f"fit-{later + 1}" if later else self._root, self._plan.keep)
+        self._store = Store(self._root, self._plan.keep)
         self._counter: Any = None
         self._callbacks: dict[str, keras.callbacks.Callback] = {}
         self._restoration: Restoration | None = None
-        self._step = self._saved_step = self._plan.first_step
+        self.step = self._saved_step = self._plan.first_step
         self._done = 0  # steps of this epoch
         self._is_stopped = self._is_preempted = self._has_position = False
         self._saved_at, self._bests = time.monotonic(), ""
@@ -134,6 +69,10 @@ class Backup:
         """Hear of an input. The first is the training data."""
         if self._counter is None:
             self._counter, self._passes = counter, passes
+            # A later `fit` of the same script must not leave its checkpoint for another to find.
+            if self._settings.delete_checkpoint and (earlier := _finished[self._root]):
+                sample = self._peers.gather("the folder of a backup", passes.source.sample())[0]
+                self._store = Store(self._root / f"fit-{earlier + 1}-{sample}".rstrip("-"), self._plan.keep)
 
     def restore(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
         """Go to the newest checkpoint, before the callbacks begin."""
@@ -147,17 +86,23 @@ class Backup:
         if self._plan.resumes:
             if self._peers.gather("the start of a backup", bool(self._store.folder.entries()))[0]:
                 self.build()
+            elif (self._root / "latest.weights.h5").exists():
+                warnings.warn(
+                    f"{self._root} holds a backup of Keras's own BackupAndRestore, which this one does not read. To "
+                    "go on from it, call model.load_weights on its latest.weights.h5, and give fit an initial_epoch.",
+                    stacklevel=2,
+                )
             self._restoration = self._store.restore(self._state(), self._peers)
         else:
-            self._store.has_restored(self._step)
+            self._store.has_restored(self.step)
         if self._restoration is not None:
-            self._step = self._saved_step = progress.now.step = self._restoration.step
+            self.step = self._saved_step = progress.now.step = self._restoration.step
             self.is_repeating = bool(self._done) and self.epoch < self._epochs
-            keras_callbacks.resume_at(
-                self._model, max(self.epoch, self._epochs * (self._is_stopped and not self._done))
-            )
+            epoch = max(self.epoch, self._epochs * (self._is_stopped and not self._done))
+            keras_callbacks.resume_at(self._model, epoch)
             if self._peers.is_chief:
-                print(f"instep: resuming from step {self._step} in {self._store.folder.path}", file=sys.stderr)
+                rest = "; no epoch is left" * (epoch >= self._epochs)
+                print(f"instep: resuming from step {self.step} in {self._store.folder.path}{rest}", file=sys.stderr)
         self._bests = self._best_values()
 
     def restore_again(self) -> None:
@@ -173,11 +118,10 @@ class Backup:
 
     def after_step(self, batch: int, logs: Any) -> None:
         """Save, if it is time."""
-        self._step += self._counter.steps_per_execution
         self._done, self.logs, every = batch + 1, logs, self._settings.save_freq
-        is_due = isinstance(every, int) and self._step // every > self._saved_step // every
+        is_due = isinstance(every, int) and self.step // every > self._saved_step // every
         if is_due or self._watch.is_time_to_meet():
-            self._meet(f"step {self._step} of fit", is_due)
+            self._meet(f"step {self.step} of fit", is_due)
 
     def after_epoch(self, epoch: int, logs: Any) -> None:
         """Save, if it is time."""
@@ -205,13 +149,13 @@ class Backup:
             "epoch": self.epoch,
             "done": self._done,
             "stopped": bool(self._model.stop_training),
-            "logs": self.logs,
+            "logs": _plain(self.logs),
             "count": count,
             "data": self._passes.get_state(bool(self._done) or count["goes_on"]),
             "validation": self._validation.get_state() | {"pass": None} if self._has_own_validation() else None,
             "callbacks": {
                 name: [
-                    keras_callbacks.state_of(callback),
+                    _plain(keras_callbacks.state_of(callback)),
                     *([callback.get_state()] if kinds.has_state(callback) else []),
                 ]
                 for name, callback in self._callbacks.items()
@@ -245,13 +189,13 @@ class Backup:
         is_late = time.monotonic() - self._saved_at > (math.inf if self._plan.seconds is None else self._plan.seconds)
         self._is_preempted, (has_new_best, is_late) = self._watch.meet(place, [has_new_best, is_late])
         if is_due or is_late or has_new_best or self._is_preempted:
-            self._store.save(self._step, self._state(), self._peers)
-            self._saved_step, self._saved_at, self._bests = self._step, time.monotonic(), self._best_values()
+            self._store.save(self.step, self._state(), self._peers)
+            self._saved_step, self._saved_at, self._bests = self.step, time.monotonic(), self._best_values()
             if has_new_best or self._is_preempted:
                 self._store.wait(self._peers)
             if self._is_preempted:
-                raise Preempted(self._step, self._store.folder.path)
-            self._plan.after_save(self._step)
+                raise Preempted(self.step, self._store.folder.path)
+            self._plan.after_save(self.step)
 
     def _state(self) -> dict[str, Any]:
         return {"model": self._model, "fit": self, **self._plan.extras}
@@ -271,3 +215,14 @@ class Backup:
         self._store.folder.clear()
         if self._store.folder.path != self._root and not any(self._root.iterdir()):
             self._root.rmdir()
+
+
+def _plain(logs: Any) -> Any:
+    """A callback may log anything, such as a date. That comes back as its text."""
+    if isinstance(logs, dict):
+        return {key: _plain(value) for key, value in logs.items()}
+    if isinstance(logs, list):
+        return list(map(_plain, logs))
+    return (
+        logs if isinstance(logs, int | float | str | tuple | np.generic | np.ndarray | jax.Array | None) else str(logs)
+    )

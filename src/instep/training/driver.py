@@ -19,7 +19,8 @@ from instep.sharding.arrangement import PLAIN, needs_other_workers, sharding_of
 from instep.sharding.checks import check_variables
 from instep.sharding.keras_objects import adopt
 from instep.training.agreement import Agreement
-from instep.training.backup import Backup, backup_among
+from instep.training.backup import Backup
+from instep.training.backup_settings import backup_among
 from instep.training.callbacks import JointCallbacks
 from instep.training.predictions import Predictions
 from instep.training.replication import Replication
@@ -136,7 +137,10 @@ class ModelDriver:
                 self._loaded = None
             if not isinstance(batches, feed.Batches):
                 batches = feed.Batches(feed.agreed(batches, replication.peers), placement)
+            before = batches.taken
             outputs, state = steps[placement](state, batches)
+            if backup and kind == "train":
+                backup.step += batches.taken - before
             return self._call.predictions.add(outputs) if kind == "predict" else outputs, state
 
         return function

@@ -8,7 +8,7 @@ from instep.checkpoint.store import Store
 from instep.cluster.peers import Peers
 from instep.data.columns import fingerprint
 from instep.errors import InputError
-from instep.training.backup import BackupAndRestore, plan_of
+from instep.training.backup_settings import BackupAndRestore, plan_of
 from instep.zoo.config import Config
 
 import numpy as np

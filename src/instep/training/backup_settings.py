@@ -1,0 +1,77 @@
+"""`instep.callbacks.BackupAndRestore`. It holds settings, and `backup.py` does the work."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from instep.checkpoint.folder import open_folder
+from instep.checkpoint.store import whole_number
+from instep.errors import InputError
+
+import keras
+
+
+class BackupAndRestore(keras.callbacks.Callback):
+    """Let the same script, run again, carry on with `fit` as if it had never stopped, on any number of workers.
+
+    It saves the weights, the optimizer, the metrics, the random generators, the position in the data, and the state of
+    Keras's own callbacks and of any with `get_state()` and `set_state(state)`.
+
+    Args:
+        backup_dir: A folder that all workers share.
+        save_freq: "epoch", or a number of steps.
+        double_checkpoint: Keep the checkpoint before the newest too, in case that is damaged.
+        delete_checkpoint: Delete the checkpoints when `fit` has ended well, so that the next run starts anew.
+        save_before_preemption: On SIGTERM, save at once and raise `instep.Preempted`.
+    """
+
+    def __init__(
+        self,
+        backup_dir: str | os.PathLike[str],
+        save_freq: str | int = "epoch",
+        double_checkpoint: bool = True,
+        delete_checkpoint: bool = True,
+        save_before_preemption: bool = True,
+    ) -> None:
+        super().__init__()
+        open_folder(backup_dir)
+        if save_freq != "epoch":
+            save_freq = whole_number('save_freq, unless it is "epoch",', save_freq, 1)
+        self.backup_dir, self.save_freq = backup_dir, save_freq
+        self.delete_checkpoint, self.save_before_preemption = delete_checkpoint, save_before_preemption
+        self._plan = Plan(keep=2 if double_checkpoint else 1)
+        self._is_carried_out = False
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if not self._is_carried_out:
+            raise InputError("BackupAndRestore works only in model.fit. In a loop of your own, use instep.Checkpoint.")
+
+
+class Plan:
+    """The further settings, which estimators and recipes have."""
+
+    def __init__(self, keep: int | None) -> None:
+        self.keep = keep
+        self.first_step = 0  # the steps before this call
+        self.resumes = True
+        self.extras: dict[str, Any] = {}  # more state
+        self.seconds: float | None = None  # between saves
+        self.after_save: Callable[[int], None] = lambda step: None
+
+
+def plan_of(callback: BackupAndRestore) -> Plan:
+    """Its further settings."""
+    return callback._plan
+
+
+def backup_among(callbacks: Any) -> BackupAndRestore | None:
+    """The one in `fit`'s argument."""
+    given = (
+        callbacks.callbacks
+        if isinstance(callbacks, keras.callbacks.CallbackList)
+        else keras.tree.flatten(callbacks or [])
+    )
+    found = [callback for callback in given if isinstance(callback, BackupAndRestore)]
+    if found and len(found) + sum(isinstance(callback, keras.callbacks.BackupAndRestore) for callback in given) > 1:
+        raise InputError("fit got two BackupAndRestore callbacks, which might restore different steps. Give one.")
+    return next(iter(found), None)
