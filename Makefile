@@ -9,6 +9,7 @@ train: $(VENV)/.installed
 	$(VENV)/bin/instep train digits --workers 2
 
 test: $(VENV)/.installed
+	$(VENV)/bin/python -m compileall -q src
 	$(VENV)/bin/pytest -q -n 2 --dist loadgroup
 
 # The same, on every count of replicas and workers.

@@ -1,4 +1,6 @@
+import gc
 import os
+import re
 
 import instep
 from instep import testing
@@ -12,6 +14,21 @@ os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 os.environ.pop("TF_CONFIG", None)
 instep.set_logical_cpus(4)
+gc.set_threshold(50_000)  # Tracing makes many objects, and each full collection walks all of JAX and Keras.
+
+# The slowest cases of tests whose other cases run by default.
+FURTHER_CASES = re.compile(
+    r"""test_fit_takes_each_workers_own_rows\[.*run_eagerly=True
+    |test_short_and_empty_pieces_give_the_numbers_of_one_device\[(mirrored_4|central_storage)-eager
+    |test_an_lstm_with_masks_weights_and_loss_scaling\[.*eager
+    |test_a_custom_loop_combines_data_and_tensor_parallelism\[axes0-mode0
+    |test_a_custom_loop_gives_the_numbers_of_one_device\[multi_worker_2x1-kind=(optimizer|mesh)-eager
+    |test_a_gan_in_tensorflows_style\[multi_worker
+    |test_several_steps_in_a_call_equal_single_calls\[multi_worker
+    |test_the_doctor_joins_two_workers_and_times_an_all_reduce\[mpirun
+    """,
+    re.VERBOSE,
+)
 
 
 def pytest_addoption(parser):
@@ -31,7 +48,7 @@ def is_a_further_count(item):
     params = getattr(getattr(item, "callspec", None), "params", {})
     strategy, is_eager = params.get("strategy"), params.get("mode") is testing.eager
     is_large = strategy is named.multi_worker_4x1 or (strategy is named.multi_worker_2x2 and is_eager)
-    return is_large or item.get_closest_marker("every_count") is not None
+    return is_large or bool(FURTHER_CASES.match(item.name)) or item.get_closest_marker("every_count") is not None
 
 
 @pytest.fixture(autouse=True)

@@ -54,9 +54,7 @@ def test_a_driver_leaves_no_trace_in_a_model():
 
 def test_arrays_come_in_kerass_own_batches():
     arrays = keras_data.Arrays.inside(data_adapters.get_data_adapter(np.arange(5), batch_size=2, shuffle=False))
-    batches = arrays.batches(
-        arrays.columns(lambda read: read), lambda read, indices: read(indices).tolist(), keras_data.epoch_of(adapter), 0
-    )
+    batches = arrays.batches(arrays.columns(lambda read: read), lambda read, indices: read(indices).tolist(), 0, 0)
     assert (arrays.rows, list(batches)) == (5, [[0, 1], [2, 3], [4]])
 
 

@@ -11,7 +11,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.mark.every_count
-@pytest.mark.parametrize("name", ["keras_fit.py", "custom_loop.py"])
+@pytest.mark.parametrize("name", ["keras_fit.py", "custom_loop.py", "resumable.py"])
 def test_an_example_prints_the_same_on_one_device_and_three_workers(name):
     alone, together = run([sys.executable, EXAMPLES / name]), launch(3, EXAMPLES / name)
     loss, accuracy = figures(alone.stdout)
