@@ -5,7 +5,9 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import assert_same, launch, script
+from helpers import assert_same, launch, mirrored, script
+from scenarios.parts import table
+from survival.parts import Crash, CrashAt, assert_equal, backup, compiled, outcome
 
 PROGRAM = """
     import json, sys, instep
@@ -61,3 +63,29 @@ def test_two_workers_with_two_replicas_each_match_stock_keras(library):
         found = json.loads(Path(f"{worker}.json").read_text())
         assert_same(found["distributed"], found["stock"])
         assert "data differ at batch 1" in found["error"]
+
+
+def shuffled_tf_data():
+    tf = pytest.importorskip("tensorflow")
+    return tf.data.Dataset.from_tensor_slices(table(20)).shuffle(20, seed=1).batch(5)
+
+
+def shuffled_loader(has_own_generator):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(1)
+    rows = torch.utils.data.TensorDataset(*map(torch.from_numpy, table(20)))
+    generator = torch.Generator().manual_seed(2) if has_own_generator else None
+    return torch.utils.data.DataLoader(rows, batch_size=5, shuffle=True, generator=generator)
+
+
+@pytest.mark.parametrize("make", [shuffled_tf_data, lambda: shuffled_loader(False), lambda: shuffled_loader(True)])
+@pytest.mark.parametrize("save_freq", [3, 4, "epoch"])
+def test_a_shuffled_run_resumes(make, save_freq):
+    def fit(*callbacks):
+        data, model = make(), compiled(mirrored(2))
+        model.fit(data, epochs=4, verbose=0, callbacks=list(callbacks))
+        return outcome(model)
+
+    with pytest.raises(Crash):
+        fit(backup(save_freq), CrashAt(10))
+    assert_equal(fit(backup(save_freq)), fit())

@@ -106,7 +106,7 @@ def test_what_a_config_would_lose_is_kept():
     estimator = model_to_estimator(make(), model_dir="saved")
     with pytest.raises(Crash):
         estimator.train(once, [CrashAt(2)])
-    assert_same(estimator.train(once).evaluate(once)["loss"], stock.evaluate(once(), verbose=0))
+    assert_same(estimator.train(lambda: iter(once())).evaluate(once)["loss"], stock.evaluate(once(), verbose=0))
 
 
 TASK = """

@@ -59,8 +59,9 @@ def start_writing(folder: Path, tree: dict[str, Any]) -> Callable[[], None]:
         except Exception as error:
             raise _as_os_error(error) from error
 
-    handler, started = _handler(), []  # A thread could not import Orbax once the program has ended.
-    if any(map(is_shared_work, tree.values())):
+    is_shared = any(map(is_shared_work, tree.values()))
+    handler, started = _handler(is_shared), []  # A thread could not import Orbax once the program has ended.
+    if is_shared:
         with ThreadPoolExecutor(1) as thread:  # A notebook's thread has an event loop already.
             started = thread.submit(start).result()
     return write
@@ -74,7 +75,7 @@ def own_files(folder: Path) -> list[Path]:
 def finish(folder: Path) -> None:
     """Join the workers' parts."""
     try:
-        _handler().finalize(_path(folder))
+        _handler(True).finalize(_path(folder))
     except Exception as error:
         raise _as_os_error(error) from error
 
@@ -91,7 +92,7 @@ def read(folder: Path, index: Index, wanted: Mapping[str, Any]) -> dict[str, Any
     if not arguments:
         return {}
     request = orbax.args.PyTreeRestore(dict.fromkeys(arguments, 0), restore_args=arguments, partial_restore=True)
-    tree = _handler().restore(_path(folder), args=request)
+    tree = _handler(True).restore(_path(folder), args=request)
 
     def find(entry: dict[str, Any], sharding: Any) -> Any:
         if "key" in entry:
@@ -117,8 +118,11 @@ def _path(folder: Path) -> Any:
 
 
 @functools.cache
-def _handler() -> Any:
-    """A handler has none of the barriers of Orbax's checkpointers, at which a lost worker would keep all waiting."""
+def _handler(for_several: bool) -> Any:
+    """A handler has none of the barriers of Orbax's checkpointers, at which a lost worker would keep all waiting.
+
+    OCDBT lets several workers write few files, but costs time. Reading finds out whether it was used.
+    """
     orbax = _orbax()
     # Each of its threads would log the traceback of an error that is raised anyway.
     logging.getLogger("absl").addFilter(lambda record: "run() raised an exception" not in str(record.msg))
@@ -127,7 +131,9 @@ def _handler() -> Any:
         (np.ndarray, handlers.NumpyHandler()),
         (jax.Array, handlers.ArrayHandler(use_replica_parallel=False, array_metadata_store=None)),
     )
-    return orbax.PyTreeCheckpointHandler(use_zarr3=True, use_compression=False, type_handler_registry=registry)
+    return orbax.PyTreeCheckpointHandler(
+        use_ocdbt=for_several, use_zarr3=True, use_compression=False, type_handler_registry=registry
+    )
 
 
 def _as_os_error(error: Exception) -> OSError:

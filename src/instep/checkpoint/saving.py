@@ -73,7 +73,8 @@ def start(folder: Folder, peers: Peers, staging: Path, step: int, keep: int | No
             files = {}
             for rank in helpers:
                 files.update(_hear(staging, rank, peers))
-            arrays.finish(staging / "arrays")
+            if helpers:
+                arrays.finish(staging / "arrays")
             others = [path for path in staging.rglob("*") if path.relative_to(staging).as_posix() not in files]
             manifest.write(staging, {**content, "files": files | manifest.describe(staging, others)})
             folder.commit(staging, step, keep)

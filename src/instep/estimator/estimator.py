@@ -112,10 +112,8 @@ class Estimator:
     ) -> Iterator[dict[str, np.ndarray]]:
         """For each row, or for each batch, the model's outputs by name."""
         keys = [predict_keys] if isinstance(predict_keys, str) else predict_keys
-        data, path = (
-            inputs.call(input_fn, "infer", self.config, self._judge),
-            checkpoint_path or self.latest_checkpoint(),
-        )
+        data = inputs.call(input_fn, "infer", self.config, self._judge)
+        path = checkpoint_path or self.latest_checkpoint()
         if isinstance(data, DistributedDataset):
             raise InputError("predict gives every worker all rows. Leave input_context out of its input function.")
         features = (keras.utils.unpack_x_y_sample_weight(batch)[0] for batch in data)
@@ -124,9 +122,7 @@ class Estimator:
             if (first := next(features, None)) is None:
                 return
             with self._restored(path, lambda: (first,), "infer") as (model, _):
-                results = [
-                    model.predict_on_batch(x) for x in itertools.chain([first], itertools.islice(features, count))
-                ]
+                results = list(map(model.predict_on_batch, itertools.chain([first], itertools.islice(features, count))))
             for outputs in map(self._named, results):
                 if missing := [key for key in keys or () if key not in outputs]:
                     raise InputError(f"The model has no output {missing[0]!r}. Take predict_keys from {list(outputs)}.")
@@ -193,13 +189,9 @@ class Estimator:
         names = getattr(self._loan.model, "output_names", None)
         if isinstance(self._loan.model, keras.Sequential):
             names = [self._loan.model.layers[-1].name]
-        return dict(
-            zip(
-                names if names and len(names) == len(flat) else [f"output_{n + 1}" for n in range(len(flat))],
-                flat,
-                strict=True,
-            )
-        )
+        if not names or len(names) != len(flat):
+            names = [f"output_{number + 1}" for number in range(len(flat))]
+        return dict(zip(names, flat, strict=True))
 
 
 def train(
@@ -228,13 +220,8 @@ def train(
         call = {"asked": asked, "first": step, "is_over": False}
     backup = BackupAndRestore(estimator.model_dir, config.save_checkpoints_steps or "epoch", delete_checkpoint=False)
     plan = plan_of(backup)
-    plan.keep, plan.first_step, plan.resumes, plan.extras = (
-        config.keep_checkpoint_max or None,
-        step,
-        resumes,
-        {"call": call},
-    )
-    plan.after_save = after_save
+    plan.keep, plan.after_save = config.keep_checkpoint_max or None, after_save
+    plan.first_step, plan.resumes, plan.extras = step, resumes, {"call": call}
     if config.save_checkpoints_steps is None:
         plan.seconds = _SAVE_SECONDS if config.save_checkpoints_secs is None else config.save_checkpoints_secs
     count = steps or (max_steps and max_steps - call["first"])

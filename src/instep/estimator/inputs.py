@@ -50,7 +50,9 @@ def _dataset(data: Any, mode: str) -> Any:
     if isinstance(data, tuple | dict) or hasattr(data, "__array__"):
         batch = Dataset.from_tensors(data)
         return batch.repeat() if mode == "train" else batch
-    if isinstance(data, list | Iterator):
+    if isinstance(data, Iterator):
+        return (batch for batch in data)  # Keras puts back what it takes from a generator to build the model.
+    if isinstance(data, list):
         return Dataset.from_generator(lambda: map(to_host, data))
     if not (hasattr(data, "__iter__") or isinstance(data, keras.utils.PyDataset)):
         raise InputError(f"input_fn returned {data!r}. Return a dataset of batches, or one batch (features, labels).")

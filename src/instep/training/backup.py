@@ -127,7 +127,8 @@ class Backup:
         """Save, if it is time."""
         self.epoch, self._done, self.logs = epoch + 1, 0, logs
         is_last = self._model.stop_training or self.epoch >= self._epochs
-        self._meet(f"the backup after epoch {epoch + 1}", self._settings.save_freq == "epoch" or is_last)
+        is_kept = not self._settings.delete_checkpoint or progress.now.after_success is not None
+        self._meet(f"the backup after epoch {epoch + 1}", self._settings.save_freq == "epoch" or (is_last and is_kept))
 
     def finish(self) -> None:
         """Training has ended well."""
