@@ -23,7 +23,7 @@ def main() -> None:
 
 
 @main.command()
-@click.option("--rounds", type=click.IntRange(1), default=15, show_default=True)
+@click.option("--rounds", type=click.IntRange(1), default=30, show_default=True)
 def saving(rounds: int) -> None:
     """The MLP on two workers, with a checkpoint every 100 steps and without."""
     with tempfile.TemporaryDirectory() as folder:
@@ -50,7 +50,12 @@ def saving_worker(rounds: int, folder: str) -> None:
         model.fit(x, y, batch_size=128, verbose=0, callbacks=list(callbacks))
         return time.perf_counter() - start
 
-    pairs = [(seconds(), seconds(instep.callbacks.BackupAndRestore(folder, 100))) for _ in range(rounds + 1)][1:]
+    def pair(number: int) -> tuple[float, float]:
+        """Which of the two goes first alternates."""
+        backup = instep.callbacks.BackupAndRestore(folder, 100)
+        return (seconds(), seconds(backup)) if number % 2 else (seconds(backup), seconds())[::-1]
+
+    pairs = list(map(pair, range(rounds + 1)))[1:]
     ratios = sorted(saved / plain for plain, saved in pairs)
     if strategy.is_chief:
         step = statistics.median(plain for plain, _ in pairs) / 0.6

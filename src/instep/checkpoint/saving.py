@@ -1,6 +1,8 @@
 """Write a checkpoint in the background. The workers tell the chief that their parts are done through the folder."""
 
+import contextlib
 import json
+import os
 import shutil
 import sys
 import threading
@@ -87,7 +89,7 @@ def start(folder: Folder, peers: Peers, staging: Path, step: int, keep: int | No
         ):
             lead() if peers.is_chief else _help(staging, peers.rank, write)
 
-    thread = ThreadPoolExecutor(1, "instep-checkpoint")
+    thread = ThreadPoolExecutor(1, "instep-checkpoint", _give_way)
     folder.pending = thread.submit(work)
     thread.shutdown(wait=False)
     _unfinished.add(folder)
@@ -102,6 +104,13 @@ def wait(folder: Folder) -> None:
         _unfinished.discard(folder)
         if error is not None:
             raise error
+
+
+def _give_way() -> None:
+    """Let this thread, and those that it starts, run mostly while training waits. On Linux a priority is a thread's."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.nice(10)
 
 
 def _help(staging: Path, rank: int, write: Callable[[], None]) -> None:
