@@ -67,6 +67,7 @@ def test_two_workers_with_two_replicas_each_match_stock_keras(library):
 
 def shuffled_tf_data():
     tf = pytest.importorskip("tensorflow")
+    tf.random.set_seed(1)
     return tf.data.Dataset.from_tensor_slices(table(20)).shuffle(20, seed=1).batch(5)
 
 
@@ -82,8 +83,8 @@ def shuffled_loader(has_own_generator):
 @pytest.mark.parametrize("save_freq", [3, 4, "epoch"])
 def test_a_shuffled_run_resumes(make, save_freq):
     def fit(*callbacks):
-        data, model = make(), compiled(mirrored(2))
-        model.fit(data, epochs=4, verbose=0, callbacks=list(callbacks))
+        model = compiled(mirrored(2))
+        model.fit(make(), epochs=4, verbose=0, callbacks=list(callbacks))
         return outcome(model)
 
     with pytest.raises(Crash):

@@ -47,16 +47,23 @@ class IterableSource(Source):
         self._data = data
         self._is_stream = isinstance(data, Iterator) or not hasattr(data, "__iter__")
         self._counts: list[int] = []  # the items that each pass has given
+        self._owed: int | None = None  # the pass that is to be resumed, until it is read
         self.draws_in_step = isinstance(data, Sequence) or keras_data.is_indexed_grain(data)
         self.outline = describe(_length(data))
 
     def begin(self) -> dict[str, Any]:
+        if self._owed is not None:  # It had no items left, so nobody has asked for one.
+            states = self._generator_states()
+            with randomness.unchanged():
+                self._repeat(self._owed, None)
+            self._set_generators(states)
+            self._owed = None
         self._counts.append(0)
         return {"number": len(self._counts) - 1, "generators": self._generator_states()}
 
     def items(self, ticket: dict[str, Any], skip: int) -> Iterator[Any]:
         self._set_generators(ticket["generators"])
-        number = ticket["number"]
+        number, self._owed = ticket["number"], None
         rest = self._jump(ticket, skip) if self.draws_in_step else itertools.islice(self._read(ticket), skip, None)
         for self._counts[number], item in enumerate(rest, skip + 1):
             yield item
@@ -71,7 +78,9 @@ class IterableSource(Source):
         self._set_generators(state["generators"])
 
     def _repeat(self, number: int, resumed: Any) -> None:
-        if not (self.draws_in_step or (resumed and number == resumed["number"])):
+        if resumed and number == resumed["number"]:
+            self._owed = number
+        elif not self.draws_in_step:
             with progress.slow_work():
                 items = itertools.islice(self._read(None), self._counts[number] if self._is_stream else 1)
                 collections.deque(items, maxlen=0)
