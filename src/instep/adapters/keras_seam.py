@@ -259,6 +259,8 @@ class StepCounter(jax_trainer.JAXEpochIterator):
     """Keras's count of steps and epochs, over the running driver's batches."""
 
     on_step: Callable[..., None]
+    steps_per_epoch: int | None
+    _steps_seen: int
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -279,10 +281,22 @@ class StepCounter(jax_trainer.JAXEpochIterator):
 
     def __iter__(self) -> Any:
         super().__iter__()
-        # Keras's loop must take a step in each epoch. Counting the others reads no data.
-        collections.deque(itertools.islice(self._epoch_iterator, max(self._repeated - 1, 0)), maxlen=0)
+        if self._repeated > 1:  # Keras's loop must take a step in each epoch, so one is left.
+            self._epoch_iterator: Iterator[Any] = self._after(self._repeated - 1, self._epoch_iterator)
         self._repeated = 0
         return self
+
+    def _after(self, calls: int, counts: Iterator[Any]) -> Iterator[Any]:
+        """Keras's counts without the first. Where the epoch has a length, it counts a shorter one."""
+        steps, whole = calls * self.steps_per_execution, self.steps_per_epoch
+        if not (whole or self._num_batches):
+            yield from itertools.islice(counts, calls, None)
+            return
+        self.steps_per_epoch = whole and whole - steps
+        first = next(counts)
+        self.steps_per_epoch, self._steps_seen = whole, self._steps_seen + steps
+        for begin, end, batches in itertools.chain([first], counts):
+            yield begin + steps, end + steps, batches
 
     def __next__(self) -> Any:
         self.on_step()
