@@ -4,7 +4,7 @@ import gzip
 import struct
 from pathlib import Path
 
-from instep.zoo import idx
+from instep.zoo.readers import idx
 
 import numpy as np
 import pytest

@@ -17,7 +17,7 @@ EPOCHS, SAVE_EVERY = 12, 15
 
 strategy = instep.create_strategy(shard=sys.argv[2])
 keras.utils.set_random_seed(0)
-(x, y), _ = datasets.load(instep.zoo.Config("digits"))
+(x, y), _ = datasets.digit_arrays()
 batches = instep.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(64)
 with strategy.scope():
     model = models.digits_cnn()

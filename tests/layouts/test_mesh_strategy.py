@@ -105,7 +105,7 @@ def test_a_digit_classifier_on_eight_devices_equals_one_device():
         from instep import dtensor
         from instep.zoo import datasets
 
-        (x, y), _ = datasets.load(instep.zoo.Config("digits"))
+        (x, y), _ = datasets.digit_arrays()
         rows = np.random.default_rng(0).integers(0, len(x), 6400)
         x, y = x[rows].reshape(6400, -1).astype("float32") / x.max(), y[rows]
 

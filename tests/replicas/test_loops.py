@@ -275,7 +275,7 @@ def test_a_metric_that_only_one_worker_updates(strategy):
     )
 )
 def test_a_digit_classifier_learns(strategy):
-    (x, y), (test_x, test_y) = datasets.load(instep.zoo.Config("digits"))
+    (x, y), (test_x, test_y) = datasets.digit_arrays()
     keras.utils.set_random_seed(0)
     with strategy.scope():
         stack = [

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,8 @@ from instep.errors import ClusterError, InputError, Preempted
 from instep.launch.environment import MAX_WORKERS
 from instep.launch.hosts import Hosts
 from instep.launch.supervisor import Supervision, launch
-from instep.zoo.config import RECIPES, STRATEGIES, Config
+from instep.zoo import flags as zoo_flags
+from instep.zoo.config import RECIPES
 
 import click
 
@@ -29,6 +31,7 @@ _JOB_FLAGS: dict[str, tuple[Any, str, str]] = {
     "host_index": (click.IntRange(0), "N", "This machine's place in --hosts. [default: found by its address]"),
     "join_timeout": (_SECONDS, "SECONDS", "How long to wait for the other hosts' launchers. [default: 120]"),
 }
+_ONE_HOST = {"hosts": None, "host_index": None}
 
 
 def _job_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -83,36 +86,57 @@ def launch_command(workers: int, script: str, args: tuple[str, ...], **flags: An
     _launch([script if script != "-m" else "./-m", *args], workers, flags)
 
 
-@main.command()
+@main.command(cls=zoo_flags.Command, params=zoo_flags.options())
 @click.argument("recipe", type=click.Choice(list(RECIPES)))
 @click.option("--workers", type=_WORKERS, metavar="N", default=1, help="Train in N processes on this machine.")
-@click.option("--data-dir", metavar="DIR", help="For mnist: four IDX files, gzipped or not. [default: download]")
-@click.option("--model-dir", metavar="DIR", help="Where model.keras and result.json go. [default: runs/RECIPE]")
-@click.option("--train-epochs", type=int, metavar="N", help="Passes over the data. [default: digits 30, mnist 5]")
-@click.option("--batch-size", type=int, metavar="N", help="Rows a step, over all replicas. [default: 64]")
-@click.option("--seed", type=int, metavar="N", default=0, show_default=True, help="Sets weights, order and dropout.")
-@click.option("--distribution-strategy", type=click.Choice(STRATEGIES, False), default="auto", show_default=True)
-@click.option("--resume/--no-resume", default=True, help="Carry on from the model folder. [default: resume]")
-@click.option("--save-every", type=int, metavar="N", help="Steps between checkpoints. [default: each epoch]")
 @_job_flags
-def train(workers: int, **settings: Any) -> None:
+def train(recipe: str, workers: int, **settings: Any) -> None:
     """Train a ready-made image classifier, and score it on the test split.
 
-    digits ships with instep. mnist takes MNIST, or any set in its format.
+    digits ships with instep. mnist takes any set in MNIST's format, and cifar10 the binary files. imagenet takes
+    TFRecord shards, or your own folder for each class.
+
+    The Model Garden's spellings work too: -num_gpus 2, --num_gpus=2, -enable_xla true, --noenable_xla.
     """
     flags = {name: settings.pop(name) for name in _JOB_FLAGS}
-    config = Config(**settings)
+    config = zoo_flags.to_config(recipe, settings)
+    if config.num_gpus == 0 and not config.tpu and config.distribution_strategy != "tpu":
+        os.environ["JAX_PLATFORMS"] = "cpu"  # Otherwise JAX would take the GPUs' memory, and the launcher share them.
     if workers == 1 and all(value is None for value in flags.values()):
-        from instep.zoo import run
-
-        run(config)
+        instep.zoo.run(config)
+    elif config.worker_hosts:
+        raise InputError(
+            "--worker-hosts is for workers that you start yourself, so it does not go with --workers or the launcher's "
+            "other flags. Use --hosts with those."
+        )
     elif workers == 1 or config.distribution_strategy in ("auto", "multi_worker_mirrored"):
-        _launch(["-m", "instep.cli.train_worker", json.dumps(dataclasses.asdict(config))], workers, flags)
+        _launch(["-m", "instep.cli.zoo_worker", "train", json.dumps(dataclasses.asdict(config))], workers, flags)
     else:
         raise InputError(
             f"--distribution-strategy {config.distribution_strategy} trains in one process, not {workers}. "
             "Use multi_worker_mirrored, or leave out --workers."
         )
+
+
+@main.command(cls=zoo_flags.Command)
+@click.option("--model-dir", metavar="DIR", help="The folder of a finished run of instep train.")
+@click.option("--pretrained", metavar="NAME", help="A timm ResNet on Hugging Face, or in a folder.")
+@click.option("--workers", type=_WORKERS, metavar="N", default=1, help="Work in N processes on this machine.")
+@click.option("--batch-size", type=click.IntRange(1), metavar="N", default=32, help="Rows a step. [default: 32]")
+@click.option("--output", metavar="FILE", required=True, help="The CSV file: file, class_index, label, probability.")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+def predict(workers: int, paths: tuple[str, ...], **settings: Any) -> None:
+    """Classify image files, and the images in folders at any depth.
+
+    An image that cannot be read is named and left out, and the command then exits 2.
+    """
+    if bool(settings["model_dir"]) == bool(settings["pretrained"]):
+        raise InputError("Give one of --model-dir and --pretrained, such as --pretrained timm/resnet50.a1_in1k.")
+    if workers > 1:
+        _launch(["-m", "instep.cli.zoo_worker", "predict", json.dumps(settings), *paths], workers, dict(_ONE_HOST))
+    from instep.zoo.predicting import classify
+
+    classify(paths, **settings)
 
 
 @main.command()
@@ -130,7 +154,7 @@ def doctor(workers: int | None, timeout: float) -> None:
     In a cluster, start it as you would start your script: on every task at once.
     """
     if workers is not None:
-        _launch(["-m", "instep.insight.doctor", str(timeout)], workers, {"hosts": None, "host_index": None})
+        _launch(["-m", "instep.insight.doctor", str(timeout)], workers, dict(_ONE_HOST))
     from instep.insight.doctor import examine
 
     sys.exit(examine(timeout))

@@ -18,11 +18,12 @@ from instep.errors import InputError
 from instep.estimator import inputs
 from instep.estimator.borrowing import Loan
 from instep.estimator.config import RunConfig
-from instep.estimator.reports import Progress, write_summary
+from instep.estimator.reports import Progress
 from instep.strategies.base import Strategy, peers_of
 from instep.strategies.default import DEFAULT
 from instep.strategies.multi_worker import MultiWorkerMirroredStrategy
 from instep.training.backup_settings import BackupAndRestore, plan_of
+from instep.training.summaries import write_summary
 
 import jax
 import keras

@@ -1,14 +1,12 @@
 """An estimator's lines of progress and TensorBoard summaries."""
 
-import atexit
-import functools
-import os
 import sys
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from instep.estimator.config import RunConfig
+from instep.training.summaries import write_summary
 
 import keras
 import numpy as np
@@ -47,26 +45,3 @@ class Progress(keras.callbacks.Callback):
 def describe(scores: Mapping[str, Any]) -> str:
     """The single numbers among the scores."""
     return ", ".join(f"{name} {float(value):.4g}" for name, value in scores.items() if not np.ndim(value))
-
-
-def write_summary(folder: str, step: int, scores: Mapping[str, Any]) -> None:
-    """Add the single numbers to the folder's events."""
-    from tensorboardX.proto.event_pb2 import Event  # slow to import
-    from tensorboardX.summary import scalar
-
-    os.makedirs(folder, exist_ok=True)
-    writer = _writer(os.path.abspath(folder), os.stat(folder).st_ino)
-    for name, value in scores.items():
-        if not np.ndim(value):
-            writer.write_event(Event(wall_time=time.time(), step=step, summary=scalar(name, float(value))))
-    writer.flush()
-
-
-@functools.lru_cache(8)
-def _writer(folder: str, inode: int) -> Any:
-    """A folder that has been made anew needs a new file."""
-    from tensorboardX.event_file_writer import EventsWriter
-
-    writer = EventsWriter(os.path.join(folder, "events"), f".{os.getpid()}")
-    atexit.register(writer.close)
-    return writer

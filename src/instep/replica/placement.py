@@ -78,6 +78,11 @@ class Placement:
             return self._view(value, self.local.replicated)
         return value
 
+    def own_rows(self, rows: int) -> dict[int, range]:
+        """The part of a batch that `split_rows` gives to each of this worker's replicas."""
+        each = -(-rows // self.replicas)
+        return {own: range(min(own * each, rows), min((own + 1) * each, rows)) for own in self._own.values()}
+
     def split_rows(self, read: Callable[[int, int], np.ndarray], rows: int) -> jax.Array:
         """An array whose rows are spread over the replicas, where `read(start, stop)` gives a range of them.
 
@@ -85,8 +90,8 @@ class Placement:
         """
         each = -(-rows // self.replicas)
         blocks = {}
-        for replica in dict.fromkeys(self._own.values()):
-            piece = read(min(replica * each, rows), min((replica + 1) * each, rows))
+        for replica, own in self.own_rows(rows).items():
+            piece = read(own.start, own.stop)
             blocks[replica] = padded(piece, (each, *piece.shape[1:]))
         shape = (each * self.replicas, *piece.shape[1:])
         return from_host_blocks([blocks[r] for r in self._own.values()], list(self._own), shape, self.by_rows)

@@ -29,6 +29,7 @@ from instep.strategies import results
 from instep.strategies.extended import StrategyExtended
 from instep.training.backup_settings import backup_among
 from instep.training.driver import ModelDriver
+from instep.training.pruning import pruning_among
 from instep.training.replication import Replication, check_batch_statistics
 
 import jax
@@ -182,6 +183,11 @@ def peers_of(strategy: Strategy) -> Peers:
     return strategy._peers
 
 
+def placement_of(strategy: Strategy) -> Placement:
+    """The strategy's devices, for the parts of instep that prepare their rows."""
+    return strategy._replication.placement
+
+
 def distribute(model: ModelT, strategy: Strategy) -> ModelT:
     """Make an existing model `strategy`'s, with its weights and optimizer state, and return it."""
     if not isinstance(model, keras.Model) or not isinstance(strategy, Strategy):
@@ -219,7 +225,7 @@ def _check_stock(model: keras.Model, method: str, arguments: dict[str, Any]) -> 
             "Make it inside the scope, or call instep.distribute(model, strategy).",
             stacklevel=3,
         )
-    if method == "fit" and backup_among(arguments["callbacks"]):
+    if method == "fit" and (backup_among(arguments["callbacks"]) or pruning_among(arguments["callbacks"])):
         device = jax.local_devices()[0]
         keras_seam.attach(model, ModelDriver(model, Replication(Placement([device]), Peers(), Packing(), "global")))
 

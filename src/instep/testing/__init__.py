@@ -6,6 +6,7 @@ Importing this loads neither JAX nor Keras, since pytest imports it in every pro
 from instep.testing import strategies
 from instep.testing.combinations import Mode, combine, compiled, eager, generate, modes, times
 from instep.testing.strategies import NamedStrategy
+from instep.testing.synthetic import run_synthetic
 from instep.testing.workers import WorkerFailure, run_workers, stop_workers
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "eager",
     "generate",
     "modes",
+    "run_synthetic",
     "run_workers",
     "stop_workers",
     "strategies",

@@ -42,6 +42,7 @@ class Backup:
         self.logs: Any = None  # of the latest step or epoch
         self.is_repeating = False
         self.build: Callable[[], None] = lambda: None  # makes the variables that Keras has not
+        self.before_save: Callable[[], None] = lambda: None
         self._settings, self._plan, self._model, self._peers = settings, plan_of(settings), model, peers
         self._epochs, self._validation = arguments["epochs"], arguments["validation_data"]
         self._root = open_folder(settings.backup_dir).path
@@ -53,6 +54,11 @@ class Backup:
         self._done = 0  # steps of this epoch
         self._is_stopped = self._is_preempted = self._has_position = False
         self._saved_at, self._bests = time.monotonic(), ""
+
+    @property
+    def steps_left(self) -> float:
+        """Until the plan's last step."""
+        return math.inf if self._plan.last_step is None else self._plan.last_step - self.step
 
     def __enter__(self) -> None:
         self._settings._is_carried_out = True
@@ -114,17 +120,21 @@ class Backup:
 
     def end_repeat(self) -> None:
         """The step that was counted again is over."""
-        self.is_repeating, self._restoration, self._model.stop_training = False, None, self._is_stopped
+        self.is_repeating, self._restoration = False, None
+        self._model.stop_training = self._is_stopped or self.steps_left <= 0
 
     def after_step(self, batch: int, logs: Any) -> None:
         """Save, if it is time."""
         self._done, self.logs, every = batch + 1, logs, self._settings.save_freq
         is_due = isinstance(every, int) and self.step // every > self._saved_step // every
-        if is_due or self._watch.is_time_to_meet():
-            self._meet(f"step {self.step} of fit", is_due)
+        if is_due or self.steps_left <= 0 or self._watch.is_time_to_meet():
+            self._meet(f"step {self.step} of fit", is_due or self.steps_left <= 0)
+        self._model.stop_training |= self.steps_left <= 0
 
     def after_epoch(self, epoch: int, logs: Any) -> None:
         """Save, if it is time."""
+        if self.steps_left <= 0:
+            return  # The epoch was cut short, and its checkpoint must say so.
         self.epoch, self._done, self.logs = epoch + 1, 0, logs
         is_last = self._model.stop_training or self.epoch >= self._epochs
         is_kept = not self._settings.delete_checkpoint or progress.now.after_success is not None
@@ -190,6 +200,7 @@ class Backup:
         is_late = time.monotonic() - self._saved_at > (math.inf if self._plan.seconds is None else self._plan.seconds)
         self._is_preempted, (has_new_best, is_late) = self._watch.meet(place, [has_new_best, is_late])
         if is_due or is_late or has_new_best or self._is_preempted:
+            self.before_save()
             self._store.save(self.step, self._state(), self._peers)
             self._saved_step, self._saved_at, self._bests = self.step, time.monotonic(), self._best_values()
             if has_new_best or self._is_preempted:

@@ -53,6 +53,7 @@ class Plan:
     def __init__(self, keep: int | None) -> None:
         self.keep = keep
         self.first_step = 0  # the steps before this call
+        self.last_step: int | None = None  # where to save and stop, in such a way that a longer run can go on
         self.resumes = True
         self.extras: dict[str, Any] = {}  # more state
         self.seconds: float | None = None  # between saves
@@ -64,13 +65,15 @@ def plan_of(callback: BackupAndRestore) -> Plan:
     return callback._plan
 
 
+def listed(callbacks: Any) -> list[keras.callbacks.Callback]:
+    """The members of `fit`'s argument."""
+    is_list = isinstance(callbacks, keras.callbacks.CallbackList)
+    return list(callbacks.callbacks if is_list else keras.tree.flatten(callbacks or []))
+
+
 def backup_among(callbacks: Any) -> BackupAndRestore | None:
     """The one in `fit`'s argument."""
-    given = (
-        callbacks.callbacks
-        if isinstance(callbacks, keras.callbacks.CallbackList)
-        else keras.tree.flatten(callbacks or [])
-    )
+    given = listed(callbacks)
     found = [callback for callback in given if isinstance(callback, BackupAndRestore)]
     if found and len(found) + sum(isinstance(callback, keras.callbacks.BackupAndRestore) for callback in given) > 1:
         raise InputError("fit got two BackupAndRestore callbacks, which might restore different steps. Give one.")

@@ -12,6 +12,7 @@ from instep.cluster.peers import Peers
 from instep.sharding import requests
 from instep.training.agreement import Agreement
 from instep.training.backup import Backup
+from instep.training.backup_settings import listed
 
 import jax
 import keras
@@ -29,6 +30,13 @@ _DESTINATIONS = {
 }
 _STEPS_IN_FLIGHT = 2
 _PROGRESS_SECONDS = 0.05
+
+
+class Watcher(keras.callbacks.Callback):
+    """A callback that follows the steps without holding them up. It must not touch the model."""
+
+    def after_step(self, batch: int, logs: Any) -> None:
+        """A step has finished on the devices, and later ones may have begun. `logs` holds arrays."""
 
 
 class JointCallbacks(keras.callbacks.CallbackList):
@@ -61,6 +69,7 @@ class JointCallbacks(keras.callbacks.CallbackList):
         self._heard: set[str] = set()
         self._checkpoints: list[keras.callbacks.ModelCheckpoint] = []
         self._bars: list[keras.callbacks.ProgbarLogger] = []
+        self._watchers: list[Watcher] = []
         self._in_flight: collections.deque[tuple[str, int, _Logs]] = collections.deque()
         self._drawn = 0.0
 
@@ -134,6 +143,7 @@ class JointCallbacks(keras.callbacks.CallbackList):
         self._finish_steps()
         backup = self._backup if kind == "train" else None
         if backup:
+            backup.before_save = self._finish_steps
             backup.restore(self._inner.callbacks)
         self._call(f"on_{kind}_begin", logs)
         if backup:
@@ -143,8 +153,7 @@ class JointCallbacks(keras.callbacks.CallbackList):
     def _assemble(self) -> None:
         """Make the list as Keras would, which is possible only now that the number of steps is known."""
         ready_made = isinstance(self._given, keras.callbacks.CallbackList)
-        given = self._given.callbacks if ready_made else keras.tree.flatten(self._given or [])
-        given = [callback for callback in given if not isinstance(callback, _ChiefsLogs | _Helper)]
+        given = [callback for callback in listed(self._given) if not isinstance(callback, _ChiefsLogs | _Helper)]
         taken = self._peers.gather("the callbacks", [_destination(callback) for callback in given])
         kept = []
         for callback in given:
@@ -174,6 +183,7 @@ class JointCallbacks(keras.callbacks.CallbackList):
         own = [hook for hook in _BATCH_HOOKS if keras_callbacks.listens(self._inner, hook)]
         self._heard = {hook for hooks in self._peers.gather("the callbacks", own) for hook in hooks}
         self._bars = [bar for bar in self._inner.callbacks if isinstance(bar, keras.callbacks.ProgbarLogger)]
+        self._watchers = [watcher for watcher in self._inner.callbacks if isinstance(watcher, Watcher)]
 
     def _event(self, kind: str, place: str, hook: str, *arguments: Any) -> None:
         self._finish_steps()
@@ -193,20 +203,28 @@ class JointCallbacks(keras.callbacks.CallbackList):
     def _batch_end(self, kind: str, hook: str, batch: int, logs: _Logs) -> None:
         if hook in self._heard:
             self._batch_event(kind, hook, batch, logs)
+            self._tell_watchers(hook, batch, logs)
             return
         self._in_flight.append((hook, batch, logs))
         if len(self._in_flight) > _STEPS_IN_FLIGHT:
             # Later steps are queued, so the devices stay busy. Waiting here bounds the batches held in memory.
             finished = self._in_flight.popleft()
             jax.block_until_ready(finished[2])
+            self._tell_watchers(*finished)
             if self._bars and time.monotonic() - self._drawn > _PROGRESS_SECONDS:
                 self._draw(*finished)
         self._agreement.hold_back_stop(kind)
 
     def _finish_steps(self) -> None:
+        for step in self._in_flight:
+            self._tell_watchers(*step)
         if self._in_flight:
             self._draw(*self._in_flight[-1])
             self._in_flight.clear()
+
+    def _tell_watchers(self, hook: str, batch: int, logs: _Logs) -> None:
+        for watcher in self._watchers if hook == f"on_{self._kind}_batch_end" else ():
+            watcher.after_step(batch, jax.block_until_ready(logs))
 
     def _draw(self, hook: str, batch: int, logs: _Logs) -> None:
         self._drawn = time.monotonic()

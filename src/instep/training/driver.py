@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from instep.training.backup import Backup
 from instep.training.backup_settings import backup_among
 from instep.training.callbacks import JointCallbacks
 from instep.training.predictions import Predictions
+from instep.training.pruning import holding_zeros, pruning_among
 from instep.training.replication import Replication
 from instep.training.stateful import StatefulStep, has_tensorflow_steps
 from instep.training.steps import Step
@@ -78,6 +80,7 @@ class ModelDriver:
             call.agreement = Agreement(model, peers)
         if method == "fit" and (settings := backup_among(arguments["callbacks"])):
             call.backup = Backup(settings, model, peers, arguments)
+        pruning = holding_zeros(model, pruning_among(arguments["callbacks"]) if method == "fit" else None)
         if "callbacks" in arguments:
             arguments["callbacks"] = JointCallbacks(
                 model, kind, arguments, lambda: call.steps, peers, call.agreement, call.backup
@@ -85,7 +88,7 @@ class ModelDriver:
         self._calls.append(call)
         try:
             device = call.replication.home or call.replication.placement.local.devices[0]
-            with call.backup or contextlib.nullcontext(), peers.joint_work(), jax.default_device(device):
+            with call.backup or contextlib.nullcontext(), peers.joint_work(), jax.default_device(device), pruning:
                 if kind == "train":
                     peers.gather(f"the start of {method}")
                 adopt(model, call.replication.arrangement)
@@ -137,9 +140,9 @@ class ModelDriver:
                 self._loaded = None
             if not isinstance(batches, feed.Batches):
                 batches = feed.Batches(feed.agreed(batches, replication.peers), placement)
-            before = batches.taken
-            outputs, state = steps[placement](state, batches)
-            if backup and kind == "train":
+            before, backup = batches.taken, backup if kind == "train" else None
+            outputs, state = steps[placement](state, batches, backup.steps_left if backup else math.inf)
+            if backup:
                 backup.step += batches.taken - before
             return self._call.predictions.add(outputs) if kind == "predict" else outputs, state
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -47,10 +48,10 @@ class Step:
         step = functools.update_wrapper(functools.partial(self._step), self._step)  # JAX caches traces by function.
         self.jitted = jax.jit(step, static_argnums=(2, 3), donate_argnums=0, out_shardings=shardings)
 
-    def __call__(self, state: Any, batches: Batches) -> tuple[Any, Any]:
+    def __call__(self, state: Any, batches: Batches, most: float = math.inf) -> tuple[Any, Any]:
         """Run `steps_per_execution` batches, as Keras's loops expect. Predictions come as a list of batches."""
         results: list[Any] = []
-        while len(results) < self._batches_per_call and (batch := batches.take(self._split)):
+        while len(results) < min(self._batches_per_call, most) and (batch := batches.take(self._split)):
             progress.count_steps(int(self._kind == "train"))
             outputs, state = self._run(state, batch)
             results.append(outputs)

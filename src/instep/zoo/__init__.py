@@ -7,11 +7,20 @@ from instep.zoo.config import Config
 
 if TYPE_CHECKING:
     from instep.zoo.models import digits_cnn, mnist_cnn
+    from instep.zoo.pretrained import load_pretrained
+    from instep.zoo.resnet import cifar_resnet, imagenet_resnet
     from instep.zoo.runner import run
 
-__all__ = ["Config", "digits_cnn", "mnist_cnn", "run"]
+__all__ = ["Config", "cifar_resnet", "digits_cnn", "imagenet_resnet", "load_pretrained", "mnist_cnn", "run"]
 
-_HOMES = {"digits_cnn": "models", "mnist_cnn": "models", "run": "runner"}
+_HOMES = {
+    "cifar_resnet": "resnet",
+    "digits_cnn": "models",
+    "imagenet_resnet": "resnet",
+    "load_pretrained": "pretrained",
+    "mnist_cnn": "models",
+    "run": "runner",
+}
 
 
 def __getattr__(name: str) -> Any:

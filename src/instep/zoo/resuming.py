@@ -1,44 +1,42 @@
 """Decide whether a run carries on from the checkpoints in its model folder."""
 
 import os
-import time
 from typing import Any
 
 from instep.checkpoint.store import Store
 from instep.cluster.peers import Peers
-from instep.data.columns import fingerprint
 from instep.errors import InputError
 from instep.training.backup_settings import BackupAndRestore, plan_of
-from instep.zoo.config import Config
+from instep.zoo.batches import Batches
+from instep.zoo.config import PRUNING, RECIPES, Config, flag
 
-import numpy as np
+_TRAINING_FLAGS = ("seed", "dtype", "data_format", "learning_rate", "steps_per_loop", "pruning_method")
 
 
 class Run:
     """What a checkpoint says about the run that saved it."""
 
-    def __init__(self, config: Config, train: Any, batches: int) -> None:
-        self._config, self._steps = config, batches * config.epochs
-        data = ", ".join(fingerprint(np.asarray(part)) for part in train) if isinstance(train, tuple) else None
+    def __init__(self, config: Config, train: Batches, classes: int) -> None:
+        self._config, self._stamp, self._batches = config, train.stamp, len(train.dataset)
+        self._steps = config.steps(self._batches)
+        names = [*_TRAINING_FLAGS, *["loss_scale"] * (config.dtype == "fp16")]
+        names += [f"pruning_{name}" for name in PRUNING if config.pruning_method]
         self._settings = {
-            "recipe": config.recipe,
-            "--seed": config.seed,
-            "--batch-size": config.rows_per_step,
-            "data": data,
+            "the recipe": config.recipe,
+            "--batch-size": train.batch_size,
+            "--pretrained": config.pretrained and os.path.normpath(config.pretrained),
+            "--resnet-size": None if config.pretrained else config.resnet_size or RECIPES[config.recipe].resnet_size,
+            **{flag(name): getattr(config, name) for name in names},
+            "the number of classes": classes,
+            "the data": train.identity,
         }
-        self._earlier, self._started = 0.0, time.perf_counter()
-
-    @property
-    def seconds(self) -> float:
-        """The time in training, with that of the runs that this one carries on."""
-        return self._earlier + time.perf_counter() - self._started
 
     def get_state(self) -> dict[str, Any]:
         launch = os.environ.get("INSTEP_LAUNCH")
-        return {"settings": self._settings, "steps": self._steps, "launch": launch, "seconds": self.seconds}
+        return {"settings": self._settings, "steps": self._steps, "launch": launch, "stamp": self._stamp}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._earlier = state["seconds"]
+        """It has been compared already."""
 
     def backup(self, peers: Peers) -> BackupAndRestore:
         """The callback for `fit`. By now the folder holds only checkpoints that it may restore."""
@@ -51,7 +49,7 @@ class Run:
             peers.gather("the choice to resume")
         backup = BackupAndRestore(folder, self._config.save_every or "epoch", delete_checkpoint=False)
         plan_of(backup).extras = {"run": self}
-        self._started = time.perf_counter()
+        plan_of(backup).last_step = self._steps if self._steps % self._batches else None
         return backup
 
     def _carries_on(self, store: Store) -> bool:
@@ -62,18 +60,19 @@ class Run:
             return True
         if not self._config.resume:
             return bool(saved.state["launch"] == os.environ.get("INSTEP_LAUNCH"))
-        then, now, is_over = saved.state["settings"], self._settings, restoration.step >= saved.state["steps"]
-        changes = [f"{name} was {then[name]} and is {now[name]}" for name in now if then[name] != now[name]]
-        changes += [f"it is past the {self._config.epochs} epoch(s) of --train-epochs"] * (
-            restoration.step > self._steps
-        )
-        if changes and not is_over:
-            raise InputError(
-                f"{self._config.model_folder} holds an unfinished run, at step {restoration.step}, and "
-                f"{changes[0]}. Give the same flags to resume it, --no-resume to delete its checkpoints, or another "
-                "--model-dir."
-            )
-        return not changes and not (is_over and now["data"] is None)  # Nobody can tell whether a dataset is the same.
+        then, now, step = saved.state["settings"], self._settings, restoration.step
+        changes = [f"{name} was {then.get(name)} and is {now[name]}" for name in now if then.get(name) != now[name]]
+        changes += [f"this run has only {self._steps} steps"] * (step > self._steps)
+        if step < saved.state["steps"]:
+            if changes:
+                raise InputError(
+                    f"{self._config.model_folder} holds an unfinished run, at step {step}, and {changes[0]}. Give the "
+                    "same flags to resume it, --no-resume to delete its checkpoints, or another --model-dir."
+                )
+            return True
+        # Keras cannot go on from the middle of a loop of steps.
+        is_in_a_loop = step < self._steps and step % self._batches % self._config.steps_per_loop
+        return not (changes or is_in_a_loop or now["the data"] is None or saved.state["stamp"] != self._stamp)
 
 
 class _Saved:

@@ -1,101 +1,212 @@
 """Train a recipe, score it and save it."""
 
+import contextlib
+import dataclasses
+import functools
 import math
-from collections.abc import Sized
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from instep.cluster.detection import is_one_of_several
-from instep.data import Dataset
+from instep.adapters import keras_seam
 from instep.errors import InputError
-from instep.strategies.base import Strategy, peers_of
-from instep.strategies.factory import create_strategy
-from instep.zoo import datasets, models, results
+from instep.sharding.arrangement import needs_other_workers
+from instep.strategies.base import Strategy, peers_of, placement_of
+from instep.training.pruning import Pruning, prunable
+from instep.zoo import datasets, hardware, overrides, results
+from instep.zoo.batches import Batches, Loading, RowBatches
 from instep.zoo.config import Config
+from instep.zoo.monitor import Monitor
+from instep.zoo.readers import decoding
+from instep.zoo.readers.images import Splits
+from instep.zoo.recipes import Recipe, recipe_for
+from instep.zoo.report.page import render_report
 from instep.zoo.resuming import Run
+from instep.zoo.scoring import Scorer
+from instep.zoo.views import View
 
 import keras
+import numpy as np
 
-_MODELS = {"digits": models.digits_cnn, "mnist": models.mnist_cnn}
-_PEAK_RATE = 3e-3
+_POLICIES = {"fp32": "float32", "fp16": "mixed_float16", "bf16": "mixed_bfloat16"}
 
 
 def run(
-    config: Config, datasets_override: tuple[Any, Any] | None = None, strategy_override: Strategy | None = None
+    config: Config, datasets_override: Sequence[Any] | None = None, strategy_override: Strategy | None = None
 ) -> dict[str, Any]:
     """Train as `instep train` does, and return the content of result.json.
 
     Args:
         config: The settings.
-        datasets_override: (training data, test data) in place of the recipe's. Each is a pair (images, labels), or
-            a dataset of batches that has a length.
+        datasets_override: (training data, test data or None) in place of the recipe's. Each is a pair of arrays
+            (images, labels), or a dataset of such pairs or of dicts with "image" and "label", batched or not.
         strategy_override: A strategy in place of the one that `config` names.
     """
-    strategy = strategy_override or _strategy(config.distribution_strategy)
-    train, test = _prepare(config, strategy, datasets_override)
-    keras.utils.set_random_seed(config.seed)
-    given = train
-    train, test = (
-        _batched(train, config.rows_per_step, shuffle=True),
-        _batched(test, config.rows_per_step, shuffle=False),
-    )
-    steps = len(train) * config.epochs
-    warm_up = steps // 10
-    with strategy.scope():
-        model = _MODELS[config.recipe]()
-        rate = keras.optimizers.schedules.CosineDecay(
-            0.0, steps - warm_up, warmup_target=_PEAK_RATE, warmup_steps=warm_up
-        )
-        model.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy", metrics=["accuracy"])
+    if not isinstance(config, Config):
+        raise InputError(f'config is a {type(config).__name__}. Give instep.zoo.Config("cifar10", ...).')
+    notices = list(config.notices())
+    strategy = strategy_override or hardware.choose_strategy(config, notices.append)
+    for override, names in (
+        (strategy_override, hardware.FLAGS),
+        (datasets_override, ("data_dir", "use_synthetic_data")),
+    ):
+        notices += [f"{name} has no effect beside an override." for name in config.given(names) if override is not None]
+    if datasets_override is not None:
+        config = dataclasses.replace(config, use_synthetic_data=False)
+    with decoding.quietly(), peers_of(strategy).joint_work():
+        return _train(config, strategy, *_prepare(config, strategy, datasets_override), notices)
 
-    peers, so_far = peers_of(strategy), Run(config, given, len(train))
-    model.fit(train, epochs=config.epochs, shuffle=False, callbacks=[so_far.backup(peers)])
-    seconds = so_far.seconds
-    rows_per_epoch = float(model.metrics[0].count.value)  # The mean loss counts the rows that it has seen.
-    scores = model.evaluate(test, verbose=0, return_dict=True)
+
+def _prepare(config: Config, strategy: Strategy, override: Sequence[Any] | None) -> tuple[Recipe, Splits]:
+    """Find the data and check the model folder. The chief makes any download first, so that it happens once."""
+    peers, may_download = peers_of(strategy), config.pretrained or not config.data_dir
+    if may_download and not peers.is_chief:
+        peers.gather("the chief's downloads")
+    recipe = recipe_for(config)
+    keras.utils.set_random_seed(config.seed)
+    if override is not None:
+        splits = _overridden(override, recipe)
+    elif config.use_synthetic_data:
+        splits = datasets.synthetic(config, recipe.view.shape, recipe.view.white, list(recipe.classes), recipe.rows)
+    else:
+        splits = recipe.load(config)
+    if peers.is_chief:
+        results.prepare(config.model_folder)
+        if may_download:
+            peers.gather("the chief's downloads")
+    peers.gather("the loading of the data")
+    return recipe, splits._replace(test=None) if config.skip_eval else splits
+
+
+def _overridden(override: Sequence[Any], recipe: Recipe) -> Splits:
+    if not isinstance(override, tuple | list) or len(override) != 2:
+        raise InputError(
+            "datasets_override is not a pair. Give (training data, test data), where the last may be None."
+        )
+    train, test = override
+    return Splits(
+        overrides.open_split("the training split of datasets_override", train, len(recipe.classes)),
+        None
+        if test is None
+        else overrides.open_split("the test split of datasets_override", test, len(recipe.classes)),
+        recipe.classes,
+    )
+
+
+def _train(config: Config, strategy: Strategy, recipe: Recipe, splits: Splits, notices: list[str]) -> dict[str, Any]:
+    peers = peers_of(strategy)
+    train = _batches(config, strategy, recipe, splits.train, is_training=True)
+    batches, steps = len(train.dataset), config.steps(len(train.dataset))
+    if splits.test is None and not config.skip_eval:
+        notices.append("There is no test split, so nothing is scored. From class folders, every fifth image is one.")
+    if config.pruning_method and steps < config.pruning_end_step:
+        notices.append(f"The run ends at step {steps}, before --pruning-end-step, and so below the final sparsity.")
+    for notice in notices if peers.is_chief else ():
+        print(f"instep: {notice}", file=sys.stderr)
+    backup = Run(config, train, len(splits.classes)).backup(peers)
+    model = _compiled_model(config, strategy, recipe, splits.classes, train)
+    test = None if splits.test is None else _batches(config, strategy, recipe, splits.test, is_training=False)
+    scorer = None if test is None else Scorer(model, strategy, test, config.run_eagerly)
+    monitor = Monitor(config, train, scorer, peers)
+    callbacks = [*([Pruning(**config.pruning)] if config.pruning else []), monitor, backup]
+    if config.enable_checkpoint_and_export:
+        path = str(config.model_folder).replace("{", "{{").replace("}", "}}") + "/model.ckpt-{epoch:04d}.weights.h5"
+        callbacks.append(keras.callbacks.ModelCheckpoint(path, save_weights_only=True))
+    model.fit(train.dataset, epochs=math.ceil(steps / batches), shuffle=False, verbose=0, callbacks=callbacks)
+    if scorer and monitor.scores is None:  # The run had finished before.
+        monitor.score(scorer)
+    result = _result(strategy, model, monitor)
+    whole = _whole(model, recipe, splits.classes, config)
+    if strategy.is_chief:
+        texts = {
+            results.RESULT: results.as_json(result),
+            results.INPUT: results.describe_input(recipe.view, splits.classes),
+            results.REPORT: render_report(config, model.name, result, monitor, test, splits.classes, recipe.view),
+        }
+        results.save(config.model_folder, whole.save, texts)
+        scored = f"Test accuracy {result['accuracy']:.4f}, top-5 {result['top_5_accuracy']:.4f}. " if scorer else ""
+        print(f"{scored}Saved in {config.model_folder}, with {results.REPORT}")
+    return dict(peers.gather("the saving of the results", result)[0])
+
+
+def _batches(config: Config, strategy: Strategy, recipe: Recipe, split: Any, is_training: bool) -> Batches:
+    def own_rows(rows: int) -> list[range]:
+        return [range(rows)] if config.run_eagerly else list(placement_of(strategy).own_rows(rows).values())
+
+    is_stream = isinstance(split, overrides.Stream)
+    is_changed = is_training and not config.use_synthetic_data  # Synthetic data is for timing the devices alone.
+    loading = Loading(
+        config.batch_size or (is_stream and split.first_batch) or config.rows_per_step,
+        recipe.view.shape,
+        functools.partial(recipe.augment if is_changed else View.middle, recipe.view),
+        own_rows,
+        config.seed if is_training else None,
+        config.datasets_num_private_threads,
+    )
+    if is_stream:
+        return overrides.StreamBatches(split, loading, config.train_steps if is_training else None)
+    return RowBatches(split, loading)
+
+
+def _compiled_model(
+    config: Config, strategy: Strategy, recipe: Recipe, classes: Sequence[str], train: Batches
+) -> keras.Model:
+    batches = len(train.dataset)
+    is_fixed = config.dtype == "fp16" and config.loss_scale not in (None, "dynamic")
+    keras.utils.set_random_seed(config.seed)
+    with strategy.scope(), _policy(config.dtype):
+        model = recipe.model(classes)
+        schedule = max(config.epochs * batches, config.steps(batches))
+        optimizer = recipe.optimizer(train.batch_size, schedule, config.learning_rate and float(config.learning_rate))
+        if is_fixed:
+            optimizer.loss_scale_factor = float(config.loss_scale or 1)
+        model.compile(
+            optimizer,
+            "sparse_categorical_crossentropy",
+            metrics=["accuracy", keras.metrics.SparseTopKCategoricalAccuracy(5, name="top_5_accuracy")],
+            run_eagerly=config.run_eagerly,
+            steps_per_execution=min(config.steps_per_loop, batches),
+            auto_scale_loss=not is_fixed,
+        )
+        # Keras would have each worker read a whole batch for this.
+        keras_seam.build_for(model, "train", (np.zeros((1, *recipe.view.shape), "uint8"), np.zeros(1, "int32")))
+    return model
+
+
+@contextlib.contextmanager
+def _policy(dtype: str) -> Iterator[None]:
+    outer = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(_POLICIES[dtype])
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(outer)
+
+
+def _whole(model: keras.Model, recipe: Recipe, classes: Sequence[str], config: Config) -> keras.Model:
+    """The model, or where its state is spread over the workers, a copy that the chief can save alone."""
+    if not any(map(needs_other_workers, [*model.weights, *model.optimizer.variables])):
+        return model
+    weights = model.get_weights()
+    with _policy(config.dtype):
+        copy = recipe.model(classes)
+    copy.set_weights(weights)
+    return copy
+
+
+def _result(strategy: Strategy, model: keras.Model, monitor: Monitor) -> dict[str, Any]:
+    totals, test = monitor.history.totals, {} if monitor.scores is None else monitor.history.tests[-1]
+    kernels = [np.asarray(variable.value) for variable in prunable(model)]
     result = {
-        "accuracy": scores["accuracy"],
-        "loss": scores["loss"] if math.isfinite(scores["loss"]) else None,
+        **{name: test.get(name) for name in ("accuracy", "top_5_accuracy", "loss")},
+        **{f"train_{name}": monitor.history.epochs[-1][name] for name in ("accuracy", "loss")},
         "workers": strategy.num_workers,
         "replicas": strategy.num_replicas_in_sync,
-        "steps": int(model.optimizer.iterations.value),
+        "steps": int(totals["step"]),
         "trainable_parameters": sum(math.prod(variable.shape) for variable in model.trainable_variables),
-        "examples_per_second": rows_per_epoch * config.epochs / seconds,
+        "sparsity": 1 - int(sum(map(np.count_nonzero, kernels))) / sum(kernel.size for kernel in kernels),
+        "seconds": totals["seconds"],
+        "examples_per_second": totals["rows"] / totals["seconds"],
+        "input_wait_share": min(totals["waited"] / totals["seconds"], 1),
     }
-    with peers.joint_work():
-        if strategy.is_chief:
-            results.save(config.model_folder, model, result)
-            print(f"Test accuracy {scores['accuracy']:.4f}, loss {scores['loss']:.4f}. Saved in {config.model_folder}")
-        return dict(peers.gather("the saving of the results", result)[0])
-
-
-def _strategy(name: str) -> Strategy:
-    if name not in ("auto", "multi_worker_mirrored") and is_one_of_several():
-        raise InputError(
-            f"This is one of several workers, and under --distribution-strategy {name} each would train alone and "
-            "write the same files. Use multi_worker_mirrored, or start one process without TF_CONFIG."
-        )
-    return create_strategy(name)
-
-
-def _prepare(config: Config, strategy: Strategy, override: tuple[Any, Any] | None) -> tuple[Any, Any]:
-    """Load the data and check the model folder. The chief goes first, so that a download happens once."""
-    peers = peers_of(strategy)
-    with peers.joint_work():
-        if not peers.is_chief:
-            peers.gather("the chief's loading of the data")
-        splits = override or datasets.load(config)
-        if peers.is_chief:
-            results.prepare(config.model_folder)
-            peers.gather("the chief's loading of the data")
-        return splits
-
-
-def _batched(split: Any, rows: int, shuffle: bool) -> Any:
-    if isinstance(split, tuple):
-        dataset = Dataset.from_tensor_slices(split)
-        return (dataset.shuffle(len(dataset)) if shuffle and len(dataset) else dataset).batch(rows)
-    if not isinstance(split, Sized) or (isinstance(split, Dataset) and split.cardinality() < 0):
-        raise InputError(
-            "datasets_override has a split of unknown length. Give (images, labels), or a dataset with len()."
-        )
-    return split
+    return {name: value if value is None or math.isfinite(value) else None for name, value in result.items()}

@@ -5,18 +5,18 @@ import math
 import re
 import struct
 import zlib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
 from instep.errors import InputError
+from instep.zoo.readers.images import FETCH_AGAIN
+from instep.zoo.readers.search import find_files
 
 import numpy as np
 
 MAX_BYTES = 2**31
 _GZIP_MARK = b"\x1f\x8b"
 _UNSIGNED_BYTES = b"\x00\x00\x08"
-_FETCH_AGAIN = "Download or copy it again."
 
 
 def read_split(folder: Path, split: str, image_shape: tuple[int, int], classes: int) -> tuple[np.ndarray, np.ndarray]:
@@ -47,7 +47,7 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
         with path.open("rb") as file:
             return _parse(gzip.open(file) if file.peek(2).startswith(_GZIP_MARK) else file, path, dimensions)  # type: ignore[arg-type]
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise InputError(f"{path} is a truncated or damaged gzip file ({error}). {_FETCH_AGAIN}") from None
+        raise InputError(f"{path} is a truncated or damaged gzip file ({error}). {FETCH_AGAIN}") from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the file and its permissions.") from None
 
@@ -58,10 +58,10 @@ def _parse(file: IO[bytes], path: Path, dimensions: int) -> np.ndarray:
     if not expected.startswith(header[:4]):
         raise InputError(
             f"{path} is not an IDX file of {'labels' if dimensions == 1 else 'images'}: it starts with "
-            f"{header[:4].hex(' ')}, not {expected.hex(' ')}. Check that the files are not swapped. {_FETCH_AGAIN}"
+            f"{header[:4].hex(' ')}, not {expected.hex(' ')}. Check that the files are not swapped. {FETCH_AGAIN}"
         )
     if len(header) < 4 + 4 * dimensions:
-        raise InputError(f"{path} is truncated: it ends inside its header, after {len(header)} bytes. {_FETCH_AGAIN}")
+        raise InputError(f"{path} is truncated: it ends inside its header, after {len(header)} bytes. {FETCH_AGAIN}")
     shape = struct.unpack(f">{dimensions}I", header[4:])
     claimed = math.prod(shape)
     data = bytearray()
@@ -72,11 +72,9 @@ def _parse(file: IO[bytes], path: Path, dimensions: int) -> np.ndarray:
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} holds more than the limit of 2 GiB. Use a smaller set, or a script of your own.")
     if len(data) < claimed:
-        raise InputError(
-            f"{path} is truncated: {claim} ({claimed:,} bytes), and it holds {len(data):,}. {_FETCH_AGAIN}"
-        )
+        raise InputError(f"{path} is truncated: {claim} ({claimed:,} bytes), and it holds {len(data):,}. {FETCH_AGAIN}")
     if len(data) > claimed:
-        raise InputError(f"{path} is damaged: {claim} ({claimed:,} bytes), and it holds more. {_FETCH_AGAIN}")
+        raise InputError(f"{path} is damaged: {claim} ({claimed:,} bytes), and it holds more. {FETCH_AGAIN}")
     return np.frombuffer(data, np.uint8).reshape(shape)
 
 
@@ -89,15 +87,11 @@ def _read_named(folder: Path, name: str, dimensions: int) -> tuple[Path, np.ndar
     return first, values
 
 
-def _find(folder: Path, name: str) -> Sequence[Path]:
-    """The files of that name, or those up to two folders down, where unpacking and other libraries put them."""
+def _find(folder: Path, name: str) -> list[Path]:
     if not folder.is_dir():
         found = "is a file" if folder.exists() else "does not exist"
         raise InputError(f"--data-dir {folder} {found}. Give the folder that holds {name} and the other IDX files.")
     spelling = re.compile(name.replace("-", "[-._]") + r"(\.gz)?", re.IGNORECASE)
-    for pattern in ("*", "*/*", "*/*/*"):
-        if paths := sorted(
-            path for path in folder.glob(pattern) if spelling.fullmatch(path.name) and not path.is_dir()
-        ):
-            return paths
+    if paths := find_files(folder, spelling):
+        return paths
     raise InputError(f"{folder} has no {name} or {name}.gz. Put the four IDX files there, or correct --data-dir.")
