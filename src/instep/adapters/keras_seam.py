@@ -18,6 +18,7 @@ from keras.src.backend.jax import trainer as jax_trainer
 from keras.src.legacy.saving import legacy_h5_format
 from keras.src.saving import saving_lib
 from keras.src.trainers.trainer import BaseTrainer
+from keras.src.utils.traceback_utils import filter_traceback
 
 # Each method that a driver takes over, and the kind of step that it runs.
 METHODS = {
@@ -164,8 +165,11 @@ def install(claim: Callable[[keras.Model], None], check_stock: _Check, on_step: 
     trainer.__init__ = claiming(trainer.__init__)
     # Keras takes a `compile` that differs from the base class's for a user's override, and then skips it on loading.
     BaseTrainer.compile = claiming(BaseTrainer.compile)
+    old_fit, trainer.fit = trainer.fit, filter_traceback(trainer.fit.__wrapped__)
     for name in METHODS:
         setattr(trainer, name, _entry(getattr(trainer, name), name, check_stock))
+    # In `model.fit(callbacks=[instep.callbacks.X()])`, Python has found the old `fit` before the argument gets here.
+    old_fit.__closure__[old_fit.__code__.co_freevars.index("fn")].cell_contents = trainer.fit
     for kind in set(METHODS.values()):
         _divert(trainer, f"make_{kind}_function", functools.partial(_make_function, kind))
     _divert(trainer, "_symbolic_build", _symbolic_build)

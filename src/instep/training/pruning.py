@@ -8,7 +8,6 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from instep.adapters import keras_state
 from instep.checkpoint.store import whole_number
 from instep.errors import InputError
 from instep.training.backup_settings import listed
@@ -128,10 +127,10 @@ def holding_zeros(model: keras.Model, pruning: Pruning | None) -> Iterator[None]
     stock = optimizer.apply
 
     def apply(*args: Any, **kwargs: Any) -> None:
-        before = [(variable, keras_state.current_value(variable)) for variable in prunable(model)]
+        before = [(variable, variable.value) for variable in prunable(model)]
         stock(*args, **kwargs)
         for variable, old in before:
-            variable.assign(jnp.where((old == 0) & jnp.signbit(old), old, keras_state.current_value(variable)))
+            variable.assign(jnp.where((old == 0) & jnp.signbit(old), old, variable.value))
 
     vars(optimizer)["apply"], pruning._is_carried_out = apply, True
     model.make_train_function(force=True)

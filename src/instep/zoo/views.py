@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
+_MOST_OBLONG = 20
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 # From a picture and a random number of 63 bits. Equal arguments give equal pixels.
 Transform = Callable[[Picture, int], np.ndarray]
@@ -36,9 +37,9 @@ class View:
         """Resize, and cut out the middle. An array of the input's shape stays as it is."""
         if isinstance(picture, np.ndarray):
             is_ready = self.shape in (picture.shape, (*picture.shape, 1))
-            return picture.reshape(self.shape) if is_ready else self._cut(self._image(picture), None)
+            return picture.reshape(self.shape) if is_ready else self._middle(self._image(picture))
         with decoding.opened(picture) as image:
-            return self._cut(decoding.shown(image), None)
+            return self._middle(decoding.shown(image))
 
     def shifted(self, picture: Picture, draw: int) -> np.ndarray:
         """Pad with 4 black pixels on each side, crop at a random place, and flip every second image."""
@@ -54,7 +55,7 @@ class View:
             if picture.dtype != np.uint8:  # It has been prepared already.
                 return self.middle(picture)
             image = self._image(picture)
-            return self._cut(image, _random_box(*image.size, chance), chance.random() < 0.5)
+            return self._part(image, _random_box(*image.size, chance), chance.random() < 0.5)
         with decoding.opened(picture) as image:
             width, height = decoding.upright_size(image)
             left, top, right, bottom = _random_box(width, height, chance)
@@ -65,7 +66,7 @@ class View:
             image = decoding.shown(image)
             left, right = (edge * image.width / width for edge in (left, right))
             top, bottom = (edge * image.height / height for edge in (top, bottom))
-            return self._cut(image, (left, top, right, bottom), chance.random() < 0.5)
+            return self._part(image, (left, top, right, bottom), chance.random() < 0.5)
 
     def _image(self, pixels: np.ndarray) -> Image.Image:
         is_image = pixels.size and pixels.ndim in (2, 3) and pixels.shape[2:] in ((), (1,), (3,), (4,))
@@ -76,23 +77,29 @@ class View:
             )
         return decoding.shown(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
 
-    def _cut(self, image: Image.Image, box: Box | None, flips: bool = False) -> np.ndarray:
-        resample = Image.Resampling[self.interpolation.upper()]
-        image = image.resize((self.side, self.side), resample, box or self._middle_box(*image.size))
-        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flips else image
+    def _middle(self, image: Image.Image) -> np.ndarray:
+        """The pixels of torchvision's Resize and CenterCrop, on which pretrained models were scored."""
+        if max(image.size) > _MOST_OBLONG * min(image.size):  # Resized whole, a thin strip would be huge.
+            image = _centre(image, *(min(length, _MOST_OBLONG * min(image.size)) for length in image.size))
+        width, height = (int(self.shorter_side * length / min(image.size)) for length in image.size)
+        return self._pixels(_centre(image.resize((width, height), self._resampling), self.side, self.side))
+
+    def _part(self, image: Image.Image, box: Box, flips: bool) -> np.ndarray:
+        image = image.resize((self.side, self.side), self._resampling, box)
+        return self._pixels(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flips else image)
+
+    def _pixels(self, image: Image.Image) -> np.ndarray:
         pixels = np.asarray(image.convert("L"))[..., None] if self.channels == 1 else np.asarray(image)
         return pixels if self.white == 255 else np.round(pixels * (self.white / 255)).astype(np.uint8)
 
-    def _middle_box(self, width: int, height: int) -> Box:
-        """The part that is left by torchvision's Resize and CenterCrop, without making the rest."""
+    @property
+    def _resampling(self) -> Image.Resampling:
+        return Image.Resampling[self.interpolation.upper()]
 
-        def span(length: int) -> tuple[float, float]:
-            resized = int(self.shorter_side * length / min(width, height))
-            start = round((resized - self.side) / 2)
-            return start * length / resized, (start + self.side) * length / resized
 
-        (left, right), (top, bottom) = span(width), span(height)
-        return left, top, right, bottom
+def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
+    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    return image.crop((left, top, left + width, top + height))
 
 
 def _random_box(width: int, height: int, chance: random.Random) -> Box:
