@@ -103,11 +103,10 @@ def _train(config: Config, strategy: Strategy, recipe: Recipe, splits: Splits, n
         notices.append(f"The run ends at step {steps}, before --pruning-end-step, and so below the final sparsity.")
     for notice in notices if peers.is_chief else ():
         print(f"instep: {notice}", file=sys.stderr)
-    backup = Run(config, train, len(splits.classes)).backup(peers)
     model = _compiled_model(config, strategy, recipe, splits.classes, train)
     test = None if splits.test is None else _batches(config, strategy, recipe, splits.test, is_training=False)
     scorer = None if test is None else Scorer(model, strategy, test, config.run_eagerly)
-    monitor = Monitor(config, train, scorer, peers)
+    monitor, backup = Monitor(config, train, scorer, peers), Run(config, train, len(splits.classes)).backup(peers)
     callbacks = [*([Pruning(**config.pruning)] if config.pruning else []), monitor, backup]
     if config.enable_checkpoint_and_export:
         path = str(config.model_folder).replace("{", "{{").replace("}", "}}") + "/model.ckpt-{epoch:04d}.weights.h5"

@@ -3,6 +3,7 @@
 import errno
 import gzip
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def test_digits_on_two_workers_reaches_97_percent_and_stock_keras_recounts_it(mo
     monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
     done = run([*INSTEP, "train", "digits", "--workers", "2", "--model-dir", "out"])
     assert (done.stderr, "[worker 1]" in done.stdout) == ("", False)
-    assert sorted(path.name for path in Path("out").iterdir()) == ["checkpoints", "model.keras", "result.json"]
+    assert sorted(os.listdir("out")) == ["checkpoints", "model.json", "model.keras", "report.html", "result.json"]
     result = json.loads(Path("out/result.json").read_text())
     assert result["accuracy"] >= 0.97
     assert (result["workers"], result["replicas"], result["steps"]) == (2, 2, 30 * 23)  # 1,437 rows in 64s
