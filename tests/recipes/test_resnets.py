@@ -124,7 +124,7 @@ def test_overrides_of_dicts_train_and_score_in_fp16_with_a_fixed_scale():
     result = instep.zoo.run(config, (train, Dataset.from_tensor_slices((test_x, test_y)).batch(40)), mirrored(2))
     model = keras.models.load_model("runs/digits/model.keras")
     assert (model.optimizer.loss_scale_factor, model.layers[1].compute_dtype) == (128, "float16")
-    assert result["accuracy"] == pytest.approx((model(test_x).argmax(1) == test_y).mean(), abs=0.01)
+    assert result["accuracy"] == pytest.approx((np.asarray(model(test_x)).argmax(1) == test_y).mean(), abs=0.01)
     assert (result["steps"], result["accuracy"] > 0.8, keras.config.dtype_policy().name) == (70, True, "float32")
 
 
