@@ -48,6 +48,12 @@ def test_the_seed_the_epoch_and_the_row_decide_an_images_changes():
     assert [epoch(other), epoch(other)] == [first, second]
 
 
+def test_a_short_last_batch_is_filled_with_the_first_rows():
+    rows = epoch(RowBatches(OnDisk(), loading()))
+    assert epoch(RowBatches(OnDisk(), loading(fills_last_batch=True))) == rows + rows[:2]
+    assert epoch(RowBatches(OnDisk(), loading(batch_size=32, fills_last_batch=True))) == rows
+
+
 def test_a_resumed_pass_reads_only_the_rest():
     unbroken = RowBatches(OnDisk(), loading())
     _, rest = epoch(unbroken), iter(unbroken.dataset)

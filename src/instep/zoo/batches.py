@@ -37,6 +37,7 @@ class Loading:
     own_rows: Callable[[int], Iterable[range]]  # this worker's, of a batch of so many
     seed: int | None = None  # None is for scoring: the split's own order, and the labels among the inputs
     threads: int | None = None
+    fills_last_batch: bool = False  # with the epoch's first rows
     on_unreadable: Callable[[int, str], None] | None = None  # hears the row and the cause, in place of an error
 
     def pack(self, images: Any, labels: Any) -> tuple[Any, ...]:
@@ -49,7 +50,7 @@ class Batches(abc.ABC):
 
     dataset: Dataset
     batch_size: int
-    rows: int | None  # of the split. For scoring, the last batch may have more.
+    rows: int | None  # that count in a pass. Scoring's last batch may have more.
     identity: str | None  # None where nobody can tell whether the data is the same
     stamp = ""
     waited = 0.0  # the seconds for which its reader has waited
@@ -80,14 +81,17 @@ class RowBatches(Batches):
         batches = math.ceil(self.rows / loading.batch_size)
         # Scoring fills its last batch up, since another shape would have to be compiled.
         self.batch_size = math.ceil(self.rows / batches) if loading.seed is None else loading.batch_size
-        self._epochs = None if loading.seed is None else Shuffle(self.rows, loading.seed, reshuffle=True)
-        self._draws: Any = np.broadcast_to(0, self.rows)
+        if loading.fills_last_batch:
+            self.batch_size = min(self.batch_size, images.rows)
+            self.rows = batches * self.batch_size
+        self._epochs = None if loading.seed is None else Shuffle(images.rows, loading.seed, reshuffle=True)
+        self._draws: Any = np.broadcast_to(0, images.rows)
         self._ready: _Ready = {}
-        columns = [Column(read, self.rows) for read in (self._pixels, self._labels)]
+        columns = [Column(read, images.rows) for read in (self._pixels, self._labels)]
         for column in columns:
             column.fingerprint = images.identity  # Left to itself, it would decode a sample.
         outline, shuffles = (
-            f"{self.rows} rows, in batches of {self.batch_size}",
+            f"{images.rows} rows, in batches of {self.batch_size}",
             (self._epochs,) if self._epochs else (),
         )
         self.dataset = Dataset(Pipeline(self._start, batches, outline, shuffles, loading.pack(*columns)))
@@ -100,7 +104,8 @@ class RowBatches(Batches):
             order = np.arange(self.batch_size * len(self.dataset)).clip(max=self.rows - 1)
         else:
             chance = np.random.default_rng([self._epochs.seed, at.numbers[self._epochs]])
-            order, self._draws = chance.permutation(self.rows), chance.integers(1 << 63, size=self.rows)
+            order = np.resize(chance.permutation(self._images.rows), self.rows)
+            self._draws = chance.integers(1 << 63, size=self._images.rows)
         size = self.batch_size
         batches = [order[start : start + size] for start in range(skip * size, len(order), size)]
         with contextlib.closing(self._loaded(batches)) as loaded:

@@ -26,6 +26,8 @@ class Recipe:
     augment: Callable[[View, Picture, int], np.ndarray]
     model: Callable[[Sequence[str]], keras.Model]  # for these classes
     optimizer: Callable[[int, int, float | None], keras.Optimizer]  # for a batch size, a schedule's steps, a peak rate
+    # With batch statistics and a rate that is scaled to the batch, one step on a few rows can undo epochs.
+    needs_full_batches: bool = False
 
 
 def recipe_for(config: Config) -> Recipe:
@@ -39,10 +41,10 @@ def recipe_for(config: Config) -> Recipe:
         return Recipe(datasets.load_mnist, datasets.DIGITS, 60_000, view, View.middle, model, _adam)
     if config.recipe == "cifar10":
         view, model = View(32, 3, 32), lambda classes: resnet.cifar_resnet(size, len(classes), layout)
-        return Recipe(datasets.load_cifar10, cifar.CLASSES, 50_000, view, View.shifted, model, _cifar_sgd)
+        return Recipe(datasets.load_cifar10, cifar.CLASSES, 50_000, view, View.shifted, model, _cifar_sgd, True)
     view, model = View(224, 3, 256, resizes_arrays=True), lambda c: resnet.imagenet_resnet(size, len(c), layout)
     names = list(imagenet_classes().values())
-    recipe = Recipe(datasets.load_imagenet, names, 1_281_167, view, View.random_crop, model, _imagenet_sgd)
+    recipe = Recipe(datasets.load_imagenet, names, 1_281_167, view, View.random_crop, model, _imagenet_sgd, True)
     if not config.pretrained:
         return recipe
     source = Pretrained(config.pretrained)

@@ -141,6 +141,7 @@ def _batches(config: Config, strategy: Strategy, recipe: Recipe, split: Any, is_
         own_rows,
         config.seed if is_training else None,
         config.datasets_num_private_threads,
+        fills_last_batch=is_training and recipe.needs_full_batches,
     )
     if is_stream:
         return overrides.StreamBatches(split, loading, config.train_steps if is_training else None)
