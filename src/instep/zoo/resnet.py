@@ -36,7 +36,7 @@ def cifar_resnet(size: int = 56, classes: int = 10, data_format: str = "channels
     for stage, width in enumerate((16, 32, 64), 1):
         for block in range(size // 6):
             stride = 2 if stage > 1 and not block else 1
-            branch = parts.branch(x, f"layer{stage}_{block}", [(width, 3, stride), (width, 3, 1)], last_scale="ones")
+            branch = parts.branch(x, f"layer{stage}_{block}", [(width, 3, stride), (width, 3, 1)])
             x = _relu(layers.Add()([branch, x if stride == 1 else parts.halved_and_widened(x)]))
     return keras.Model(images, parts.head(x, classes), name=f"cifar_resnet{size}")
 
@@ -74,7 +74,7 @@ def imagenet_resnet(
             name, stride = f"layer{stage}_{block}", 2 if stage > 1 and not block else 1
             bottleneck = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
             shapes = bottleneck if size >= 50 else [(width, 3, stride), (width, 3, 1)]
-            branch = parts.branch(x, name, shapes, last_scale="zeros")  # Each block starts as the identity.
+            branch = parts.branch(x, name, shapes)
             if branch.shape != x.shape:
                 x = parts.convolved(x, f"{name}_downsample_0", shapes[-1][0], 1, stride)
                 x = parts.normalised(x, f"{name}_downsample_1")
@@ -115,10 +115,11 @@ class _Parts:
     def normalised(self, x: Any, name: str, scale: str = "ones") -> Any:
         return layers.BatchNormalization(self._axis, 0.9, 1e-5, gamma_initializer=scale, name=name)(x)
 
-    def branch(self, x: Any, name: str, shapes: Sequence[tuple[int, int, int]], last_scale: str) -> Any:
+    def branch(self, x: Any, name: str, shapes: Sequence[tuple[int, int, int]]) -> Any:
+        """Its last scale starts at zero, so each block starts as the identity, as in Goyal et al. (2017)."""
         for number, shape in enumerate(shapes, 1):
             x = self.convolved(_relu(x) if number > 1 else x, f"{name}_conv{number}", *shape)
-            x = self.normalised(x, f"{name}_bn{number}", last_scale if number == len(shapes) else "ones")
+            x = self.normalised(x, f"{name}_bn{number}", "zeros" if number == len(shapes) else "ones")
         return x
 
     def halved_and_widened(self, x: Any) -> Any:
