@@ -4,6 +4,7 @@ import datetime
 import os
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from instep.training.callbacks import Watcher
@@ -21,12 +22,14 @@ class Bar:
         self._draws = is_chief and (sys.stdout.isatty() or "INSTEP_LAUNCH" in os.environ)
         self._width, self._drawn = 0, 0.0
 
-    def draw(self, title: str, done: int, total: int, figures: str) -> None:
+    def draw(self, title: str, done: int, total: int, figures: Sequence[str]) -> None:
         """Replace the bar, unless it has just been drawn."""
         if self._draws and time.monotonic() - self._drawn > _REDRAW_SECONDS:
             form = "{desc} |{bar:12}| {n}/{total}{postfix}"
             is_plain = "utf" not in (sys.stdout.encoding or "").lower()
-            line = tqdm.tqdm.format_meter(done, total, 0, None, title, is_plain, bar_format=form, postfix=figures)
+            line = tqdm.tqdm.format_meter(
+                done, total, 0, None, title, is_plain, bar_format=form, postfix=", ".join(figures)
+            )
             print("\r" + line.ljust(self._width), end="", flush=True)
             self._width, self._drawn = len(line), time.monotonic()
 
@@ -49,13 +52,13 @@ class Pace:
     def __init__(self) -> None:
         self._first: tuple[float, int] | None = None
 
-    def describe(self, step: int, steps: int, batch_size: int) -> str:
+    def describe(self, step: int, steps: int, batch_size: int) -> list[str]:
         """Call it after each step."""
         started, first = self._first = self._first or (time.perf_counter(), step)
         if step == first:
-            return ""
+            return []
         seconds = (time.perf_counter() - started) / (step - first)
-        return f"{rate(batch_size / seconds)}, {clock((steps - step) * seconds)} left"
+        return [rate(batch_size / seconds), f"{clock((steps - step) * seconds)} left"]
 
 
 class ScoringBar(Watcher):

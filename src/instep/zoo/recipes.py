@@ -26,7 +26,7 @@ class Recipe:
     augment: Callable[[View, Picture, int], np.ndarray]
     model: Callable[[Sequence[str]], keras.Model]  # for these classes
     optimizer: Callable[[int, int, float | None], keras.Optimizer]  # for a batch size, a schedule's steps, a peak rate
-    # With batch statistics and a rate that is scaled to the batch, one step on a few rows can undo epochs.
+    # With batch statistics and a rate that is scaled to the batch, a step on a few rows is a large random one.
     needs_full_batches: bool = False
 
 

@@ -195,18 +195,18 @@ def _whole(model: keras.Model, recipe: Recipe, classes: Sequence[str], config: C
 
 
 def _result(strategy: Strategy, model: keras.Model, monitor: Monitor) -> dict[str, Any]:
-    totals, test = monitor.history.totals, {} if monitor.scores is None else monitor.history.tests[-1]
+    history = monitor.history
+    test = {} if monitor.scores is None else history.tests[-1]
     kernels = [np.asarray(variable.value) for variable in prunable(model)]
     result = {
         **{name: test.get(name) for name in ("accuracy", "top_5_accuracy", "loss")},
-        **{f"train_{name}": monitor.history.epochs[-1][name] for name in ("accuracy", "loss")},
+        **{f"train_{name}": history.epochs[-1][name] for name in ("accuracy", "loss")},
         "workers": strategy.num_workers,
         "replicas": strategy.num_replicas_in_sync,
-        "steps": int(totals["step"]),
+        "steps": history.step,
         "trainable_parameters": sum(math.prod(variable.shape) for variable in model.trainable_variables),
         "sparsity": 1 - int(sum(map(np.count_nonzero, kernels))) / sum(kernel.size for kernel in kernels),
-        "seconds": totals["seconds"],
-        "examples_per_second": totals["rows"] / totals["seconds"],
-        "input_wait_share": min(totals["waited"] / totals["seconds"], 1),
+        "seconds": history.sums["run"]["seconds"],
+        **{name: history.means("run")[name] for name in ("examples_per_second", "input_wait_share")},
     }
     return {name: value if value is None or math.isfinite(value) else None for name, value in result.items()}

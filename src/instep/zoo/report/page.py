@@ -10,7 +10,8 @@ from typing import Any
 from instep.zoo.bar import clock, rate
 from instep.zoo.batches import Batches
 from instep.zoo.config import Config
-from instep.zoo.monitor import History, Monitor
+from instep.zoo.history import History
+from instep.zoo.monitor import Monitor
 from instep.zoo.report import charts
 from instep.zoo.scoring import Scores
 from instep.zoo.views import View
