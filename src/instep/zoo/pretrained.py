@@ -49,8 +49,11 @@ class Pretrained:
             pass
 
     def model(self, classes: Sequence[str], data_format: str = "channels_last") -> keras.Model:
-        """For other classes than its own, the last layer is new."""
-        settings: dict[str, Any] = {"side": self.view.side, "mean": self._mean, "std": self._std}
+        """For other classes than its own, the last layer is new.
+
+        It has no weight decay: published weights can be large, and under Adam their penalty would drown the data.
+        """
+        settings: dict[str, Any] = {"side": self.view.side, "mean": self._mean, "std": self._std, "weight_decay": 0}
         model = resnet.imagenet_resnet(self.size, len(classes), data_format, initializer="zeros", **settings)
         has_new_head = list(classes) != list(self.classes)
         with self._open() as file:

@@ -50,6 +50,7 @@ def imagenet_resnet(
     mean: Sequence[float] = IMAGENET_MEAN,
     std: Sequence[float] = IMAGENET_STD,
     initializer: str | None = None,
+    weight_decay: float = WEIGHT_DECAY,
 ) -> keras.Model:
     """ResNet v1.5, in which a bottleneck's 3x3 convolution has the stride.
 
@@ -61,10 +62,11 @@ def imagenet_resnet(
         mean: Of each channel, on a scale from 0 to 1.
         std: Likewise.
         initializer: For the convolutions, in place of He's.
+        weight_decay: On the kernels, as a penalty in the loss.
     """
     if size not in STAGES:
         raise InputError(f"size is {size}. Use one of {tuple(STAGES)}.")
-    parts = _Parts(data_format, initializer)
+    parts = _Parts(data_format, initializer, weight_decay)
     images = keras.Input((side, side, 3), name="image")
     x = _relu(parts.normalised(parts.convolved(parts.scaled(images, mean, std), "conv1", 64, 7, 2), "bn1"))
     x = layers.MaxPooling2D(3, 2, data_format=data_format)(layers.ZeroPadding2D(1, data_format)(x))
@@ -87,8 +89,10 @@ def _relu(x: Any) -> Any:
 
 
 class _Parts:
-    def __init__(self, data_format: str, initializer: str | None = None) -> None:
+    def __init__(self, data_format: str, initializer: str | None = None, weight_decay: float = WEIGHT_DECAY) -> None:
         self._format, self._initializer = data_format, initializer
+        # The square's gradient doubles it.
+        self._decay = keras.regularizers.L2(weight_decay / 2) if weight_decay else None
         self._axis = 1 if data_format == "channels_first" else 3
 
     def scaled(self, images: Any, mean: Sequence[float], std: Sequence[float]) -> Any:
@@ -108,7 +112,7 @@ class _Parts:
             self._format,
             use_bias=False,
             kernel_initializer=self._initializer or keras.initializers.RandomNormal(0, spread),
-            kernel_regularizer=_decay(),
+            kernel_regularizer=self._decay,
             name=name,
         )(x)
 
@@ -130,9 +134,5 @@ class _Parts:
     def head(self, x: Any, classes: int) -> Any:
         x = layers.GlobalAveragePooling2D(self._format)(x)
         start = keras.initializers.RandomNormal(0, 0.01)
-        logits = layers.Dense(classes, kernel_initializer=start, kernel_regularizer=_decay(), name="fc")(x)
+        logits = layers.Dense(classes, kernel_initializer=start, kernel_regularizer=self._decay, name="fc")(x)
         return layers.Activation("softmax", dtype="float32", name="probabilities")(logits)
-
-
-def _decay() -> keras.Regularizer:
-    return keras.regularizers.L2(WEIGHT_DECAY / 2)  # The square's gradient doubles it.
