@@ -19,7 +19,7 @@ HERE = Path(__file__).resolve().parent
 _HOST = "127.0.0.1"
 _LIMIT_SECONDS = 900
 # Every contender runs on the CPU, and talks over loopback alone.
-_COMMON = {
+COMMON = {
     "CUDA_VISIBLE_DEVICES": "",
     "JAX_PLATFORMS": "cpu",
     "KERAS_BACKEND": "jax",
@@ -68,7 +68,7 @@ def _run(command: Sequence[str | Path], environments: list[Variables], log: Path
         processes = [
             subprocess.Popen(
                 [*(("taskset", "-c", ",".join(map(str, cores))) if cores else ()), *command],
-                env={**os.environ, **_COMMON, **variables},
+                env={**os.environ, **COMMON, **variables},
                 stdout=output,
                 stderr=output,
             )
@@ -82,6 +82,10 @@ def _run(command: Sequence[str | Path], environments: list[Variables], log: Path
             process.kill()
 
 
+def free_address() -> str:
+    return f"{_HOST}:{free_port(_HOST)}"
+
+
 def _ranks(workers: int) -> list[Variables]:
     """The variables that torchrun sets, with a thread for each of a worker's cores."""
     job = {"MASTER_ADDR": _HOST, "MASTER_PORT": str(free_port(_HOST)), "WORLD_SIZE": str(workers)}
@@ -92,7 +96,7 @@ def _ranks(workers: int) -> list[Variables]:
 
 
 def _tensorflow(workers: int) -> list[Variables]:
-    cluster = {"worker": [f"{_HOST}:{free_port(_HOST)}" for _ in range(workers)]}
+    cluster = {"worker": [free_address() for _ in range(workers)]}
     configs = [{"cluster": cluster, "task": {"type": "worker", "index": index}} for index in range(workers)]
     return [{"TF_CONFIG": json.dumps(config), "TF_USE_LEGACY_KERAS": "1"} for config in configs]
 

@@ -12,11 +12,13 @@ from instep.adapters.backend import select_jax_backend
 if TYPE_CHECKING:
     from instep import callbacks as callbacks
     from instep import cluster_resolver as cluster_resolver
+    from instep import coordinator as coordinator
     from instep import data as data
     from instep import dtensor as dtensor
     from instep import estimator as estimator
     from instep import experimental as experimental
     from instep import layers as layers
+    from instep import partitioners as partitioners
     from instep import testing as testing
     from instep import zoo as zoo
     from instep.checkpoint.checkpoint import Checkpoint as Checkpoint
@@ -38,11 +40,13 @@ if TYPE_CHECKING:
     from instep.data.sources import InputOptions as InputOptions
     from instep.data.sources import InputReplicationMode as InputReplicationMode
     from instep.data.sources import ValueContext as ValueContext
+    from instep.errors import CancelledError as CancelledError
     from instep.errors import ClusterError as ClusterError
     from instep.errors import InputError as InputError
     from instep.errors import OutOfRangeError as OutOfRangeError
     from instep.errors import PeerError as PeerError
     from instep.errors import Preempted as Preempted
+    from instep.errors import UnavailableError as UnavailableError
     from instep.insight.planner import plan as plan
     from instep.replica.collectives import ReduceOp as ReduceOp
     from instep.replica.context import in_cross_replica_context as in_cross_replica_context
@@ -71,6 +75,7 @@ if TYPE_CHECKING:
     from instep.strategies.mirrored import MirroredStrategy as MirroredStrategy
     from instep.strategies.multi_worker import MultiWorkerMirroredStrategy as MultiWorkerMirroredStrategy
     from instep.strategies.one_device import OneDeviceStrategy as OneDeviceStrategy
+    from instep.strategies.parameter_server import ParameterServerStrategy as ParameterServerStrategy
     from instep.strategies.tpu import DeviceAssignment as DeviceAssignment
     from instep.strategies.tpu import TPUStrategy as TPUStrategy
     from instep.variables.creation import variable_creator_scope as variable_creator_scope
@@ -91,11 +96,13 @@ __version__ = "0.1.0"
 _SUBMODULES = (
     "callbacks",
     "cluster_resolver",
+    "coordinator",
     "data",
     "dtensor",
     "estimator",
     "experimental",
     "layers",
+    "partitioners",
     "testing",
     "zoo",
 )
@@ -117,7 +124,15 @@ _EXPORTS = {
     "compiler.function": ("function",),
     "data.distributed": ("DistributedDataset", "DistributedIterator"),
     "data.sources": ("InputContext", "InputOptions", "InputReplicationMode", "ValueContext"),
-    "errors": ("ClusterError", "InputError", "OutOfRangeError", "PeerError", "Preempted"),
+    "errors": (
+        "CancelledError",
+        "ClusterError",
+        "InputError",
+        "OutOfRangeError",
+        "PeerError",
+        "Preempted",
+        "UnavailableError",
+    ),
     "insight.planner": ("plan",),
     "replica.collectives": ("ReduceOp",),
     "replica.context": ("in_cross_replica_context",),
@@ -143,6 +158,7 @@ _EXPORTS = {
     "strategies.mirrored": ("MirroredStrategy",),
     "strategies.multi_worker": ("MultiWorkerMirroredStrategy",),
     "strategies.one_device": ("OneDeviceStrategy",),
+    "strategies.parameter_server": ("ParameterServerStrategy",),
     "strategies.tpu": ("DeviceAssignment", "TPUStrategy"),
     "variables.creation": ("variable_creator_scope",),
     "variables.moving_average": ("ExponentialMovingAverage",),
@@ -157,6 +173,7 @@ _WITHOUT_KERAS = (
     "cluster.spec",
     "cluster_resolver",
     "errors",
+    "partitioners",
     "replica.options",
     "testing",
 )

@@ -1,5 +1,7 @@
 """The errors that instep raises on purpose. Each message gives the cause and the repair."""
 
+import concurrent.futures
+
 
 class InputError(ValueError):
     """A setting, a file or a dataset cannot be used as given. The command line exits 2."""
@@ -15,6 +17,14 @@ class ClusterError(RuntimeError):
 
 class PeerError(ClusterError):
     """Another worker failed, so this one stops too. The cause is that worker's error."""
+
+
+class UnavailableError(ClusterError):
+    """A parameter server was lost, and the variables' latest values with it."""
+
+
+class CancelledError(concurrent.futures.CancelledError):
+    """A scheduled function did not run, because an earlier one had failed."""
 
 
 class Preempted(SystemExit):

@@ -43,17 +43,23 @@ class Held(abc.ABC):
     def read(self) -> Any:
         """The value as an array."""
 
+    def outline(self) -> Any:
+        """Something with the value's shape and dtype."""
+        return self.read()
+
 
 class Keeper(abc.ABC):
     """Puts each value of one variable where it belongs."""
+
+    is_elsewhere = False  # in another process, so that no array lies where it should
 
     @abc.abstractmethod
     def keep(self, variable: keras.Variable, value: Any) -> Any:
         """What the variable holds once `value` is assigned to it."""
 
-    @abc.abstractmethod
     def first_value(self, variable: keras.Variable, initialize: Callable[[], Any]) -> Any:
         """What it holds at first, where Keras would hold `initialize()`."""
+        return self.keep(variable, initialize())
 
 
 class _Thread(threading.local):
@@ -90,7 +96,16 @@ def held(variable: keras.Variable) -> Any:
 
 def hold(variable: keras.Variable, value: Any) -> None:
     """Give the variable a `Held`, or an array that lies where it should."""
-    variable.__dict__["_value"] = value
+    if is_elsewhere(variable):
+        set_own_value(variable, value.read() if isinstance(value, Held) else value)
+    else:
+        variable.__dict__["_value"] = value
+
+
+def is_elsewhere(variable: keras.Variable) -> bool:
+    """Whether the variable lives in another process."""
+    keeper = keeper_of(variable)
+    return keeper is not None and keeper.is_elsewhere
 
 
 def holds(variable: keras.Variable, array: Any) -> bool:
@@ -117,6 +132,12 @@ def own_value(variable: keras.Variable) -> Any:
     """The variable's value, beneath every store."""
     value = variable.__dict__.get("_value")
     return value.read() if isinstance(value, Held) else value
+
+
+def outline_of(variable: keras.Variable) -> Any:
+    """Something with the shape and the dtype of `own_value`, which need not be fetched for that."""
+    value = variable.__dict__.get("_value")
+    return value.outline() if isinstance(value, Held) else value
 
 
 def set_own_value(variable: keras.Variable, value: Any) -> None:

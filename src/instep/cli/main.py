@@ -14,7 +14,8 @@ from instep import __version__
 from instep.errors import ClusterError, InputError, Preempted
 from instep.launch.environment import MAX_WORKERS
 from instep.launch.hosts import Hosts
-from instep.launch.supervisor import Supervision, launch
+from instep.launch.ray_hosts import RayPlacement
+from instep.launch.supervisor import Supervision, launch, launch_coordinator, launch_on_ray
 from instep.zoo import flags as zoo_flags
 from instep.zoo.config import RECIPES
 
@@ -30,8 +31,16 @@ _JOB_FLAGS: dict[str, tuple[Any, str, str]] = {
     "hosts": (str, "A,B...", "The job's machines. Run the same command on each. The first may have a :PORT."),
     "host_index": (click.IntRange(0), "N", "This machine's place in --hosts. [default: found by its address]"),
     "join_timeout": (_SECONDS, "SECONDS", "How long to wait for the other hosts' launchers. [default: 120]"),
+    "ps": (_WORKERS, "N", "Train asynchronously, with N parameter servers. The program runs once. It needs Ray."),
+    "ray": (str, "ADDRESS", "Place the job on this Ray cluster: its head's HOST:PORT, or auto."),
+    "cpus_per_worker": (click.IntRange(1), "N", "What a synchronous worker reserves on Ray. [default: 1]"),
+    "gpus_per_worker": (click.IntRange(0), "N", "Likewise. [default: 1 if the cluster has GPUs]"),
 }
-_ONE_HOST = {"hosts": None, "host_index": None}
+# What each flag does not go with.
+_EXCLUDES = {
+    "ps": ("hosts", "host_index", "min_workers", "join_timeout", "cpus_per_worker", "gpus_per_worker"),
+    "ray": ("hosts", "host_index"),
+}
 
 
 def _job_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -41,9 +50,21 @@ def _job_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _launch(program: list[str], workers: int, flags: dict[str, Any]) -> None:
-    hosts = Hosts.find(flags.pop("hosts"), flags.pop("host_index"))
-    supervision = Supervision(**{name: value for name, value in flags.items() if value is not None})
-    sys.exit(launch(program, workers, supervision, hosts))
+    given = {name: value for name, value in flags.items() if value is not None}
+    for name, others in _EXCLUDES.items():
+        if name in given and (other := next((own for own in others if own in given), None)):
+            raise InputError(f"--{other.replace('_', '-')} does not go with --{name}. Leave one of them out.")
+    sizes = {name: given[f"{name}_per_worker"] for name in ("cpus", "gpus") if f"{name}_per_worker" in given}
+    if sizes and "ray" not in given:
+        raise InputError(f"--{next(iter(sizes))}-per-worker is for a Ray cluster. Add --ray ADDRESS, or leave it out.")
+    if given.get("ray") in ("", "local"):
+        raise InputError("--ray needs a cluster that exists. Give its head's HOST:PORT, or leave --ray out.")
+    supervision = Supervision(**{f.name: given[f.name] for f in dataclasses.fields(Supervision) if f.name in given})
+    if "ps" in given:
+        sys.exit(launch_coordinator(program, workers, given["ps"], supervision, given.get("ray")))
+    if "ray" in given:
+        sys.exit(launch_on_ray(program, workers, supervision, RayPlacement(given["ray"], **sizes)))
+    sys.exit(launch(program, workers, supervision, Hosts.find(given.get("hosts"), given.get("host_index"))))
 
 
 class _Commands(click.Group):
@@ -70,12 +91,12 @@ def main() -> None:
 
 
 @main.command("launch", context_settings={"allow_interspersed_args": False})
-@click.option("--workers", type=_WORKERS, metavar="N", required=True, help="The processes on this machine.")
+@click.option("--workers", type=_WORKERS, metavar="N", required=True, help="The processes on this machine, or on Ray.")
 @_job_flags
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def launch_command(workers: int, script: str, args: tuple[str, ...], **flags: Any) -> None:
-    """Run a Python script as N workers on this machine.
+    """Run a Python script as N workers on this machine, or on a Ray cluster.
 
     Each worker gets its own cores and GPUs, and a TF_CONFIG. Everything after SCRIPT goes to the script. If one worker
     fails or stalls, the job restarts, or else ends with that worker's error and exit code.
@@ -88,9 +109,9 @@ def launch_command(workers: int, script: str, args: tuple[str, ...], **flags: An
 
 @main.command(cls=zoo_flags.Command, params=zoo_flags.options())
 @click.argument("recipe", type=click.Choice(list(RECIPES)))
-@click.option("--workers", type=_WORKERS, metavar="N", default=1, help="Train in N processes on this machine.")
+@click.option("--workers", type=_WORKERS, metavar="N", help="Train in N processes. [default: 1, or 2 beside servers]")
 @_job_flags
-def train(recipe: str, workers: int, **settings: Any) -> None:
+def train(recipe: str, workers: int | None, **settings: Any) -> None:
     """Train a ready-made image classifier, and score it on the test split.
 
     digits ships with instep. mnist takes any set in MNIST's format, and cifar10 the binary files. imagenet takes
@@ -102,6 +123,13 @@ def train(recipe: str, workers: int, **settings: Any) -> None:
     config = zoo_flags.to_config(recipe, settings)
     if config.num_gpus == 0 and not config.tpu and config.distribution_strategy != "tpu":
         os.environ["JAX_PLATFORMS"] = "cpu"  # Otherwise JAX would take the GPUs' memory, and the launcher share them.
+    is_launched = workers is not None or any(value is not None for value in flags.values())
+    has_servers = flags["ps"] is not None or (config.distribution_strategy == "parameter_server" and is_launched)
+    if has_servers and config.distribution_strategy not in ("auto", "parameter_server"):
+        raise InputError(
+            f"--ps does not go with --distribution-strategy {config.distribution_strategy}. Use parameter_server."
+        )
+    workers, flags["ps"] = workers or 1 + has_servers, flags["ps"] or (1 if has_servers else None)
     if workers == 1 and all(value is None for value in flags.values()):
         instep.zoo.run(config)
     elif config.worker_hosts:
@@ -109,7 +137,7 @@ def train(recipe: str, workers: int, **settings: Any) -> None:
             "--worker-hosts is for workers that you start yourself, so it does not go with --workers or the launcher's "
             "other flags. Use --hosts with those."
         )
-    elif workers == 1 or config.distribution_strategy in ("auto", "multi_worker_mirrored"):
+    elif workers == 1 or has_servers or config.distribution_strategy in ("auto", "multi_worker_mirrored"):
         _launch(["-m", "instep.cli.zoo_worker", "train", json.dumps(dataclasses.asdict(config))], workers, flags)
     else:
         raise InputError(
@@ -133,7 +161,7 @@ def predict(workers: int, paths: tuple[str, ...], **settings: Any) -> None:
     if bool(settings["model_dir"]) == bool(settings["pretrained"]):
         raise InputError("Give one of --model-dir and --pretrained, such as --pretrained timm/resnet50.a1_in1k.")
     if workers > 1:
-        _launch(["-m", "instep.cli.zoo_worker", "predict", json.dumps(settings), *paths], workers, dict(_ONE_HOST))
+        _launch(["-m", "instep.cli.zoo_worker", "predict", json.dumps(settings), *paths], workers, {})
     from instep.zoo.predicting import classify
 
     classify(paths, **settings)
@@ -154,7 +182,7 @@ def doctor(workers: int | None, timeout: float) -> None:
     In a cluster, start it as you would start your script: on every task at once.
     """
     if workers is not None:
-        _launch(["-m", "instep.insight.doctor", str(timeout)], workers, dict(_ONE_HOST))
+        _launch(["-m", "instep.insight.doctor", str(timeout)], workers, {})
     from instep.insight.doctor import examine
 
     sys.exit(examine(timeout))

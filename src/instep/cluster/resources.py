@@ -13,6 +13,8 @@ from instep.cluster.peers import Peers
 from instep.errors import InputError
 
 T = TypeVar("T")
+# XLA frees a step's scratch memory after each step. glibc would hand it back, and fault each page in again.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_ARENA_MAX": "1"}
 
 
 def share_cores(workers: int) -> list[list[int]]:
@@ -23,7 +25,7 @@ def share_cores(workers: int) -> list[list[int]]:
 
 def share_gpus(workers: int) -> list[list[str]]:
     """Each worker's own GPUs, as CUDA_VISIBLE_DEVICES names them. The lists are empty if JAX would use none."""
-    gpus = _gpus()
+    gpus = usable_gpus()
     if gpus and len(gpus) < workers:
         raise InputError(
             f"{workers} workers cannot each have a GPU of their own: there are {len(gpus)}. "
@@ -35,13 +37,18 @@ def share_gpus(workers: int) -> list[list[str]]:
 def divide_machine(peers: Peers, cores: bool, gpus: bool) -> None:
     """Take a share of what a scheduler gave to several of the workers alike. JAX must not have made its devices."""
     # Confined tasks all call their GPU 0, so the devices' own identities count too.
-    own = [usable_cores() if cores else [], [_gpus(), installed_gpus()] if gpus and _gpus() else []]
+    own = [usable_cores() if cores else [], [usable_gpus(), installed_gpus()] if gpus and usable_gpus() else []]
     told = peers.gather("the sharing of machines", [[socket.gethostname(), resource] for resource in own])
     by_cores, by_gpus = ([r for r, theirs in enumerate(told) if theirs[n] == told[peers.rank][n]] for n in (0, 1))
     if own[0] and (share := share_cores(len(by_cores))[by_cores.index(peers.rank)]):
         os.sched_setaffinity(0, share)
     if own[1]:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share_gpus(len(by_gpus))[by_gpus.index(peers.rank)])
+
+
+def allocator_settings() -> dict[str, str]:
+    """The variables for a new process that computes on the CPU, unless the user has set any such."""
+    return {} if any(name.startswith("MALLOC_") for name in os.environ) else _KEEP_FREED_MEMORY
 
 
 def usable_cores() -> list[int]:
@@ -62,7 +69,8 @@ def _physical_order(cpu: int) -> tuple[int, ...]:
         return (0, cpu, cpu)
 
 
-def _gpus() -> list[str]:
+def usable_gpus() -> list[str]:
+    """The GPUs that JAX would use, as CUDA_VISIBLE_DEVICES names them."""
     platforms = os.environ.get("JAX_PLATFORMS") or "cuda"
     plugins = importlib.metadata.entry_points(group="jax_plugins")
     if not ("cuda" in platforms or "gpu" in platforms) or not any("cuda" in plugin.name for plugin in plugins):

@@ -20,6 +20,7 @@ from instep.compiler.escapes import find_escape
 from instep.compiler.executables import OneProgram
 from instep.compiler.program import Program
 from instep.compiler.replicas import EachReplica
+from instep.compiler.taps import call_with_elements
 from instep.compiler.tracing import Plan, Recorder, Recording
 from instep.compiler.views import MeshSite, Site, WholeBatch
 from instep.errors import InputError, OutOfRangeError
@@ -32,6 +33,8 @@ import jax
 import keras
 
 _TRACES_BEFORE_A_WARNING = 16
+# Set in a process whose variables live in another. It gives what stands in for a `Program`.
+make_program_elsewhere: Callable[[Plan], Any] | None = None
 ITERATION = (
     "An instep.function is traced once, so it would take these batches once and reuse them at every call. Pass it a "
     "batch, or use instep.function(step, steps=n): called with an iterator, that gives `step` n batches in turn."
@@ -81,6 +84,7 @@ class Function:
         self._attribute: str | None = None
         self._compiled: dict[Any, list[_Compiled]] = {}
         self._births: set[Any] = set()
+        self._draws: dict[int, int] = {}
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name
@@ -99,11 +103,23 @@ class Function:
         """How many times the function has been traced."""
         return sum(map(len, self._compiled.values()))
 
+    def definition(self) -> dict[str, Any]:
+        """The arguments that make another like it."""
+        return {"fn": self.python_function, "steps": self._steps}
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Inside a replica, a gradient or another function, it is part of that.
+        is_part = keras_state.current_store() is not None or jax_tracing.current_trace() is not jax_tracing.EAGER
+        if make_program_elsewhere is not None and self._steps is None:
+            if is_part:
+                return self.python_function(*args, **kwargs)
+            return call_with_elements(lambda call: self._run_calls([call]), (args, kwargs), self._draws)
         calls = self._calls(args, kwargs)
-        if keras_state.current_store() is not None or jax_tracing.current_trace() is not jax_tracing.EAGER:
-            # Inside a replica, a gradient or another function, it is part of that.
+        if is_part:
             return [self.python_function(*args, **kwargs) for args, kwargs in calls][-1]
+        return self._run_calls(calls)
+
+    def _run_calls(self, calls: list[Any]) -> Any:
         split = [boundary.split_arguments(call) for call in calls]
         if all(outline == split[0][0] for outline, _ in split[1:]):
             return self._run(split[0][0], [values for _, values in split])
@@ -163,7 +179,7 @@ class Function:
                 warnings.warn(
                     f"{self._name} has been compiled {self.trace_count} times. Each new shape and each new Python "
                     "value costs a compilation: pass a changing number as an array, and pad batches to a few lengths.",
-                    stacklevel=4,
+                    stacklevel=5,
                 )
         return compiled
 
@@ -194,6 +210,8 @@ class Function:
             site = MeshSite(one_replica_on(mesh), job.peers() if mesh.is_multi_process else Peers())
 
         def program(plan: Plan, stacked_results: list[bool]) -> Program:
+            if make_program_elsewhere is not None and any(map(keras_state.is_elsewhere, variables)):
+                return make_program_elsewhere(plan)  # type: ignore[no-any-return]
             if team is None or team.size == 1:
                 return Program(WholeBatch(plan, site), site, self._name)
             return Program(EachReplica(plan, team, outline.stacked, stacked_results), team, self._name, recorder.notes)

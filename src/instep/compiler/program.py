@@ -86,7 +86,7 @@ class Program:
             keras_state.hold(variable, Resident(array, None, shown=None if to_write else value))
         elif self._placement is not None:
             array = self._placement.replicate(array)
-            if not to_write and keras_state.home_of(variable) is None:
+            if not (to_write or keras_state.home_of(variable) is not None or keras_state.is_elsewhere(variable)):
                 keras_state.hold(variable, Resident(array, self._placement, shown=value))
         return array
 

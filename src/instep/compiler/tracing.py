@@ -68,7 +68,7 @@ class Recorder(Store):
 
     def read_below(self, variable: keras.Variable) -> Any:
         if id(variable) not in self.placeholders:
-            value = keras_state.own_value(variable)
+            value = keras_state.outline_of(variable)
             with jax_tracing.use_trace(self.outer_trace):
                 placeholder = jax.lax.optimization_barrier(jax.lax.full(value.shape, 0, value.dtype))
             self.placeholders[id(variable)] = (variable, placeholder)

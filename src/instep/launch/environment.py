@@ -8,12 +8,11 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from instep.cluster import links
+from instep.cluster.resources import allocator_settings
 from instep.cluster.spec import Address
 
 LOOPBACK = "127.0.0.1"
 MAX_WORKERS = 256  # on one machine
-# XLA frees a step's scratch memory after each step. glibc would hand it back, and fault each page in again.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_ARENA_MAX": "1"}
 
 
 @contextlib.contextmanager
@@ -36,9 +35,17 @@ def worker_environment(addresses: Sequence[str], index: int, gpus: Sequence[str]
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         if all(links.is_loopback(Address.parse(address).host) for address in addresses):
             environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    elif not any(name.startswith("MALLOC_") for name in environment):
-        environment.update(_KEEP_FREED_MEMORY)
+    else:
+        environment.update(allocator_settings())
     return environment
+
+
+def coordinator_environment(workers: int, servers: int, ray_address: str | None) -> dict[str, str]:
+    """What tells a ParameterServerStrategy its numbers of processes and its Ray. Nothing listens at these addresses."""
+    counts = {"chief": 1, "worker": workers, "ps": servers}
+    cluster = {job: [f"{job}-{index}:1" for index in range(count)] for job, count in counts.items()}
+    config = {"cluster": cluster, "task": {"type": "chief", "index": 0}}
+    return {"TF_CONFIG": json.dumps(config), "RAY_ADDRESS": ray_address or "local"}
 
 
 def cache_settings(folder: str) -> dict[str, str]:

@@ -10,13 +10,14 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from instep.cluster.resources import share_cores, share_gpus
 from instep.launch.environment import LOOPBACK, cache_settings, reserved_address, worker_environment
 from instep.launch.output import Console, Relay
 from instep.launch.process import Process
+from instep.launch.status import Status
 
 _EXIT_SECONDS = 3.0  # between asking a worker to end and killing it
 
@@ -26,11 +27,20 @@ class Group:
 
     ORDERS = ("reserve", "start", "report", "terminate", "stack", "end", "say")
 
-    def __init__(self, program: Sequence[str], workers: int, host: str = LOOPBACK, host_index: int = 0) -> None:
-        self.workers, self.host_index = workers, host_index
+    def __init__(
+        self,
+        program: Sequence[str],
+        workers: int,
+        host: str = LOOPBACK,
+        host_index: int = 0,
+        console: Console | None = None,
+        coordinator: Mapping[str, str] | None = None,
+    ) -> None:
+        """With `coordinator`, the one process is no worker, and has those variables."""
+        self.workers, self.host_index, self._coordinator = workers, host_index, coordinator
         self.signals: list[int] = []  # those that asked the launcher to stop
         self._program, self._host, self._gpus = program, host, share_gpus(workers)
-        self._console = Console(sys.stdout.buffer, sys.stderr.buffer)
+        self.console = console or Console(sys.stdout.buffer, sys.stderr.buffer)
         self._streams = selectors.DefaultSelector()
         self._lasting, self._ports = contextlib.ExitStack(), contextlib.ExitStack()
         self._name = uuid.uuid4().hex
@@ -58,16 +68,17 @@ class Group:
     def start(self, addresses: Sequence[Sequence[str]], restarts: int, may_restart: bool, stall_timeout: float) -> None:
         """Start this host's workers. `addresses` are every host's."""
         first, cluster = sum(map(len, addresses[: self.host_index])), [a for own in addresses for a in own]
-        own = {"INSTEP_RESTARTS": str(restarts), "INSTEP_LAUNCH": self._name}
+        own = {"INSTEP_RESTARTS": str(restarts), "INSTEP_LAUNCH": self._name, **(self._coordinator or {})}
         caches = may_restart and "JAX_COMPILATION_CACHE_DIR" not in os.environ
         for index, (place, cores) in enumerate(zip(self._places, share_cores(len(self._places)), strict=True), first):
             cache = cache_settings(os.path.join(self._cache, str(index))) if caches else {}
             environment = cache | worker_environment(cluster, index, self._gpus[place])
             settings = {"cores": cores, "may_restart": may_restart, "caches": caches, "stall_timeout": stall_timeout}
-            process = Process(index, self._program, environment | own, settings)
-            relay = functools.partial(Relay, self._console, label=f"worker {index}", may_draw=index == 0)
-            self._processes[index], self._errors[index] = process, relay(self._console.stderr)
-            self._listen(process.popen.stdout, relay(self._console.stdout).feed)
+            name = "coordinator" if self._coordinator else f"worker {index}"
+            process = Process(Status(index, name), self._program, environment | own, settings)
+            relay = functools.partial(Relay, self.console, label=name, may_draw=index == 0)
+            self._processes[index], self._errors[index] = process, relay(self.console.stderr)
+            self._listen(process.popen.stdout, relay(self.console.stdout).feed)
             self._listen(process.popen.stderr, self._errors[index].feed)
             self._listen(process.link, process.hear)
 
@@ -109,10 +120,10 @@ class Group:
             process.close()
         self._processes, self._errors = {}, {}
         self._ports.close()
-        self._console.show(b"")
+        self.console.show(b"")
 
     def say(self, text: str) -> None:
-        self._console.print(self._console.stderr, f"instep: {text}".encode(errors="backslashreplace"))
+        self.console.print(self.console.stderr, f"instep: {text}".encode(errors="backslashreplace"))
 
     def relay(self, seconds: float) -> None:
         """Pass on what the workers have written, or wait that long for something."""

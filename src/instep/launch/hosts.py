@@ -67,6 +67,7 @@ class Followers:
     """The leader's links to the other hosts. One that fails to answer is forgotten, until it dials again."""
 
     def __init__(self, group: Group, hosts: Hosts) -> None:
+        self.count, self.name = len(hosts.addresses), hosts.name
         self.workers = {0: group.workers}  # of each host that has ever come
         self._group, self._hosts = group, hosts
         self._wires: dict[int, Wire] = {}
@@ -75,6 +76,13 @@ class Followers:
     @property
     def present(self) -> list[int]:
         return [0, *sorted(self._wires)]
+
+    def absence(self, names: str, seconds: float) -> str:
+        """The cause and the repair, for hosts that stayed away."""
+        return (
+            f"{names} did not join within {seconds:g} s. Start instep launch on every host with the same --hosts, and "
+            f"open port {self._hosts.addresses[0].port} here."
+        )
 
     def await_hosts(self, wanted: Sequence[int], seconds: float) -> list[int]:
         """Admit whoever dials, until these hosts are here. Return those that stayed away."""

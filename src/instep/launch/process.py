@@ -23,10 +23,10 @@ class Process:
     """It leads a process group of its own, so that its children end with it."""
 
     def __init__(
-        self, index: int, program: Sequence[str], environment: dict[str, str], settings: dict[str, object]
+        self, status: Status, program: Sequence[str], environment: dict[str, str], settings: dict[str, object]
     ) -> None:
         self.link, far_end = socket.socketpair()
-        self._status, self._unread = Status(index), b""
+        self._status, self._unread = status, b""
         self._heard, self._failed = time.monotonic(), 0.0
         self._computed, self._looked, self._cpu = 0.0, 0.0, 0.0
         self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
@@ -35,7 +35,7 @@ class Process:
             self.popen = subprocess.Popen(
                 [sys.executable, "-P", "-m", "instep.launch.worker", json.dumps(settings | descriptors), *program],
                 env=environment,
-                stdin=subprocess.DEVNULL if index else None,
+                stdin=subprocess.DEVNULL if status.index else None,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=list(descriptors.values()),

@@ -13,6 +13,7 @@ class Status:
     """It travels between hosts as JSON."""
 
     index: int
+    name: str = ""
     exited: bool = False
     done: bool = False  # The script has ended well.
     all_done: bool = False  # So has every other worker's.

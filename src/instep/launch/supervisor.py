@@ -6,11 +6,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from instep.cluster import ray_session
 from instep.cluster.preemption import STOP_SECONDS
 from instep.errors import ClusterError, InputError, Preempted
-from instep.launch.environment import MAX_WORKERS
+from instep.launch.environment import MAX_WORKERS, coordinator_environment
 from instep.launch.group import Group
 from instep.launch.hosts import Followers, Hosts, follow
+from instep.launch.ray_hosts import RayHosts, RayPlacement
 from instep.launch.status import CAUSED, OWN, Status, find_stall, first_failure
 
 _SETTLE_SECONDS = 0.5  # for the failures of one cause to come in
@@ -27,6 +29,10 @@ class Supervision:
     stall_timeout: float = 1800.0  # 0 is never
     min_workers: int | None = None
     join_timeout: float = 120.0
+
+    def __post_init__(self) -> None:
+        if not (self.stall_timeout == 0 or 1 <= self.stall_timeout < math.inf):
+            raise InputError(f"--stall-timeout is {self.stall_timeout:g}. Give 1 second or more, or 0 for never.")
 
     @property
     def may_restart(self) -> bool:
@@ -51,27 +57,46 @@ def launch(
     supervision, hosts = supervision or Supervision(), hosts or Hosts()
     if not 1 <= workers <= MAX_WORKERS:
         raise InputError(f"--workers is {workers}. Give a number from 1 to {MAX_WORKERS}.")
-    if not (supervision.stall_timeout == 0 or 1 <= supervision.stall_timeout < math.inf):
-        raise InputError(f"--stall-timeout is {supervision.stall_timeout:g}. Give 1 second or more, or 0 for never.")
     with Group(program, workers, hosts.addresses[hosts.index].host, hosts.index) as group:
         if hosts.index:
             return follow(group, hosts, supervision.join_timeout)
-        followers, code = Followers(group, hosts), 1
-        try:
-            code = _Leader(group, hosts, followers, supervision).run()
-        except (InputError, ClusterError) as error:
-            followers.order("say", str(error))
-            code = _BAD_INPUT if isinstance(error, InputError) else 1
-        finally:
-            followers.dismiss(code)
-        return code
+        return _lead(group, Followers(group, hosts), supervision)
+
+
+def launch_on_ray(program: Sequence[str], workers: int, supervision: Supervision, placement: RayPlacement) -> int:
+    """The same, wherever a Ray cluster has room."""
+    group = Group(program, 0)
+    followers = RayHosts(group, program, workers, placement)
+    with group:
+        return _lead(group, followers, supervision)
+
+
+def launch_coordinator(
+    program: Sequence[str], workers: int, servers: int, supervision: Supervision, ray_address: str | None
+) -> int:
+    """Run it once, as the coordinator of parameter servers and workers that it starts itself."""
+    ray_session.check_usable(ray_address)
+    with Group(program, 1, coordinator=coordinator_environment(workers, servers, ray_address)) as group:
+        return _lead(group, Followers(group, Hosts()), supervision)
+
+
+def _lead(group: Group, followers: Followers | RayHosts, supervision: Supervision) -> int:
+    code = 1
+    try:
+        code = _Leader(group, followers, supervision).run()
+    except (InputError, ClusterError) as error:
+        followers.order("say", str(error))
+        code = _BAD_INPUT if isinstance(error, InputError) else 1
+    finally:
+        followers.dismiss(code)
+    return code
 
 
 class _Leader:
-    def __init__(self, group: Group, hosts: Hosts, followers: Followers, supervision: Supervision) -> None:
-        self._group, self._hosts, self._followers, self._rules = group, hosts, followers, supervision
+    def __init__(self, group: Group, followers: Followers | RayHosts, supervision: Supervision) -> None:
+        self._group, self._followers, self._rules = group, followers, supervision
         self._order = followers.order
-        self._expected = list(range(len(hosts.addresses)))
+        self._expected = list(range(followers.count))
         self._dropped: set[tuple[int, int]] = set()  # a host, and a worker's place on it
         self._starts = 0
 
@@ -105,7 +130,7 @@ class _Leader:
 
     def _attempt(self) -> tuple[_Ending, list[tuple[int, int]]]:
         """Start the workers and watch them. Also return each one's host and place."""
-        followers, rules, every_host = self._followers, self._rules, range(len(self._hosts.addresses))
+        followers, rules, every_host = self._followers, self._rules, range(self._followers.count)
         absent = followers.await_hosts(self._expected, rules.join_timeout)
         if signals := [number for report in self._order("report").values() for number in report["signals"]]:
             return _Ending(128 + signals[0], is_final=True), []
@@ -121,12 +146,11 @@ class _Leader:
         return self._watch(), places
 
     def _check_count(self, workers: int, absent: Sequence[int]) -> None:
-        least, names = self._rules.min_workers, ", ".join(map(self._hosts.name, absent))
+        least, names = self._rules.min_workers, ", ".join(map(self._followers.name, absent))
         if absent and workers < (least or math.inf):
             raise ClusterError(
-                f"{names} did not join within {self._rules.join_timeout:g} s. Start instep launch on every host with "
-                f"the same --hosts, and open port {self._hosts.addresses[0].port} here. --join-timeout waits longer, "
-                "and a lower --min-workers goes on without it."
+                f"{self._followers.absence(names, self._rules.join_timeout)} --join-timeout waits longer, and a lower "
+                "--min-workers goes on without it."
             )
         if least and workers < least:
             raise InputError(f"--min-workers is {least}, and the job has {workers}. Give {workers} or fewer.")
@@ -158,7 +182,8 @@ class _Leader:
                     text = _failed(failure, statuses).text if failure and stopped <= now else ""
                     return _Ending(128 + signals[0][0], text, is_final=True, signal=number)
             elif lost := [host for host in self._expected if host not in reports]:
-                return _Ending() if completed <= now else _Ending(1, f"lost the link to {self._hosts.name(lost[0])}.")
+                text = f"lost the link to {self._followers.name(lost[0])}."
+                return _Ending() if completed <= now else _Ending(1, text)
             elif failure is not None:
                 if is_over or failure.failed_for > (_CAUSE_SECONDS if failure.kind == CAUSED else _SETTLE_SECONDS):
                     return _failed(failure, statuses)
@@ -168,7 +193,7 @@ class _Leader:
                 late, text = stall
                 stack = "".join(self._order("stack", late.index).values())
                 text += f"\nIts stack, with the latest call first:\n{stack}" if stack else ""
-                return _Ending(1, f"worker {late.index} {text}", late.index, signal=signal.SIGKILL)
+                return _Ending(1, f"{late.name} {text}", late.index, signal=signal.SIGKILL)
 
     def _relay(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -181,4 +206,4 @@ def _failed(failure: Status, statuses: Sequence[Status], is_final: bool = False)
         return _Ending(failure.code, f"the job {failure.text}")
     is_general = len(statuses) > 1 and all(status.code and status.kind == OWN for status in statuses)
     culprit = None if is_general or failure.kind == CAUSED else failure.index
-    return _Ending(failure.code, f"worker {failure.index} {failure.text}", culprit, is_final)
+    return _Ending(failure.code, f"{failure.name} {failure.text}", culprit, is_final)

@@ -166,6 +166,9 @@ class Strategy(abc.ABC):
         placement, arrangement = self._team.placement, self._team.arrangement or PLAIN
         return Replication(placement, self._peers, self._packing, self._batch_statistics, self._home, arrangement)
 
+    def _make_driver(self, model: keras.Model) -> ModelDriver:
+        return ModelDriver(model, self._replication)
+
     def __repr__(self) -> str:
         workers = f", {self.num_workers} workers" if self.num_workers > 1 else ""
         shard = f', shard="{self._shard}"' if self._shard != "none" else ""
@@ -203,7 +206,7 @@ def distribute(model: ModelT, strategy: Strategy) -> ModelT:
 def _attach(model: keras.Model, strategy: Strategy) -> None:
     driver = keras_seam.driver_of(model)
     if not isinstance(driver, ModelDriver) or driver.replication is not strategy._replication:
-        keras_seam.attach(model, ModelDriver(model, strategy._replication))
+        keras_seam.attach(model, strategy._make_driver(model))
 
 
 def _claim(model: keras.Model) -> None:

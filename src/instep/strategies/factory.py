@@ -6,6 +6,7 @@ from typing import Any
 
 from instep.cluster.detection import find_cluster
 from instep.cluster.devices import Device, resolve_devices
+from instep.cluster.resolvers import ClusterResolver
 from instep.errors import InputError
 from instep.strategies.base import Strategy
 from instep.strategies.central_storage import CentralStorageStrategy
@@ -14,6 +15,7 @@ from instep.strategies.mesh import MeshStrategy
 from instep.strategies.mirrored import MirroredStrategy
 from instep.strategies.multi_worker import MultiWorkerMirroredStrategy
 from instep.strategies.one_device import OneDeviceStrategy
+from instep.strategies.parameter_server import ParameterServerStrategy
 from instep.strategies.tpu import TPUStrategy
 
 
@@ -32,6 +34,7 @@ _MAKERS: dict[str, Callable[..., Strategy]] = {
     "mirrored": MirroredStrategy,
     "multi_worker_mirrored": MultiWorkerMirroredStrategy,
     "central_storage": CentralStorageStrategy,
+    "parameter_server": ParameterServerStrategy,
     "tpu": TPUStrategy,
     "mesh": MeshStrategy,
 }
@@ -40,14 +43,16 @@ _MAKERS: dict[str, Callable[..., Strategy]] = {
 def create_strategy(name: str = "auto", **options: Any) -> Strategy:
     """The strategy called `name`, made with `options`.
 
-    The names are "off" or "default", "one_device", "mirrored", "multi_worker_mirrored", "central_storage", "tpu" and
-    "mesh". "auto" takes what the process was started on: the workers of `instep launch`, TF_CONFIG or a scheduler, or
-    else local devices.
+    The names are "off" or "default", "one_device", "mirrored", "multi_worker_mirrored", "central_storage",
+    "parameter_server", "tpu" and "mesh". "auto" takes what the process was started on: the workers and any servers of
+    `instep launch`, TF_CONFIG or a scheduler, or else local devices.
     """
     key = name.lower().replace("-", "_") if isinstance(name, str) else name
     if key == "auto":
-        in_cluster = {"cluster_resolver", "communication_options"} & set(options) or find_cluster().cluster_spec()
-        key = "multi_worker_mirrored" if in_cluster else "mirrored"
+        given = options.get("cluster_resolver")
+        jobs = (given if isinstance(given, ClusterResolver) else find_cluster()).cluster_spec().as_dict()
+        in_cluster = {"cluster_resolver", "communication_options"} & set(options) or any(jobs.values())
+        key = "parameter_server" if jobs.get("ps") else "multi_worker_mirrored" if in_cluster else "mirrored"
     if key not in _MAKERS:
         raise InputError(f"There is no strategy {name!r}. Use one of: auto, {', '.join(_MAKERS)}.")
     if key == "mesh" and "mesh" not in options:

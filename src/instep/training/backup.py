@@ -43,6 +43,8 @@ class Backup:
         self.is_repeating = False
         self.build: Callable[[], None] = lambda: None  # makes the variables that Keras has not
         self.before_save: Callable[[], None] = lambda: None
+        self.before_finish: Callable[[], None] = lambda: None
+        self.saves_at_start = False  # so that this very call has something to go back to
         self._settings, self._plan, self._model, self._peers = settings, plan_of(settings), model, peers
         self._epochs, self._validation = arguments["epochs"], arguments["validation_data"]
         self._root = open_folder(settings.backup_dir).path
@@ -50,7 +52,7 @@ class Backup:
         self._counter: Any = None
         self._callbacks: dict[str, keras.callbacks.Callback] = {}
         self._restoration: Restoration | None = None
-        self.step = self._saved_step = self._plan.first_step
+        self.step = self.saved_step = self._plan.first_step
         self._done = 0  # steps of this epoch
         self._is_stopped = self._is_preempted = self._has_position = False
         self._saved_at, self._bests = time.monotonic(), ""
@@ -102,7 +104,7 @@ class Backup:
         else:
             self._store.has_restored(self.step)
         if self._restoration is not None:
-            self.step = self._saved_step = progress.now.step = self._restoration.step
+            self.step = self.saved_step = progress.now.step = self._restoration.step
             self.is_repeating = bool(self._done) and self.epoch < self._epochs
             epoch = max(self.epoch, self._epochs * (self._is_stopped and not self._done))
             keras_callbacks.resume_at(self._model, epoch)
@@ -118,6 +120,13 @@ class Backup:
         if not self.is_repeating:
             self._restoration = None
 
+    def begin(self) -> None:
+        """The callbacks have had their start of training."""
+        is_new = self._restoration is None
+        self.restore_again()
+        if is_new and self.saves_at_start and self._plan.resumes:
+            self._store.save(self.step, self._state(), self._peers)
+
     def end_repeat(self) -> None:
         """The step that was counted again is over."""
         self.is_repeating, self._restoration = False, None
@@ -126,7 +135,7 @@ class Backup:
     def after_step(self, batch: int, logs: Any) -> None:
         """Save, if it is time."""
         self._done, self.logs, every = batch + 1, logs, self._settings.save_freq
-        is_due = isinstance(every, int) and self.step // every > self._saved_step // every
+        is_due = isinstance(every, int) and self.step // every > self.saved_step // every
         if is_due or self.steps_left <= 0 or self._watch.is_time_to_meet():
             self._meet(f"step {self.step} of fit", is_due or self.steps_left <= 0)
         self._model.stop_training |= self.steps_left <= 0
@@ -142,6 +151,7 @@ class Backup:
 
     def finish(self) -> None:
         """Training has ended well."""
+        self.before_finish()
         self._store.wait(self._peers)
         if not self._settings.delete_checkpoint:
             return
@@ -202,7 +212,7 @@ class Backup:
         if is_due or is_late or has_new_best or self._is_preempted:
             self.before_save()
             self._store.save(self.step, self._state(), self._peers)
-            self._saved_step, self._saved_at, self._bests = self.step, time.monotonic(), self._best_values()
+            self.saved_step, self._saved_at, self._bests = self.step, time.monotonic(), self._best_values()
             if has_new_best or self._is_preempted:
                 self._store.wait(self._peers)
             if self._is_preempted:

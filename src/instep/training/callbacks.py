@@ -73,6 +73,10 @@ class JointCallbacks(keras.callbacks.CallbackList):
         self._in_flight: collections.deque[tuple[str, int, _Logs]] = collections.deque()
         self._drawn = 0.0
 
+    def is_heard(self, hook: str) -> bool:
+        """Whether a callback, other than a progress bar, listens to a per-batch event."""
+        return hook in self._heard
+
     def on_train_begin(self, logs: _Logs = None) -> None:
         self._begin("train", logs)
         epoch = self._peers.gather("the start of fit", keras_callbacks.resumed_epoch(self._model))[0]
@@ -147,7 +151,7 @@ class JointCallbacks(keras.callbacks.CallbackList):
             backup.restore(self._inner.callbacks)
         self._call(f"on_{kind}_begin", logs)
         if backup:
-            backup.restore_again()
+            backup.begin()
         self._agreement.begin(kind, f"the first {kind} step")
 
     def _assemble(self) -> None:

@@ -42,6 +42,7 @@ class _Call:
     agreement: Agreement
     steps: int | None = None
     backup: Backup | None = None
+    callbacks: JointCallbacks | None = None
     predictions: Predictions = field(default_factory=Predictions)
 
 
@@ -82,7 +83,7 @@ class ModelDriver:
             call.backup = Backup(settings, model, peers, arguments)
         pruning = holding_zeros(model, pruning_among(arguments["callbacks"]) if method == "fit" else None)
         if "callbacks" in arguments:
-            arguments["callbacks"] = JointCallbacks(
+            arguments["callbacks"] = call.callbacks = JointCallbacks(
                 model, kind, arguments, lambda: call.steps, peers, call.agreement, call.backup
             )
         self._calls.append(call)
@@ -134,7 +135,7 @@ class ModelDriver:
                 return backup.logs, state
             placement = replication.placement
             if placement not in steps:
-                steps[placement] = (StatefulStep if self._is_stateful else Step)(self._model, kind, replication)
+                steps[placement] = self._make_step(kind, replication)
             if self._loaded is not None:
                 steps[placement].lay_out(self._loaded)
                 self._loaded = None
@@ -147,6 +148,9 @@ class ModelDriver:
             return self._call.predictions.add(outputs) if kind == "predict" else outputs, state
 
         return function
+
+    def _make_step(self, kind: str, replication: Replication) -> Step:
+        return (StatefulStep if self._is_stateful else Step)(self._model, kind, replication)
 
     def load(self, groups: Sequence[Sequence[keras.Variable]]) -> tuple[list[Any], ...]:
         call = self._call

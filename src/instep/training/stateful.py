@@ -85,9 +85,13 @@ class StatefulStep(Step):
     def _on_variables(self, padded: Any, batch: Placed) -> Any:
         data = batch._replace(data=padded).unpadded()
         with context.at(context.Place()), self._statistics(sum(batch.rows)):
-            if takes_data_alone(self._model, self._kind):
-                return getattr(self._model, f"{self._kind}_step")(data)
-            return call_with_state(self._model, self._kind, getattr(self._model, f"{self._kind}_step"), data)
+            return call_step(self._model, self._kind, data)
+
+
+def call_step(model: keras.Model, kind: str, data: Any) -> Any:
+    """Call the model's step, in either style, on its variables."""
+    step = getattr(model, f"{kind}_step")
+    return step(data) if takes_data_alone(model, kind) else call_with_state(model, kind, step, data)
 
 
 def call_with_state(model: keras.Model, kind: str, step: Any, data: Any) -> Any:

@@ -26,7 +26,10 @@ RECIPES = {
 }
 FINE_TUNING_EPOCHS = 10
 IMAGENET_SIZES = (18, 34, 50, 101, 152, 200)
-STRATEGIES = ("auto", "off", "default", "one_device", "mirrored", "multi_worker_mirrored", "central_storage", "tpu")
+STRATEGIES = (
+    *("auto", "off", "default", "one_device", "mirrored", "multi_worker_mirrored"),
+    *("central_storage", "parameter_server", "tpu"),
+)
 CHOICES = {
     "distribution_strategy": STRATEGIES,
     "all_reduce_alg": ("nccl", "hierarchical_copy", "ring"),
@@ -201,8 +204,7 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
         return value
     choice = str(value).lower().replace("-", "_")
     if choice not in CHOICES[name]:
-        found = "is not available yet" if choice == "parameter_server" else "is not a choice"
-        raise InputError(f"{flag(name)} {value} {found}. Use one of: {', '.join(CHOICES[name])}.")
+        raise InputError(f"{flag(name)} {value} is not a choice. Use one of: {', '.join(CHOICES[name])}.")
     return choice
 
 

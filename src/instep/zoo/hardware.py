@@ -24,6 +24,8 @@ def choose_strategy(config: Config, say: Callable[[str], None]) -> Strategy:
     name, resolver = _name(config), _resolver(config, say)
     if name == "multi_worker_mirrored":
         strategy = _across_workers(config.num_gpus, resolver)
+    elif name == "parameter_server":
+        strategy = _with_servers(config, say)
     elif name == "tpu":
         strategy = create_strategy(name, tpu_cluster_resolver=resolver)
         if config.num_gpus:
@@ -49,6 +51,8 @@ def _name(config: Config) -> str:
         )
     if config.tpu and name not in ("auto", "tpu"):
         raise InputError(f"--tpu does not go with --distribution-strategy {name}. Use tpu, or leave out --tpu.")
+    if name == "parameter_server" or (name == "auto" and find_cluster().cluster_spec().as_dict().get("ps")):
+        return "parameter_server"
     if name == "auto":
         in_cluster = config.worker_hosts or find_cluster().cluster_spec()
         return "tpu" if config.tpu else "multi_worker_mirrored" if in_cluster else "mirrored"
@@ -93,6 +97,14 @@ def _across_workers(gpus: int | None, resolver: ClusterResolver | None) -> Strat
             "start the run before anything else uses JAX."
         )
     return strategy
+
+
+def _with_servers(config: Config, say: Callable[[str], None]) -> Strategy:
+    if config.worker_hosts:
+        raise InputError("--worker-hosts does not go with parameter servers, which Ray places. Use --workers and --ps.")
+    if config.num_gpus not in (None, 0):
+        say("--num-gpus has no effect with parameter servers: each worker gets one GPU, if Ray has any.")
+    return create_strategy("parameter_server")
 
 
 def _in_this_process(name: str, config: Config) -> tuple[str, Strategy]:

@@ -1,0 +1,144 @@
+"""Connect this process to Ray: to a cluster that exists, or to a private one on loopback."""
+
+import atexit
+import contextlib
+import importlib.util
+import logging
+import os
+import secrets
+import shutil
+import signal
+import socket
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+from instep.adapters import ray_runtime
+from instep.cluster import resources
+from instep.cluster.spec import Address
+from instep.errors import InputError
+
+_DIAL_SECONDS = 10.0
+_LONGEST_TEMPORARY = 15  # characters. Ray's sockets lie below it, and their paths may have 107.
+_PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token", "RAY_worker_niceness": "0"}
+_is_private = False
+
+
+def import_ray() -> Any:
+    """The module."""
+    check_usable(None)
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+    return importlib.import_module("ray")
+
+
+def check_usable(address: str | None) -> None:
+    """Raise unless Ray is installed, and something answers at `address`."""
+    if importlib.util.find_spec("ray") is None:
+        raise InputError('This needs Ray, which is not installed. Run: pip install "instep[ray]"')
+    if address not in (None, "", "local", "auto"):
+        _check_answers(str(address))
+
+
+def connect(address: str | None, folder: str | None) -> Any:
+    """Return `ray`, connected to `address`, whose nodes get a copy of `folder`. A program's own connection stays."""
+    global _is_private
+    if address in (None, "", "local") and not ray_runtime.is_connected():
+        return _start_private()
+    ray = import_ray()
+    if not ray.is_initialized():
+        check_usable(address)
+        _is_private = False
+        shipped = {} if folder is None else {"working_dir": folder}
+        try:
+            with _keeping_sigterm():
+                ray.init(address, runtime_env=shipped, logging_level=logging.WARNING)
+        except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            raise InputError(
+                f"Ray at {address} cannot be used. Run this on one of its nodes, with its versions of Ray and Python, "
+                f"and its RAY_AUTH_MODE and token. Ray says: {error}"
+            ) from None
+    return ray
+
+
+def is_private() -> bool:
+    """Whether this process started Ray for itself."""
+    return _is_private
+
+
+def check_room(ray: Any, requests: Sequence[Mapping[str, float]], what: str) -> None:
+    """Raise unless the cluster's nodes can hold all the requests, once they are free."""
+    nodes = [dict(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    offer = ", ".join(f"{node.get('CPU', 0):g} CPU(s) and {node.get('GPU', 0):g} GPU(s)" for node in nodes)
+    for request in requests:
+        node = next((own for own in nodes if all(own.get(kind, 0) >= n for kind, n in request.items())), None)
+        if node is None:
+            cpus, gpus = (sum(own.get(kind, 0) for own in requests) for kind in ("CPU", "GPU"))
+            raise InputError(
+                f"The Ray cluster is too small for {what}, which need {cpus:g} CPU(s) and {gpus:g} GPU(s). Its "
+                f"{len(nodes)} node(s) have {offer}. Ask for less, or add a node."
+            )
+        node.update({kind: node.get(kind, 0) - amount for kind, amount in request.items()})
+
+
+def gpus_for_each(ray: Any) -> int:
+    """A worker's GPUs by default: one, if the cluster has any and JAX may use them."""
+    return int(bool(ray.cluster_resources().get("GPU")) and os.environ.get("JAX_PLATFORMS") != "cpu")
+
+
+def _start_private() -> Any:
+    global _is_private
+    check_usable(None)
+    # Any user of this machine can reach loopback, so a token that only this job knows guards it.
+    os.environ.update(_PRIVATE, RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    ray = import_ray()
+    base = tempfile.gettempdir()
+    folder = tempfile.mkdtemp(prefix="instep-", dir=base if len(base) <= _LONGEST_TEMPORARY else "/tmp")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    atexit.register(ray.shutdown)
+    gpus = len(resources.usable_gpus())
+    with (
+        ray_runtime.private_settings(),
+        mock.patch.dict(os.environ, resources.allocator_settings()),
+        _keeping_sigterm(),
+    ):
+        # With no CPUs to offer, Ray starts no idle processes. With no TPUs, it asks no metadata server about them.
+        ray.init(
+            "local",
+            num_cpus=0,
+            num_gpus=gpus,
+            resources={"TPU": 0},
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            _temp_dir=folder,
+        )
+    _is_private = True
+    return ray
+
+
+def _check_answers(address: str) -> None:
+    if "://" in address:
+        raise InputError(
+            f"{address} is for a client outside the cluster. Run this on one of Ray's nodes, or through `ray job "
+            "submit`, and give the head's HOST:PORT or auto."
+        )
+    host, port = (parsed := Address.parse(address)).host.strip("[]"), parsed.port
+    try:
+        socket.create_connection((host, port), _DIAL_SECONDS).close()
+    except OSError as error:
+        raise InputError(
+            f"Ray does not answer at {address} ({error.strerror or error}). Start it there with `ray start --head`, "
+            "and give the address that this prints."
+        ) from None
+
+
+@contextlib.contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray would take the signal, which instep answers with a checkpoint."""
+    earlier = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if earlier is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, earlier)

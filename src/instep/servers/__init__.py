@@ -1,0 +1,1 @@
+"""Asynchronous training: parameter servers, their workers and the coordinator, as Ray's actors."""

@@ -1,0 +1,54 @@
+"""One scheduled call, from the queue to its result."""
+
+import dataclasses
+import pickle
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from instep.servers import worker as protocol
+from instep.servers.parcels import Shipment
+from instep.servers.worker import Report
+
+
+@dataclasses.dataclass
+class Habits:
+    """What a function's last call read whole. The servers send that with the next, which saves a round trip."""
+
+    wanted: frozenset[int] = frozenset()
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    name: str
+    shipment: Shipment
+    packed: bytes
+    names: frozenset[int]  # of the lasting objects in it
+    settings: Mapping[str, Any]
+    habits: Habits
+    parts: tuple[Any, ...]  # what was packed. It keeps the variables alive.
+    data: tuple[Any, ...] = ()  # more arguments, which are plain arrays
+    holds: bool = False  # Its updates wait for `commit_held`.
+    future: Future[Any] = dataclasses.field(default_factory=Future)
+    report: Report = Report(protocol.RUNNING)  # noqa: RUF009
+    updates: Sequence[Any] = ()
+    losses: int = 0  # of workers
+    offered: int = 0  # updates, by this attempt
+    delivered: int = 0  # updates, by all attempts. A later one starts again, and so many of its own are left out.
+
+    @property
+    def variables(self) -> frozenset[int]:
+        """The keys of those that it can reach."""
+        return self.shipment.variables_of(self.names)
+
+    def conclude(self) -> None:
+        """Take the result, or the error, from its last report."""
+        try:
+            value = pickle.loads(self.report.value)
+        except Exception as error:
+            self.fail(error)
+        else:
+            self.fail(value) if self.report.kind == protocol.FAILED else self.future.set_result(value)
+
+    def fail(self, error: BaseException) -> None:
+        self.future.set_exception(error)

@@ -1,0 +1,107 @@
+"""A strategy's servers and workers, as the coordinator's program uses them."""
+
+import atexit
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from instep.cluster import progress
+from instep.errors import UnavailableError
+from instep.replica import context
+from instep.servers import worker
+from instep.servers.calls import Call, Habits
+from instep.servers.layouts import Layout
+from instep.servers.ledger import RESTORE, Entry, Ledger
+from instep.servers.parcels import Shipment
+from instep.servers.scheduler import Scheduler
+
+import jax
+import keras
+import ray
+
+_MOST_PARCELS = 256
+
+
+class Fleet:
+    """The actors end when neither the strategy nor any of its variables is left."""
+
+    def __init__(
+        self, workers: int, servers: int, partitioner: Any, max_staleness: int | None, stall_timeout: float
+    ) -> None:
+        self.workers = workers
+        self.ledger = Ledger(servers, partitioner)
+        self.scheduler = Scheduler(workers, servers, self.ledger, max_staleness, stall_timeout)
+        self.stop = weakref.finalize(self, self.scheduler.stop)
+        atexit.register(self.stop)  # before Ray's own handler
+
+    def enrol(self, variables: Sequence[keras.Variable]) -> list[tuple[int, Layout]]:
+        """Give the variables to the servers. Return their keys and layouts."""
+        return [(entry.key, entry.layout) for entry in self.ledger.enrol(variables, self._fetch)]
+
+    def collect(self) -> None:
+        """Have the coordinator hold every variable's value too, so that no failure can lose it."""
+        for entry in list(self.ledger.entries.values()):
+            if entry.layout.shape and sum(map(entry.layout.bytes_of, entry.layout.shards)) > 2**24:
+                self._fetch([entry])
+        self._fetch(list(self.ledger.entries.values()))
+
+    def describe(self) -> list[dict[str, Any]]:
+        """Each process that has started."""
+        with self.ledger.lock:
+            self.scheduler.servers.advance()
+            asked = [actor.describe.remote() for actor in self.scheduler.servers.actors]
+        servers = [{"job": "ps", "index": index, **own} for index, own in enumerate(ray.get(asked))]
+        seats = [seat for seat in self.scheduler.seats if seat.description]
+        return [*({"job": "worker", "index": seat.index, **(seat.description or {})} for seat in seats), *servers]
+
+    def _fetch(self, entries: Sequence[Entry]) -> list[Any]:
+        """Their values. None is one that has been lost, or one to ask for again."""
+        ledger = self.ledger
+        with ledger.lock:
+            found = {entry.key: entry.value for entry in entries}
+            missing = [entry for entry in entries if entry.value is None and not entry.is_lost]
+            if not missing:
+                return list(found.values())
+            if self.scheduler.failure is not None:
+                raise self.scheduler.failure
+            asked, clock = self.scheduler.servers.advance(wanted=[entry.key for entry in missing]), ledger.clock
+        try:
+            with progress.slow_work():
+                shards = {address: value for own in ray.get(asked) for address, value in own.items()}
+        except ray.exceptions.RayError:
+            if self.scheduler.is_this_thread:
+                raise UnavailableError(f"A parameter server has died. {RESTORE}") from None
+            time.sleep(0.2)  # The scheduler is about to find the cause.
+            return list(found.values())
+        for entry in missing:
+            with context.building():
+                parts = [shards[entry.key, shard.start] for shard in entry.layout.sources]
+                found[entry.key] = jax.numpy.array(entry.layout.join(parts))
+            with ledger.lock:
+                if ledger.changed[entry.key] <= clock:
+                    entry.value = found[entry.key]
+        return list(found.values())
+
+
+class Sender:
+    """Packs the calls that share copies of the same models and compiled functions on the workers."""
+
+    def __init__(self, fleet: Fleet, strategy: Any) -> None:
+        self._fleet, self._strategy = fleet, strategy
+        self._habits: dict[Any, Habits] = {}
+        self.renew()
+
+    def call(self, name: str, fn: Callable[..., Any], args: Any, kwargs: Any) -> Call:
+        """A call that is ready for the scheduler."""
+        inner, parts = getattr(fn, "python_function", fn), (self._strategy, fn, args, kwargs)
+        habits = self._habits.setdefault(getattr(inner, "__code__", None) or name, Habits())
+        with self._fleet.ledger.lock:
+            if not self.shipment.is_current or len(self.shipment.parcels) > _MOST_PARCELS:
+                self.renew()
+            return Call(name, self.shipment, *self.shipment.pack(parts, name), self._settings, habits, parts)
+
+    def renew(self) -> None:
+        """Have later calls send new copies."""
+        self.shipment, self._settings = Shipment(self._fleet.enrol), worker.capture_settings()
+        weakref.finalize(self.shipment, self._fleet.scheduler.release, "shipment", self.shipment.number).atexit = False

@@ -1,0 +1,175 @@
+"""The coordinator's account of the variables: where each lies, and whose copy of it is current."""
+
+import collections
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from instep.adapters import keras_state
+from instep.errors import UnavailableError
+from instep.servers.layouts import Address, Layout, lay_out
+from instep.sharding.keras_objects import reference_of
+
+import jax
+import keras
+import numpy as np
+
+RESTORE = "Restore a checkpoint: give fit a BackupAndRestore callback, or call restore() on an instep.Checkpoint."
+
+
+class Entry(keras_state.Keeper):
+    """One variable. The coordinator keeps a value that it has read or assigned, until a worker changes the variable."""
+
+    is_elsewhere = True
+
+    def __init__(self, ledger: "Ledger", key: int, path: str, layout: Layout, fetch: Callable[..., Any]) -> None:
+        self.ledger, self.key, self.path, self.layout, self._fetch = ledger, key, path, layout, fetch
+        self.value: Any = None
+        self.is_lost = False
+
+    def keep(self, variable: keras.Variable, value: Any) -> Any:
+        with self.ledger.lock:
+            self.value, self.is_lost = value, False
+            self.ledger.note_assigned(self)
+        return _Remote(self)
+
+    def read(self) -> Any:
+        while (value := self.value) is None:
+            if self.is_lost:
+                raise UnavailableError(f"The value of {self.path} was lost with a parameter server. {RESTORE}")
+            if (value := self._fetch([self])[0]) is not None:
+                break
+        return value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the variable is an ordinary one."""
+        return type(None), ()
+
+
+class _Remote(keras_state.Held):
+    def __init__(self, entry: Entry) -> None:
+        self._entry = entry
+
+    def read(self) -> Any:
+        return self._entry.read()
+
+    def outline(self) -> Any:
+        return jax.ShapeDtypeStruct(self._entry.layout.shape, self._entry.layout.dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return jax.numpy.asarray, (self.read(),)
+
+
+class Ledger:
+    """Its methods need `lock`. A variable that the program has let go leaves the servers too."""
+
+    def __init__(self, servers: int, partitioner: Callable[..., Any] | None) -> None:
+        self.lock = threading.RLock()
+        self.clock = 0
+        self.changed: dict[int, int] = {}  # by key, when
+        self.layouts: dict[int, Layout] = {}
+        self.entries: weakref.WeakValueDictionary[int, Entry] = weakref.WeakValueDictionary()
+        self._servers, self._partitioner = servers, partitioner
+        self._keys = itertools.count()
+        self._unsent: set[int] = set()
+        self._released: collections.deque[int] = collections.deque()
+
+    def enrol(self, variables: Sequence[keras.Variable], fetch: Callable[..., Any]) -> list[Entry]:
+        """Place those that are new, the largest first. An optimizer's state lies with its weight."""
+        families: dict[int, list[keras.Variable]] = collections.defaultdict(list)
+        for variable in variables:
+            if self.entry_of(variable) is None:
+                families[id(self._leader(variable))].append(variable)
+        values = {id(own): keras_state.own_value(own) for family in families.values() for own in family}
+        with self.lock:
+            loads = self.loads()
+            for family in sorted(families.values(), key=lambda own: -sum(values[id(v)].nbytes for v in own)):
+                first, leader = values[id(family[0])], self._leader(family[0])
+                known = self.entry_of(leader)
+                shared = (
+                    known.layout if known else lay_out(leader.path, first.shape, first.dtype, self._partitioner, loads)
+                )
+                for variable in family:
+                    layout = shared._replace(dtype=values[id(variable)].dtype)
+                    self._add(variable, values[id(variable)], layout, fetch)
+                    for shard in layout.shards:
+                        loads[shard.server] += layout.bytes_of(shard)
+        return [keras_state.keeper_of(variable) for variable in variables]  # type: ignore[misc]
+
+    def entry_of(self, variable: keras.Variable) -> Entry | None:
+        keeper = keras_state.keeper_of(variable)
+        return keeper if isinstance(keeper, Entry) and keeper.ledger is self else None
+
+    def loads(self) -> list[int]:
+        """The bytes on each server."""
+        loads = [0] * self._servers
+        for layout in self.layouts.values():
+            for shard in layout.shards:
+                loads[shard.server] += layout.bytes_of(shard)
+        return loads
+
+    @property
+    def has_assignments(self) -> bool:
+        """Whether any are yet to be sent."""
+        return bool(self._unsent)
+
+    def note_assigned(self, entry: Entry) -> None:
+        self._unsent.add(entry.key)
+        self.clock += 1
+        self.changed[entry.key] = self.clock
+
+    def note_updated(self, keys: Iterable[int]) -> None:
+        """The servers are going to change these."""
+        self.clock += 1
+        for key in keys:
+            if (entry := self.entries.get(key)) is not None:
+                entry.value, self.changed[key] = None, self.clock
+
+    def note_empty_servers(self) -> bool:
+        """The servers are new. Return whether that has cost any value."""
+        entries = list(self.entries.values())
+        lost = [entry for entry in entries if entry.value is None and not entry.is_lost]
+        for entry in entries:
+            entry.is_lost = entry.value is None
+            self.note_assigned(entry)
+        return bool(lost)
+
+    def lost_among(self, keys: Iterable[int]) -> Entry | None:
+        return next((entry for key in keys if (entry := self.entries.get(key)) is not None and entry.is_lost), None)
+
+    def take_news(self) -> tuple[list[int], list[list[tuple[Address, np.ndarray]]]]:
+        """The keys to drop, and for each server the shards that the coordinator has assigned."""
+        dropped = [self._released.popleft() for _ in range(len(self._released))]
+        for key in dropped:
+            del self.layouts[key], self.changed[key]
+        assigned: list[list[tuple[Address, np.ndarray]]] = [[] for _ in range(self._servers)]
+        for entry in filter(None, map(self.entries.get, self._unsent)):
+            if entry.is_lost:
+                continue
+            value = np.asarray(entry.value, entry.layout.dtype)
+            for server, start, stop in entry.layout.shards:
+                assigned[server].append(((entry.key, start), value[start:stop] if value.ndim else value))
+        self._unsent.clear()
+        return dropped, assigned
+
+    def addresses(self, keys: Iterable[int]) -> list[list[Address]]:
+        """For each server, what a read of these variables needs."""
+        found: list[list[Address]] = [[] for _ in range(self._servers)]
+        for key in keys:
+            for shard in self.layouts[key].sources if key in self.layouts else ():
+                found[shard.server].append((key, shard.start))
+        return found
+
+    def _leader(self, variable: keras.Variable) -> keras.Variable:
+        reference = reference_of(variable)
+        return reference if reference is not None and reference.shape == variable.shape else variable
+
+    def _add(self, variable: keras.Variable, value: Any, layout: Layout, fetch: Callable[..., Any]) -> None:
+        key = next(self._keys)
+        entry = self.entries[key] = Entry(self, key, variable.path, layout, fetch)
+        self.layouts[key] = layout
+        weakref.finalize(entry, self._released.append, key).atexit = False
+        keras_state.set_keeper(variable, entry)
+        keras_state.set_own_value(variable, value)

@@ -1,0 +1,76 @@
+"""Datasets and iterators of which each worker has its own."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from instep.compiler.taps import Tap
+from instep.errors import InputError
+from instep.replica.stores import is_compiling
+from instep.servers.parcels import Lasting
+
+import jax
+
+values: dict[int, Any] | None = None  # on a worker, its own, by number
+_numbers = itertools.count()
+
+
+class PerWorkerValues(Lasting):
+    """As an argument of `schedule`, it becomes the value of the worker that runs the function.
+
+    A worker makes its value when it first needs it, and so does one that replaces it.
+    """
+
+    def __init__(self, source: Any, release: Callable[[int], None]) -> None:
+        self._source, self._number, self._release = source, next(_numbers), release
+        weakref.finalize(self, release, self._number).atexit = False
+
+    def _state(self) -> dict[str, Any]:
+        return {"_source": self._source, "_number": self._number}
+
+    def _own(self) -> Any:
+        if values is None:
+            raise RuntimeError(
+                "Each worker has its own of this, and the coordinator has none. Give it to schedule as an argument, "
+                "and take its elements in the function."
+            )
+        if self._number not in values:
+            values[self._number] = self._make()
+        return values[self._number]
+
+    def _make(self) -> Any:
+        raise NotImplementedError
+
+
+class PerWorkerDataset(PerWorkerValues):
+    """The result of `create_per_worker_dataset`. `iter` gives an iterator for each worker."""
+
+    def __iter__(self) -> Any:
+        return PerWorkerIterator(self, self._release) if values is None else iter(self._own())
+
+    def _make(self) -> Any:
+        dataset = self._source()
+        if not isinstance(dataset, Iterable):
+            raise InputError(f"The dataset function returned a {type(dataset).__name__}. Return a dataset of batches.")
+        return dataset
+
+
+class PerWorkerIterator(PerWorkerValues):
+    """An `instep.function` that gets it may call `next` on it."""
+
+    def __iter__(self) -> "PerWorkerIterator":
+        return self
+
+    def __next__(self) -> Any:
+        if is_compiling():
+            raise RuntimeError("A compiled function takes elements only from an iterator among its arguments. Pass it.")
+        return next(self._own())
+
+    def _make(self) -> Tap:
+        return Tap(iter(self._source._own()))
+
+
+def own_parts(arguments: Any) -> Any:
+    """On a worker, the arguments with its own value in place of each PerWorkerValues."""
+    return jax.tree.map(lambda leaf: leaf._own() if isinstance(leaf, PerWorkerValues) else leaf, arguments)

@@ -1,0 +1,122 @@
+"""An `instep.function` as a worker runs it: choose rows, pull, compute, push."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from instep.adapters import keras_state
+from instep.adapters.jaxprs import Operation, Slot, prune
+from instep.compiler.tracing import Plan
+from instep.servers import lookups, updates
+from instep.servers.formulas import Change
+from instep.servers.layouts import Layout
+from instep.servers.view import View, proxy_of
+
+import jax
+import numpy as np
+
+
+class WorkerProgram:
+    """It stands in for the compiler's `Program`. Variables that the worker made for itself stay with it."""
+
+    def __init__(self, view: View, plan: Plan) -> None:
+        self._view, self._plan = view, (plan := updates.simplified(plan))
+        self._variables = dict(zip(plan.inputs, (*plan.written, *plan.read), strict=False))
+        proxies = {slot: proxy for slot, variable in self._variables.items() if (proxy := proxy_of(variable))}
+        self._keys = {slot: proxy.key for slot, proxy in proxies.items()}
+        self._layouts = {slot: proxy.layout for slot, proxy in proxies.items()}
+        self._tables = lookups.find_tables(plan, set(proxies))
+        self._table_of = {slot: table for table in self._tables for slot in table.slots}
+        self._lookups = {table: (table.lookups, table.capacity) for table in self._tables}
+        self._updates = updates.find_updates(plan, self._layouts, self._table_of)
+        pairs = list(zip(plan.inputs, plan.outputs[: len(plan.written)], strict=False))
+        self._local = {old: new for old, new in pairs if old not in proxies}
+        pushed = [slot for update in self._updates for slot in update.pushed]
+        results = plan.outputs[len(plan.written) :]
+        self._indices = _Stage(plan, [slot for table in self._tables for slot, _ in table.lookups], [], effects=False)
+        self._main = _Stage(plan, [*pushed, *self._local.values(), *results], self._tables, effects=True)
+        needed = dict.fromkeys(slot for slot in (*self._indices.inputs, *self._main.inputs) if slot in self._variables)
+        self._whole = [slot for slot in needed if slot in proxies and slot not in self._table_of]
+        self._by_rows = [slot for slot in needed if slot in self._table_of]
+        self._own = [slot for slot in needed if slot not in proxies]
+        self._written = {self._keys[old] for old, _ in pairs if old in proxies}
+        changing = {old for old, _ in pairs if old in proxies}
+        self._reads_changes = tuple(
+            not changing.isdisjoint(_Stage(plan, own, [], effects=False).inputs) for own in (pushed, results)
+        )
+
+    def __call__(self, steps: Sequence[list[Any]]) -> list[Any]:
+        return [self._step(arguments) for arguments in steps][-1]
+
+    def _step(self, arguments: list[Any]) -> list[Any]:
+        view, keys = self._view, self._keys
+        values = dict(zip(self._plan.arguments, arguments, strict=True))
+        values.update(zip(self._whole, view.pull([(keys[s], self._layouts[s]) for s in self._whole]), strict=True))
+        values.update((slot, keras_state.own_value(self._variables[slot])) for slot in self._own)
+        choices = self._choose_rows(values)
+        outputs = iter(self._main(values, [(own.places, np.int32(len(own.rows))) for own in choices.values()]))
+        changes: list[list[Change]] = [[] for _ in range(view.servers)]
+        for update in self._updates:
+            pushed = [np.asarray(next(outputs)) for _ in update.pushed]
+            self._address(update, pushed, choices.get(self._table_of.get(update.written[0])), changes)  # type: ignore[arg-type]
+        for slot in self._local:
+            keras_state.set_own_value(self._variables[slot], next(outputs))
+        view.push(changes, self._written, self._reads_changes)
+        return list(outputs)
+
+    def _choose_rows(self, values: dict[Slot, Any]) -> dict[lookups.Table, lookups.Choice]:
+        """Also put the chosen rows in `values`."""
+        if not self._tables:
+            return {}
+        indices, choices = map(np.asarray, self._indices(values, [])), {}
+        for table, (own, capacity) in self._lookups.items():
+            choices[table] = lookups.Choice(table, [next(indices) for _ in own], [clips for _, clips in own], capacity)
+        wanted = [
+            (self._keys[slot], self._layouts[slot], choices[table].rows, self._lookups[table][1])
+            for slot, table in ((slot, self._table_of[slot]) for slot in self._by_rows)
+        ]
+        values.update(zip(self._by_rows, self._view.pull_rows(wanted), strict=True))
+        return choices
+
+    def _address(
+        self,
+        update: updates.Update,
+        pushed: list[np.ndarray],
+        choice: lookups.Choice | None,
+        changes: list[list[Change]],
+    ) -> None:
+        """Add an update to each server's changes."""
+        layout: Layout = self._layouts[update.written[0]]
+        is_cut = [bool(slot.shape) and slot.shape[0] == layout.shape[0] for slot in update.pushed]
+        whole = ((shard, slice(shard.start, shard.stop)) for shard in layout.shards)
+        for shard, span in whole if choice is None else layout.spans(choice.rows):
+            read, written = (
+                tuple((self._keys[slot], shard.start if slot.shape else 0) for slot in slots)
+                for slots in (update.read, update.written)
+            )
+            own = [array[span] if cut else array for array, cut in zip(pushed, is_cut, strict=True)]
+            rows = None if choice is None else choice.rows[span] - shard.start
+            changes[shard.server].append(Change(update.formula, read, written, own, rows))
+
+
+class _Stage:
+    """The part of a plan that gives `outputs`, compiled. It works on the chosen rows of `tables`."""
+
+    def __init__(self, plan: Plan, outputs: list[Slot], tables: Sequence[lookups.Table], effects: bool) -> None:
+        operations = prune(plan.operations, outputs, effects)
+        used = {*outputs, *(slot for operation in operations for slot in operation.inputs)}
+        self.inputs = [slot for slot in plan.inputs if slot in used]
+
+        def step(inputs: list[Any], choices: list[Any]) -> list[Any]:
+            special: dict[Operation, Callable[..., list[Any]]] = {}
+            for table, choice in zip(tables, choices, strict=True):
+                special.update(lookups.rewrites(table, *choice))
+            values = dict(zip(self.inputs, inputs, strict=True))
+            for operation in operations:
+                results = special.get(operation, operation.apply)(*(values.get(s, s.value) for s in operation.inputs))
+                values.update(zip(operation.outputs, results, strict=True))
+            return [jax.numpy.asarray(values.get(slot, slot.value), slot.dtype) for slot in outputs]
+
+        self._compiled = jax.jit(step)
+
+    def __call__(self, values: Mapping[Slot, Any], choices: list[Any]) -> list[Any]:
+        return self._compiled([values[slot] for slot in self.inputs], choices)  # type: ignore[no-any-return]

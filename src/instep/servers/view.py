@@ -1,0 +1,168 @@
+"""The servers' variables as one worker sees them: what it has pulled, and what it has yet to hand in."""
+
+import collections
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from instep.adapters import keras_state
+from instep.adapters.keras_hooks import running_metric_method
+from instep.replica import context
+from instep.replica.stores import is_compiling
+from instep.servers.formulas import MERGE, Change
+from instep.servers.layouts import Address, Layout
+from instep.variables.variable import Variable
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+import ray
+
+
+class ServerLost(BaseException):
+    """It passes through the user's handlers, since the coordinator must hear of it."""
+
+
+class View:
+    """`hand_in` gives the updates so far to the coordinator, and returns once the servers have them."""
+
+    def __init__(self, hand_in: Callable[[], None]) -> None:
+        self.actors: Sequence[Any] = ()
+        self.layouts: dict[int, Layout] = {}
+        self.wanted: set[int] = set()  # the variables that this call has read whole
+        self.updates: list[list[list[Change]]] = []  # each has a list for each server
+        self.written: set[int] = set()
+        # Whether what it pushed, and whether its results, depend on the pulled value of a variable that it changes.
+        self.reads_changes = (False, False)
+        self._hand_in = hand_in
+        self._values: dict[int, Any] = {}
+        self._shown: dict[int, Any] = {}  # to code that is not compiled, the last time that it asked
+
+    @property
+    def servers(self) -> int:
+        return len(self.actors)
+
+    def begin(self, actors: Sequence[Any]) -> None:
+        """A call starts."""
+        self.actors, self.wanted, self.reads_changes, self._shown = actors, set(), (False, False), {}
+
+    def refresh(self, stale: Iterable[int], shards: Mapping[Address, np.ndarray]) -> None:
+        """Begin anew, with what the coordinator has had the servers send."""
+        for key in (*stale, *self.written):
+            self._values.pop(key, None)
+        self.updates, self.written = [], set()
+        for key in {key for key, _ in shards}:
+            self._keep(key, [shards[key, shard.start] for shard in self.layouts[key].sources])
+
+    def pull(self, wanted: Sequence[tuple[int, Layout]]) -> list[Any]:
+        """Whole variables."""
+        self.wanted.update(key for key, _ in wanted)
+        if any(key in self.written and key not in self._values for key, _ in wanted):
+            self._hand_in()
+        missing = [(key, layout) for key, layout in wanted if key not in self._values]
+        parts = iter(self._read([(s.server, (key, s.start), None) for key, own in missing for s in own.sources]))
+        for key, layout in missing:
+            self._keep(key, [next(parts) for _ in layout.sources])
+        return [self._values[key] for key, _ in wanted]
+
+    def show(self, key: int) -> Any:
+        """A variable, for code that is not compiled."""
+        (self._shown[key],) = self.pull([(key, self.layouts[key])])
+        return self._shown[key]
+
+    def pull_rows(self, wanted: Sequence[tuple[int, Layout, np.ndarray, int]]) -> list[np.ndarray]:
+        """For each variable these sorted rows, with zeros after them up to that length."""
+        if any(key in self.written for key, *_ in wanted):
+            self._hand_in()
+        found = [np.zeros((length, *layout.shape[1:]), layout.dtype) for _, layout, _, length in wanted]
+        requests, places = [], []
+        for (key, layout, rows, _), array in zip(wanted, found, strict=True):
+            for shard, span in layout.spans(rows):
+                requests.append((shard.server, (key, shard.start), rows[span] - shard.start))
+                places.append(array[span])
+        for place, part in zip(places, self._read(requests), strict=True):
+            place[...] = part
+        return found
+
+    def push(self, changes: list[list[Change]], written: set[int], reads_changes: Sequence[bool]) -> None:
+        """Add an update, which the servers are going to apply as one."""
+        if written:
+            self.updates.append(changes)
+            self.written |= written
+            self.reads_changes = (self.reads_changes[0] or reads_changes[0], self.reads_changes[1] or reads_changes[1])
+        for key in written:
+            self._values.pop(key, None)
+
+    def assign(self, key: int, value: Any, is_increment: bool) -> None:
+        """Add an assignment that was not compiled. An increment adds to whatever the servers have by then."""
+        layout, old = self.layouts[key], self._shown.pop(key, None)
+        merges = is_increment and old is not None and layout.dtype != bool
+        arrays = [np.asarray(array, layout.dtype) for array in ((value, old) if merges else (value,))]
+        changes: list[list[Change]] = [[] for _ in self.actors]
+        for shard in layout.shards:
+            address, own = ((key, shard.start),), [a[shard.start : shard.stop] if a.ndim else a for a in arrays]
+            changes[shard.server].append(Change(MERGE if merges else None, address, address, own))
+        self.push(changes, {key}, (True, True))
+        self._values[key] = value
+
+    def _keep(self, key: int, parts: list[np.ndarray]) -> None:
+        value = self.layouts[key].join(parts)
+        self._values[key] = value if jax.default_backend() == "cpu" else jax.device_put(value)
+
+    def _read(self, requests: Sequence[tuple[int, Address, np.ndarray | None]]) -> list[np.ndarray]:
+        by_server = collections.defaultdict(list)
+        for server, address, rows in requests:
+            by_server[server].append((address, rows))
+        try:
+            asked = [self.actors[server].read.remote(own) for server, own in by_server.items()]
+            answers = ray.get(asked) if asked else []
+        except ray.exceptions.RayError as error:
+            raise ServerLost(str(error)) from None
+        found = dict(zip(by_server, map(iter, answers), strict=True))
+        return [next(found[server]) for server, _, _ in requests]
+
+
+class Proxy(keras_state.Keeper, keras_state.Held):
+    """What a variable holds on a worker."""
+
+    is_elsewhere = True
+
+    def __init__(self, view: View, key: int, layout: Layout) -> None:
+        self.key, self.layout, self._view = key, layout, view
+        self.is_replaced = False  # since its last value was kept
+        view.layouts[key] = layout
+
+    def read(self) -> Any:
+        with context.building():
+            return jnp.asarray(self._view.show(self.key))
+
+    def outline(self) -> Any:
+        return jax.ShapeDtypeStruct(self.layout.shape, self.layout.dtype)
+
+    def keep(self, variable: keras.Variable, value: Any) -> Any:
+        if value is not self:
+            self._view.assign(self.key, value, not self.is_replaced)
+        self.is_replaced = False
+        return self
+
+
+class WorkerVariable(Variable):
+    """It notes whether code that is not compiled sets its value, or moves it as an optimizer or a metric does."""
+
+    _instep_from_keras = True
+
+    def assign(self, value: Any) -> Any:
+        is_metric = self.synchronization == "on_read" and running_metric_method() == "update_state"
+        if not (is_compiling() or keras_state.in_stateless_scope() or context.here().updating or is_metric):
+            proxy_of(self).is_replaced = True  # type: ignore[union-attr]
+        return super().assign(value)
+
+    def _scatter(self, how: str, slices: Any) -> Any:
+        proxy_of(self).is_replaced |= not is_compiling()  # type: ignore[union-attr]
+        return super()._scatter(how, slices)
+
+
+def proxy_of(variable: keras.Variable) -> Proxy | None:
+    """None if the variable is this worker's own."""
+    keeper = keras_state.keeper_of(variable)
+    return keeper if isinstance(keeper, Proxy) else None

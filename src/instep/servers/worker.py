@@ -1,0 +1,204 @@
+"""The actor that runs scheduled functions. It changes no variable itself: it hands its updates to the coordinator."""
+
+import importlib
+import os
+import queue
+import random
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from instep.adapters import keras_state
+from instep.adapters.keras_hooks import intercept
+from instep.cluster import progress
+from instep.compiler import function
+from instep.errors import InputError
+from instep.replica import context
+from instep.servers import per_worker
+from instep.servers.layouts import Address
+from instep.servers.parcels import Unpacked
+from instep.servers.program import WorkerProgram
+from instep.servers.view import ServerLost, View
+
+import cloudpickle
+import jax
+import keras
+import numpy as np
+
+_BEAT_SECONDS = 1.0
+_BUSY = 0.1  # of a core. Ray's own threads use less.
+_JAX_SETTINGS = ("jax_enable_x64", "jax_default_matmul_precision", "jax_debug_nans", "jax_threefry_partitionable")
+
+DONE, FAILED, PAUSED, RUNNING, UNBUILT, SERVER_LOST = "done", "failed", "paused", "running", "unbuilt", "server lost"
+
+
+class Order(NamedTuple):
+    """Start a call, or without `call` go on with the one that has paused."""
+
+    stale: Sequence[int]  # the variables that have changed since the last order
+    call: bytes | None = None
+    shipment: int = 0
+    parcels: Sequence[bytes] = ()
+    settings: Mapping[str, Any] | None = None
+    servers: Sequence[Any] | None = None  # if they are new
+    dropped: Sequence[tuple[str, int]] = ()  # the shipments and per-worker values that the coordinator has let go
+
+
+class Report(NamedTuple):
+    kind: str
+    value: Any = None
+    updates: int = 0
+    written: frozenset[int] = frozenset()
+    wanted: frozenset[int] = frozenset()
+    reads_changes: tuple[bool, bool] = (False, False)
+
+
+def capture_settings() -> dict[str, Any]:
+    """What of this process a worker must imitate."""
+    own = {"policy": keras.config.dtype_policy().name, "floatx": keras.config.floatx()}
+    own |= {"epsilon": keras.config.epsilon(), "image_data_format": keras.config.image_data_format()}
+    return own | {name: getattr(jax.config, name) for name in _JAX_SETTINGS}
+
+
+class Worker:
+    """The function runs in a thread of its own, so that the actor can answer while it runs, and let it pause."""
+
+    def __init__(self, seed: int, has_gpu: bool, path: Sequence[str]) -> None:
+        sys.path += [folder for folder in path if folder not in sys.path]
+        jax.config.update("jax_platforms", "cuda,cpu" if has_gpu else "cpu")
+        importlib.import_module("instep").Strategy  # noqa: B018 - It loads the old spellings and instep's layers.
+        self._view = view = View(self._pause)
+        self._orders: queue.SimpleQueue[tuple[Order, Any, Any]] = queue.SimpleQueue()
+        self._reports: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self._shipments: dict[int, Unpacked] = {}
+        self._has_made_variables = False
+        self._shipment = Unpacked(view)
+        per_worker.values = {}
+        function.make_program_elsewhere = lambda plan: WorkerProgram(view, plan)
+        intercept("apply_gradients")(self._apply_gradients)
+        for point in ("add_weight", "add_optimizer_variable"):
+            intercept(point)(self._add_variable)
+        threading.Thread(target=self._serve, args=(seed,), name="instep-calls", daemon=True).start()
+
+    def describe(self) -> dict[str, Any]:
+        return {"host": socket.gethostname(), "pid": os.getpid()}
+
+    def run(self, order: Order | None, data: Any, *shards: Mapping[Address, np.ndarray]) -> tuple[Any, ...]:
+        """Return a `Report`, and each server's part of the updates. Without an order, it only waits again."""
+        ticks, used = progress.now.ticks, time.process_time()
+        if order is not None:
+            self._orders.put((order, data, {address: own[address] for own in shards for address in own}))
+        try:
+            return self._reports.get(timeout=_BEAT_SECONDS)
+        except queue.Empty:
+            computes = time.process_time() - used > _BUSY * _BEAT_SECONDS or bool(progress.now.slow_work)
+            return Report(RUNNING, (progress.now.ticks != ticks, computes)), *[()] * len(shards)
+
+    def _serve(self, seed: int) -> None:
+        keras.utils.set_random_seed(seed)
+        keras.random.uniform(())  # The global generator is made outside any call.
+        while True:
+            order, data, shards = self._orders.get()
+            try:
+                self._prepare(order)
+                self._view.refresh(order.stale, shards)
+                self._report(DONE, self._call(order, data))
+            except BaseException as error:
+                self._view.updates = []
+                self._report(*((SERVER_LOST, str(error)) if isinstance(error, ServerLost) else (FAILED, _pack(error))))
+            del order, data, shards
+
+    def _prepare(self, order: Order) -> None:
+        view = self._view
+        view.begin(order.servers or view.actors)
+        for kind, number in order.dropped:
+            (self._shipments if kind == "shipment" else per_worker.values or {}).pop(number, None)
+        if order.settings is not None:
+            _adopt(order.settings)
+        self._shipment = self._shipments.setdefault(order.shipment, Unpacked(view))
+        for parcel in order.parcels:
+            self._shipment.open(parcel)
+
+    def _call(self, order: Order, data: Any) -> bytes:
+        assert order.call is not None
+        strategy, fn, args, kwargs = self._shipment.load(order.call)
+        self._has_made_variables = False
+        with strategy.scope():
+            args, kwargs = per_worker.own_parts((args, kwargs))
+            result = fn(*args, *data, **kwargs)
+        if self._has_made_variables and (grown := self._shipment.find_grown()) is not None:
+            raise InputError(
+                f"{type(grown).__name__} {grown.name} creates variables on a worker, where the servers cannot have "
+                "them. Build it before you schedule the function: call a layer once, or a metric's update_state and "
+                "reset_state."
+            )
+        try:
+            return cloudpickle.dumps(jax.tree.map(_on_host, result))  # type: ignore[no-any-return]
+        except Exception as error:
+            raise InputError(f"The function's result cannot be sent back: {error}. Return arrays or numbers.") from None
+
+    def _add_variable(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._has_made_variables = True
+        return stock(*args, **kwargs)
+
+    def _apply_gradients(self, stock: Callable[..., Any], optimizer: Any, grads: Any, variables: Any = None) -> Any:
+        if not optimizer.built and variables is not None and (name := self._shipment.name_of(optimizer)) is not None:
+            names = list(map(self._shipment.name_of, variables))
+            if None not in names:  # Its state belongs on the servers, so the coordinator builds it.
+                self._reports.put((Report(UNBUILT, (name, names)), *[()] * self._view.servers))
+                with context.building():
+                    for parcel in self._orders.get()[0].parcels:
+                        self._shipment.open(parcel)
+        return stock(optimizer, grads, variables)
+
+    def _pause(self) -> None:
+        self._report(PAUSED, None)
+        order, _, shards = self._orders.get()
+        self._view.refresh(order.stale, shards)
+
+    def _report(self, kind: str, value: Any) -> None:
+        view = self._view
+        written = frozenset(view.written if view.updates else ())
+        report = Report(kind, value, len(view.updates), written, frozenset(view.wanted), view.reads_changes)
+        self._reports.put((report, *([own[server] for own in view.updates] for server in range(view.servers))))
+
+
+def _adopt(settings: Mapping[str, Any]) -> None:
+    keras.config.set_floatx(settings["floatx"])
+    keras.config.set_epsilon(settings["epsilon"])
+    keras.config.set_image_data_format(settings["image_data_format"])
+    keras.config.set_dtype_policy(settings["policy"])
+    for name in _JAX_SETTINGS:
+        jax.config.update(name, settings[name])
+
+
+def _on_host(leaf: Any) -> Any:
+    leaf = keras_state.current_value(leaf) if isinstance(leaf, keras.Variable) else leaf
+    is_array = isinstance(leaf, jax.Array) and not jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return np.asarray(leaf) if is_array else leaf
+
+
+def _pack(error: BaseException) -> bytes:
+    """The error itself if it survives the journey, with the worker's traceback as a note."""
+    frames = [own for own in traceback.extract_tb(error.__traceback__) if own.filename != __file__]
+    note = "".join(["On the worker:\n", *traceback.format_list(frames)]).rstrip()
+    stand_in = RuntimeError("".join(traceback.format_exception_only(error)).strip())
+    for candidate in (error, stand_in) if isinstance(error, Exception) else (stand_in,):
+        try:
+            candidate.add_note(note)
+            cloudpickle.loads(packed := cloudpickle.dumps(candidate))
+            break
+        except Exception:
+            continue
+    return packed  # type: ignore[no-any-return]
+
+
+def random_seed() -> int:
+    """For a new worker. It follows from `set_random_seed`, and draws nothing that the program would have drawn."""
+    copy = random.Random()
+    copy.setstate(random.getstate())
+    return copy.getrandbits(30)
