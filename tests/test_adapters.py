@@ -1,8 +1,12 @@
 """The facts about Keras's and JAX's private names that instep.adapters relies on."""
 
+import importlib.util
 import inspect
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import instep
 from instep.adapters import (
     jax_arrays,
     jax_runtime,
@@ -19,7 +23,7 @@ import jax
 import keras
 import numpy as np
 import pytest
-from helpers import mirrored
+from helpers import mirrored, run
 from jax._src import compiler
 from keras.src.trainers import data_adapters
 from scenarios.parts import Stage, exercised, table
@@ -154,3 +158,15 @@ def test_jax_tells_when_a_worker_holds_all_of_an_array():
     sharding = mirrored(2)._team.placement.by_rows
     assert not jax_arrays.needs_other_workers(sharding, (4,))
     assert list(inspect.signature(jax_arrays.array._process_has_full_value_in_mcjax).parameters)[1:] == ["shape"]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.every_count] * (name != "layers")) for name in instep._SUBMODULES]
+)
+def test_any_part_can_be_the_first_to_load(name):
+    run([sys.executable, "-c", f"import instep; instep.{name}; instep.Strategy"])
+
+
+def test_rays_dashboard_and_autoscaler_start_where_instep_stops_them():
+    source = Path(importlib.util.find_spec("ray").origin).with_name("_private").joinpath("node.py").read_text("utf-8")
+    assert "process_info = ray._private.services.start_api_server(" in source and "self.start_monitor()" in source

@@ -59,7 +59,7 @@ def job(text):
 
 
 def assert_all_end(processes):
-    left = [own for own in psutil.wait_procs(processes, 30)[1] if own.status() != psutil.STATUS_ZOMBIE]
+    left = [own for own in psutil.wait_procs(processes, 10)[1] if own.status() != psutil.STATUS_ZOMBIE]
     assert not left
 
 
@@ -131,7 +131,12 @@ def two_nodes(monkeypatch):
         command = [sys.executable, Path(__file__).with_name("two_nodes.py"), str(cpus)]
         started.append(cluster := psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
         address = next(line for line in cluster.stdout if line.startswith("address")).split()[1]
-        return address, lambda order: print(order, file=cluster.stdin, flush=True)
+
+        def order(text):
+            print(text, file=cluster.stdin, flush=True)
+            assert "done\n" in cluster.stdout
+
+        return address, order
 
     yield start
     family = started[0].children(recursive=True)
@@ -151,17 +156,16 @@ def two_nodes(monkeypatch):
 def test_a_job_on_a_cluster_outlives_a_node(two_nodes, cpus, flags, options, says):
     (address, order), program, folder = two_nodes(cpus), job(TRAINING), Path.cwd()
     command = [*INSTEP, "launch", "--ray", address, "--workers", 2, *flags, program, folder, json.dumps(options)]
-    with subprocess.Popen(
-        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as process:
+    process = psutil.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    try:
         eventually(lambda: Path("waiting").exists() or process.poll() is not None)
-        family = psutil.Process(process.pid).children(recursive=True)
+        family = process.children(recursive=True)
         order("remove")
         if "--max-restarts" in flags:
             order("add")
-        eventually(lambda: len([p for p in psutil.Process().children(True) if p.name() == "raylet"]) == 1)
+    finally:
         Path("go").touch()
-        output = process.communicate(timeout=300)[0]
+    output = process.communicate(timeout=200)[0]
     assert process.returncode == 0 and says in output, output
     assert_all_end(family)
     alone = run([sys.executable, program, folder, "{}"]).stdout

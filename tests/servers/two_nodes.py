@@ -17,4 +17,5 @@ with private_settings(), tempfile.TemporaryDirectory(dir="/tmp") as folder:
     print("address", cluster.address, flush=True)
     for line in sys.stdin:
         second = cluster.add_node(**NODE) if line == "add\n" else cluster.remove_node(second, allow_graceful=False)
+        print("done", flush=True)
     cluster.shutdown()

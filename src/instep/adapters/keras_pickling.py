@@ -7,6 +7,7 @@ import keras
 from keras.src.ops.node import Node
 from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.utils import tracking
+from keras.src.utils.backend_utils import DynamicBackend
 
 # These refer to each other in long chains, and by their `id`. Their own pickles would be saved models.
 LINKED: tuple[type, ...] = (keras.Variable, KerasSaveable, keras.Operation, keras.KerasTensor, Node)
@@ -43,8 +44,10 @@ def settings_of(owner: Any) -> dict[str, Any]:
     }
 
 
-def reduce_tracked(value: Any) -> Any:
-    """A pickler's recipe for one of Keras's containers, which must not track again what is put back into it."""
+def reduce(value: Any) -> Any:
+    """A pickler's recipe for the helpers of Keras's that have none. A container must not track its items again."""
+    if isinstance(value, DynamicBackend):
+        return DynamicBackend, (value.name,)
     base = _TRACKED.get(type(value))
     return NotImplemented if base is None else (_empty, (type(value),), (vars(value), base(value)), None, None, _fill)
 

@@ -6,9 +6,10 @@ import importlib.util
 import logging
 import os
 import secrets
-import shutil
 import signal
 import socket
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -95,8 +96,6 @@ def _start_private() -> Any:
     ray = import_ray()
     base = tempfile.gettempdir()
     folder = tempfile.mkdtemp(prefix="instep-", dir=base if len(base) <= _LONGEST_TEMPORARY else "/tmp")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    atexit.register(ray.shutdown)
     gpus = len(resources.usable_gpus())
     with (
         ray_runtime.private_settings(),
@@ -114,7 +113,23 @@ def _start_private() -> Any:
             _temp_dir=folder,
         )
     _is_private = True
+    _sweep_after(folder)
+    atexit.register(ray.shutdown)
     return ray
+
+
+def _sweep_after(folder: str) -> None:
+    import psutil
+
+    pids = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if folder in " ".join(child.cmdline()):
+                pids += [str(own.pid) for own in (child, *child.children())]
+    command = [sys.executable, "-P", "-m", "instep.cluster.sweeper", folder, *pids]
+    silent: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    sweeper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **silent)
+    atexit.register(sweeper.communicate, timeout=10)
 
 
 def _check_answers(address: str) -> None:

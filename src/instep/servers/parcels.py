@@ -161,7 +161,7 @@ class _Pickler(cloudpickle.Pickler):
                 copy.__kwdefaults__ = value.__kwdefaults__
                 vars(copy).update(vars(value))
             return _same, (self._copies[value],)
-        recipe = keras_pickling.reduce_tracked(value)
+        recipe = keras_pickling.reduce(value)
         return super().reducer_override(value) if recipe is NotImplemented else recipe
 
 
