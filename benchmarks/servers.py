@@ -14,7 +14,7 @@ from pathlib import Path
 
 import click
 import psutil
-from starts import COMMON, CONTENDERS, HERE, free_address
+from starts import COMMON, CONTENDERS, HERE, free_addresses
 
 SCRIPTS = HERE / "contenders"
 LAUNCH = [sys.executable, "-m", "instep", "launch", "--workers", "2"]
@@ -38,7 +38,8 @@ def speed(models: tuple[str, ...], rounds: int, optimizers: str) -> None:
 
     def theirs(model: str, folder: str) -> None:
         counts = {"worker": 2, "ps": 2, "chief": 1}
-        cluster = {job: [free_address() for _ in range(count)] for job, count in counts.items()}
+        addresses = free_addresses(sum(counts.values()))
+        cluster = {job: [addresses.pop() for _ in range(count)] for job, count in counts.items()}
         with contextlib.ExitStack() as stack, Path(folder, "log").open("w") as log:
             for job, index in [(name, n) for name, count in counts.items() for n in range(count)]:
                 config = json.dumps({"cluster": cluster, "task": {"type": job, "index": index}})

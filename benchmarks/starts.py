@@ -82,8 +82,11 @@ def _run(command: Sequence[str | Path], environments: list[Variables], log: Path
             process.kill()
 
 
-def free_address() -> str:
-    return f"{_HOST}:{free_port(_HOST)}"
+def free_addresses(count: int) -> list[str]:
+    found: set[str] = set()
+    while len(found) < count:
+        found.add(f"{_HOST}:{free_port(_HOST)}")
+    return list(found)
 
 
 def _ranks(workers: int) -> list[Variables]:
@@ -96,7 +99,7 @@ def _ranks(workers: int) -> list[Variables]:
 
 
 def _tensorflow(workers: int) -> list[Variables]:
-    cluster = {"worker": [free_address() for _ in range(workers)]}
+    cluster = {"worker": free_addresses(workers)}
     configs = [{"cluster": cluster, "task": {"type": "worker", "index": index}} for index in range(workers)]
     return [{"TF_CONFIG": json.dumps(config), "TF_USE_LEGACY_KERAS": "1"} for config in configs]
 

@@ -23,7 +23,16 @@ from instep.errors import InputError
 
 _DIAL_SECONDS = 10.0
 _LONGEST_TEMPORARY = 15  # characters. Ray's sockets lie below it, and their paths may have 107.
-_PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token", "RAY_worker_niceness": "0"}
+_PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
+# Nothing reads a private Ray's statistics. Its object store costs more than a copy until an array is large.
+_TUNING = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_timeline": "0",
+    "RAY_event_stats": "0",
+    "RAY_max_direct_call_object_size": "600000",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_worker_niceness": "0",
+}
 _is_private = False
 
 
@@ -92,6 +101,7 @@ def _start_private() -> Any:
     global _is_private
     check_usable(None)
     # Any user of this machine can reach loopback, so a token that only this job knows guards it.
+    os.environ.update(_TUNING | dict(os.environ))
     os.environ.update(_PRIVATE, RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_TOKEN=secrets.token_hex(32))
     ray = import_ray()
     base = tempfile.gettempdir()
