@@ -11,7 +11,9 @@ PAGES = {path.name: path.read_text(encoding="utf-8") for path in (Path(__file__)
 EXAMPLES = {name: found for name, text in PAGES.items() if (found := re.findall(r"```python\n(.*?)```", text, re.S))}
 
 
-@pytest.mark.parametrize("page", sorted(EXAMPLES))
+@pytest.mark.parametrize(
+    "page", [pytest.param(p, marks=[pytest.mark.every_count] * (p == "servers.md")) for p in sorted(EXAMPLES)]
+)
 def test_a_pages_examples_run_in_order(page):
     assert "assert " in "".join(EXAMPLES[page])
     names = {"__name__": "example"}

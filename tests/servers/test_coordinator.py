@@ -168,6 +168,14 @@ def test_an_error_is_raised_once_when_nothing_runs(coordinator, asks):
     assert coordinator.schedule(lambda: count + 0).fetch() == count.numpy()
 
 
+def test_each_worker_shuffles_a_dataset_in_its_own_way(strategy, coordinator):
+    await_workers(strategy)
+    iterator = iter(coordinator.create_per_worker_dataset(instep.data.Dataset.range(20).shuffle(20).repeat().batch(20)))
+    values = [coordinator.schedule(lambda own: (time.sleep(0.3), next(own))[1], (iterator,)) for _ in range(2)]
+    first, second = (own.tolist() for own in coordinator.fetch(values))
+    assert first != second and sorted(first) == sorted(second) == list(range(20))
+
+
 def test_a_dataset_that_ends(strategy, coordinator):
     iterator = iter(coordinator.create_per_worker_dataset(lambda: [1]))
     with pytest.raises(RuntimeError, match="Give it to schedule"):

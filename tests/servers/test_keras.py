@@ -123,3 +123,25 @@ def test_a_model_that_cannot_be_sent(strategy):
     model.layers[0].lock = threading.Lock()
     with pytest.raises(instep.InputError, match=r"cannot be sent to the workers.*lock"):
         model.predict(X, verbose=0)
+
+
+@pytest.mark.every_count
+def test_a_model_that_has_been_on_the_servers_trains_elsewhere(strategy):
+    model, stock = compiled(strategy), compiled()
+    model.predict(X, verbose=0)
+    for own in (instep.distribute(model, mirrored(2)), stock):
+        own.fit(X, Y, 4, 20, verbose=0, shuffle=False)
+    assert_same(instep.distribute(model, strategy).predict(X, verbose=0), stock.predict(X, verbose=0), atol=1e-3)
+
+
+@pytest.mark.every_count
+def test_fit_takes_distributed_datasets(in_order):
+    def batches(context=None):
+        return instep.data.Dataset.from_tensor_slices((X, Y)).batch(5)
+
+    stock = compiled()
+    stock.fit(batches(), verbose=0)
+    for data in (in_order.distribute_dataset(batches()), in_order.distribute_datasets_from_function(batches)):
+        model = compiled(in_order)
+        model.fit(data, verbose=0)
+        assert_same(model.get_weights(), stock.get_weights())

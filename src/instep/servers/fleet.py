@@ -1,6 +1,7 @@
 """A strategy's servers and workers, as the coordinator's program uses them."""
 
 import atexit
+import contextlib
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -49,9 +50,14 @@ class Fleet:
     def describe(self) -> list[dict[str, Any]]:
         """Each process that has started."""
         with self.ledger.lock:
+            if self.scheduler.failure is not None:
+                return []
             self.scheduler.servers.advance()
             asked = [actor.describe.remote() for actor in self.scheduler.servers.actors]
-        servers = [{"job": "ps", "index": index, **own} for index, own in enumerate(ray.get(asked))]
+        servers = []
+        for index, reference in enumerate(asked):
+            with contextlib.suppress(ray.exceptions.RayError):
+                servers.append({"job": "ps", "index": index, **ray.get(reference)})
         seats = [seat for seat in self.scheduler.seats if seat.description]
         return [*({"job": "worker", "index": seat.index, **(seat.description or {})} for seat in seats), *servers]
 

@@ -73,7 +73,7 @@ class Ledger:
         self.entries: weakref.WeakValueDictionary[int, Entry] = weakref.WeakValueDictionary()
         self._servers, self._partitioner = servers, partitioner
         self._keys = itertools.count()
-        self._unsent: set[int] = set()
+        self._unsent: dict[int, np.ndarray] = {}
         self._released: collections.deque[int] = collections.deque()
 
     def enrol(self, variables: Sequence[keras.Variable], fetch: Callable[..., Any]) -> list[Entry]:
@@ -116,7 +116,8 @@ class Ledger:
         return bool(self._unsent)
 
     def note_assigned(self, entry: Entry) -> None:
-        self._unsent.add(entry.key)
+        if not entry.is_lost:  # A view on the host, which stays valid if a step takes the array's memory.
+            self._unsent[entry.key] = np.asarray(entry.value, entry.layout.dtype)
         self.clock += 1
         self.changed[entry.key] = self.clock
 
@@ -145,12 +146,9 @@ class Ledger:
         for key in dropped:
             del self.layouts[key], self.changed[key]
         assigned: list[list[tuple[Address, np.ndarray]]] = [[] for _ in range(self._servers)]
-        for entry in filter(None, map(self.entries.get, self._unsent)):
-            if entry.is_lost:
-                continue
-            value = np.asarray(entry.value, entry.layout.dtype)
-            for server, start, stop in entry.layout.shards:
-                assigned[server].append(((entry.key, start), value[start:stop] if value.ndim else value))
+        for key, value in self._unsent.items():
+            for server, start, stop in self.layouts[key].shards if key in self.layouts else ():
+                assigned[server].append(((key, start), value[start:stop] if value.ndim else value))
         self._unsent.clear()
         return dropped, assigned
 

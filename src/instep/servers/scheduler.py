@@ -6,7 +6,6 @@ coordinator alone decides that they count. An update is therefore whole and appl
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import math
 import queue
@@ -23,34 +22,14 @@ from instep.servers import worker as protocol
 from instep.servers.actors import Requests, Servers
 from instep.servers.calls import Call
 from instep.servers.ledger import RESTORE, Ledger
+from instep.servers.seats import Seat
 from instep.servers.worker import Order, Report
 
 import ray
 
 _TICK_SECONDS = 0.5
 _START_SECONDS = 300.0  # for a server, or for any worker
-_LONGEST_COMPUTATION = 1800.0  # seconds, without a step
 _MOST_LOSSES = 8  # of workers to one call, or of processes in a row that never start
-
-
-@dataclasses.dataclass(eq=False)
-class Seat:
-    """A worker's place. A replacement gets a new one, with the same index."""
-
-    index: int
-    actor: Any
-    description: dict[str, Any] | None = None  # once it has started
-    call: Call | None = None
-    is_paused: bool = False
-    began: int = 0  # the count of commits when it pulled
-    heard: float = 0.0
-    stirred: float = 0.0  # when it was last seen to compute
-    advanced: float = 0.0  # and to take a step
-    seen: dict[int, int] = dataclasses.field(default_factory=dict)  # by shipment, its number of parcels
-    synced: int = 0  # on the ledger's clock
-    has: set[int] = dataclasses.field(default_factory=set)  # the variables of which it keeps a copy
-    servers: Sequence[Any] = ()
-    dropped: list[tuple[str, int]] = dataclasses.field(default_factory=list)
 
 
 class Scheduler:
@@ -62,7 +41,8 @@ class Scheduler:
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._queue: collections.deque[Call] = collections.deque()
         self._commits = self._failed_starts = self._started = 0
-        self._seed, self._had_a_worker = protocol.random_seed(), time.monotonic()
+        self._seed = protocol.random_seed()
+        self._had_a_worker = self._looked = time.monotonic()
         self._requests = Requests(workers)
         self.failure: Exception | None = None  # why it has stopped for good
         self.servers = Servers(servers, ledger, self._requests)
@@ -99,8 +79,7 @@ class Scheduler:
     def release(self, kind: str, number: int) -> None:
         """Let the workers forget a shipment or a per-worker value. A finalizer may call this, in any thread."""
         for seat in self.seats:
-            seat.seen.pop(number if kind == "shipment" else -1, None)
-            seat.dropped.append((kind, number))
+            seat.release(kind, number)
 
     def stop(self) -> None:
         """End the actors and the thread."""
@@ -186,25 +165,13 @@ class Scheduler:
         return call.holds or all(self._commits - seat.began + len(running) <= self.max_staleness for seat in running)
 
     def _start(self, seat: Seat, call: Call) -> None:
-        ledger, shipment = self._ledger, call.shipment
-        stale = [key for key in seat.has if ledger.changed.get(key, math.inf) > seat.synced]
-        seat.has.difference_update(stale)
+        order = seat.order_for(call, self._ledger, self.servers.actors)
         wanted = call.habits.wanted & call.variables
         shards = self.servers.advance(wanted - seat.has)
-        order = Order(stale)
-        if not seat.is_paused:
-            opened, count = seat.seen.get(shipment.number), len(shipment.parcels)
-            servers = None if seat.servers is self.servers.actors else self.servers.actors
-            dropped = [seat.dropped.pop() for _ in range(len(seat.dropped))]
-            settings = call.settings if opened is None else None
-            order = Order(
-                stale, call.packed, shipment.number, shipment.parcels[opened:count], settings, servers, dropped
-            )
-            seat.seen[shipment.number], seat.servers, call.offered = count, self.servers.actors, 0
         seat.has |= wanted
+        data, call.offered = ((), call.offered) if seat.is_paused else (call.data, 0)
+        seat.call, seat.is_paused, seat.began = call, False, self._commits
         seat.stirred = seat.advanced = time.monotonic()
-        data = () if seat.is_paused else call.data
-        seat.call, seat.is_paused, seat.began, seat.synced = call, False, self._commits, ledger.clock
         self._ask(seat, order, data, shards)
 
     def _ask(self, seat: Seat, order: Order | None, data: Any, shards: Sequence[Any]) -> None:
@@ -252,21 +219,17 @@ class Scheduler:
             self._events.put(self._look_around)
         elif report.kind != protocol.PAUSED:
             if report.kind == protocol.FAILED:  # Its copies may be half made.
-                seat.seen.pop(call.shipment.number, None)
-                seat.dropped.append(("shipment", call.shipment.number))
+                seat.release("shipment", call.shipment.number)
             call.conclude()
 
     def _build(self, seat: Seat, call: Call, optimizer: int, variables: Sequence[int]) -> None:
-        shipment = call.shipment
         try:
-            shipment.build(optimizer, variables)
+            call.shipment.build(optimizer, variables)
         except Exception as error:
             seat.call = None
             call.fail(error)
             return self._replace(seat, None)
-        order = Order((), parcels=shipment.parcels[seat.seen[shipment.number] :])
-        seat.seen[shipment.number] = len(shipment.parcels)
-        self._ask(seat, order, (), self.servers.advance())
+        self._ask(seat, Order((), parcels=seat.take_parcels(call)), (), self.servers.advance())
 
     def _retry(self, call: Call, what: str, seat: Seat) -> None:
         call.losses += 1
@@ -290,29 +253,20 @@ class Scheduler:
 
     def _look_around(self) -> None:
         servers, now = self.servers, time.monotonic()
-        if fault := servers.find_fault(2 * self._timeout if servers.have_answered else _START_SECONDS):
+        was_away, self._looked = now - self._looked > 4 * _TICK_SECONDS, now  # Answers may be waiting to be read.
+        timeout = math.inf if was_away else 2 * self._timeout if servers.have_answered else _START_SECONDS
+        if fault := servers.find_fault(timeout):
             self._lose_servers(fault)
         for seat in self.seats:
-            if servers.silence > 2 * _TICK_SECONDS:  # The workers wait for it.
+            if was_away or servers.silence > 2 * _TICK_SECONDS:  # The workers wait for a slow server.
                 seat.heard = seat.stirred = now
-            if seat.call is not None and not seat.is_paused and (what := self._complaint(seat, seat.call, now)):
+            if what := seat.complaint(now, self._timeout):
                 self._replace(seat, what)
         if any(seat.description for seat in self.seats) or not self._queue:
             self._had_a_worker = now
         elif now - self._had_a_worker > _START_SECONDS:
             self._fail_all(ClusterError(f"No worker has started in {_START_SECONDS:g} s. Free some of Ray's CPUs."))
         self._dispatch()
-
-    def _complaint(self, seat: Seat, call: Call, now: float) -> str | None:
-        """Each attempt gets twice as long, so a function that is only slow ends in time."""
-        patience = 2**call.losses
-        if now - seat.heard > self._timeout * patience + 1:
-            return f"is stuck: it has not answered for {now - seat.heard:.0f} s"
-        if seat.heard - seat.stirred > self._timeout * patience:
-            return f"is stuck: it has computed nothing for {seat.heard - seat.stirred:.0f} s"
-        if now - seat.advanced > max(_LONGEST_COMPUTATION, self._timeout) * patience:
-            return f"is stuck: it has not ended a step for {now - seat.advanced:.0f} s"
-        return None
 
     def _lose_servers(self, fault: str) -> None:
         self._failed_starts += not self.servers.have_answered
