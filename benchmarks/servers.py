@@ -94,8 +94,12 @@ def kills(workers: int, servers: int, seed: int) -> None:
             while not mark.exists() and job.poll() is None:
                 time.sleep(0.05)
             time.sleep(dice.uniform(0.2, 3))
-            seen.update(children := job.children(recursive=True))
-            dice.choice([own for own in children if _is_actor(own, victim)]).send_signal(signal.SIGKILL)
+            while not (found := [own for own in job.children(recursive=True) if _is_actor(own, victim)]):
+                if job.poll() is not None:
+                    sys.exit("The job has ended too early.")
+                time.sleep(0.2)
+            seen.update(job.children(recursive=True))
+            dice.choice(found).send_signal(signal.SIGKILL)
         Path(folder, "enough").touch()
         while job.poll() is None:
             with contextlib.suppress(psutil.Error):

@@ -40,6 +40,7 @@ def import_ray() -> Any:
     """The module."""
     check_usable(None)
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+    os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # A lost actor fails many results, and is reported once.
     return importlib.import_module("ray")
 
 
