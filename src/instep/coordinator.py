@@ -109,7 +109,8 @@ class ClusterCoordinator:
 
     def fetch(self, val: Any) -> Any:
         """`val`, with the result of each RemoteValue in it. It waits for them."""
-        return jax.tree.map(lambda leaf: leaf.fetch() if isinstance(leaf, RemoteValue) else leaf, val)
+        leaves, structure = jax.tree.flatten(val)  # Its `map` would take an OutOfRangeError for its own end.
+        return jax.tree.unflatten(structure, [own.fetch() if isinstance(own, RemoteValue) else own for own in leaves])
 
     def create_per_worker_dataset(self, dataset_fn: Callable[[], Any] | Dataset) -> PerWorkerDataset:
         """A dataset on each worker, from `dataset_fn()`. Give `iter` of it to `schedule` as an argument.

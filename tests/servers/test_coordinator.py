@@ -1,6 +1,7 @@
 """Custom loops, and the rules for results and errors."""
 
 import concurrent.futures
+import gc
 import os
 import threading
 import time
@@ -171,8 +172,14 @@ def test_an_error_is_raised_once_when_nothing_runs(coordinator, asks):
 def test_each_worker_shuffles_a_dataset_in_its_own_way(strategy, coordinator):
     await_workers(strategy)
     iterator = iter(coordinator.create_per_worker_dataset(instep.data.Dataset.range(20).shuffle(20).repeat().batch(20)))
-    values = [coordinator.schedule(lambda own: (time.sleep(0.3), next(own))[1], (iterator,)) for _ in range(2)]
-    first, second = (own.tolist() for own in coordinator.fetch(values))
+    here = Path.cwd()
+
+    def take(own):
+        (here / str(os.getpid())).touch()
+        eventually(lambda: len(list(here.iterdir())) == 2)
+        return next(own).tolist()
+
+    first, second = coordinator.fetch([coordinator.schedule(take, (iterator,)) for _ in range(2)])
     assert first != second and sorted(first) == sorted(second) == list(range(20))
 
 
@@ -232,3 +239,54 @@ def test_only_the_chief_runs_the_script(monkeypatch):
     monkeypatch.setenv("TF_CONFIG", config)
     with pytest.raises(instep.InputError, match="Start the script only once"):
         instep.create_strategy()
+
+
+def test_a_step_whose_variable_has_been_replaced_uses_the_new_one(coordinator):
+    box, other = [instep.Variable(0)], instep.Variable(0)
+    add = instep.function(lambda: (box[0].assign_add(1), other.assign_add(1)))
+    for _ in range(2):
+        box[0] = instep.Variable(10)
+        gc.collect()
+        coordinator.schedule(add)
+        coordinator.join()
+    assert (box[0].numpy(), other.numpy()) == (11, 2)
+
+
+def test_a_compiled_function_uses_up_only_the_elements_that_it_takes(in_order, coordinator):
+    iterator = iter(coordinator.create_per_worker_dataset(lambda: np.arange(6)))
+    take = instep.function(lambda own, count: [next(own) for _ in range(count)])
+    taken = [coordinator.schedule(take, (iterator, count)) for count in (3, 1, 0, 2, 1)]
+    assert coordinator.fetch(taken[:4]) == [[0, 1, 2], [3], [], [4, 5]]
+    with pytest.raises(instep.OutOfRangeError):
+        coordinator.fetch(taken)
+
+
+@pytest.mark.parametrize(
+    "body", [lambda own: keras.ops.fori_loop(0, 4, lambda _, total: total + next(own), 0), lambda own: sum(own)]
+)
+def test_a_compiled_loop_over_an_iterator_is_refused(coordinator, body):
+    iterator = iter(coordinator.create_per_worker_dataset(lambda: instep.data.Dataset.range(3).repeat()))
+    with pytest.raises(RuntimeError, match="steps=n"):
+        coordinator.schedule(instep.function(body), (iterator,)).fetch()
+
+
+def test_a_maximum_that_is_not_compiled_is_never_added_up(strategy, coordinator):
+    class Largest(keras.metrics.Sum):
+        def update_state(self, value):
+            self.total.assign(keras.ops.maximum(self.total, value))
+            time.sleep(0.2)
+
+    await_workers(strategy)
+    largest = Largest()
+    coordinator.fetch([coordinator.schedule(largest.update_state, (5.0,)) for _ in range(4)])
+    assert largest.result() == 5
+
+
+@pytest.mark.every_count
+def test_a_shutdown_keeps_the_values(started):
+    strategy, count = instep.ParameterServerStrategy(cluster_of(1, 1)), instep.Variable(0)
+    values = [ClusterCoordinator(strategy).schedule(count.assign_add, (1,)) for _ in range(500)]
+    values[3].fetch()
+    strategy.shutdown()
+    assert 4 <= count.numpy() == sum(value._future.exception() is None for value in values)
+    assert strategy.tasks() == []

@@ -82,3 +82,24 @@ def test_with_plain_sgd_any_use_of_a_table_matches_stock_keras(in_order, kind):
         return model.fit(*lookups(30, 11), 4, 2, verbose=0, shuffle=False).history, model.get_weights()
 
     assert_same(trained(in_order), trained(), **({"atol": 1e-2} if kind == "bfloat16" else {}))
+
+
+def test_a_sum_over_a_table_counts_every_row(coordinator):
+    table, total = instep.Variable(np.arange(6, dtype="float32")[:, None]), instep.Variable(0.0)
+    weight, optimizer = instep.Variable(1.0), optimizers.SGD(0.1)
+
+    @instep.function
+    def add_up():
+        total.assign(keras.ops.sum(table))
+        return keras.ops.take(table, [1], axis=0)
+
+    def descend(find_loss, variables):
+        return instep.function(lambda: optimizer.apply(instep.value_and_grad(find_loss, variables)()[1], variables))
+
+    optimizer.build([table, weight])
+    row = np.array([0])
+    centred = descend(lambda: ((table.value[row] - table.value.mean()) * weight).sum(), [weight])
+    decayed = descend(lambda: table.value[row].sum() + (table.value**2).sum(), [table])
+    for function in (add_up, centred, decayed):
+        coordinator.schedule(function).fetch()
+    assert_same([total.numpy(), weight.numpy(), table.numpy()[:, 0]], [15, 1.25, [-0.1, 0.8, 1.6, 2.4, 3.2, 4]])

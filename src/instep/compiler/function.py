@@ -20,7 +20,7 @@ from instep.compiler.escapes import find_escape
 from instep.compiler.executables import OneProgram
 from instep.compiler.program import Program
 from instep.compiler.replicas import EachReplica
-from instep.compiler.taps import call_with_elements
+from instep.compiler.taps import Tapping, has_taps
 from instep.compiler.tracing import Plan, Recorder, Recording
 from instep.compiler.views import MeshSite, Site, WholeBatch
 from instep.errors import InputError, OutOfRangeError
@@ -84,7 +84,6 @@ class Function:
         self._attribute: str | None = None
         self._compiled: dict[Any, list[_Compiled]] = {}
         self._births: set[Any] = set()
-        self._draws: dict[int, int] = {}
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name
@@ -113,11 +112,15 @@ class Function:
         if make_program_elsewhere is not None and self._steps is None:
             if is_part:
                 return self.python_function(*args, **kwargs)
-            return call_with_elements(lambda call: self._run_calls([call]), (args, kwargs), self._draws)
+            return self._tapping(*args, **kwargs) if has_taps((args, kwargs)) else self._run_calls([(args, kwargs)])
         calls = self._calls(args, kwargs)
         if is_part:
             return [self.python_function(*args, **kwargs) for args, kwargs in calls][-1]
         return self._run_calls(calls)
+
+    @functools.cached_property
+    def _tapping(self) -> Tapping:
+        return Tapping(self.python_function, function)
 
     def _run_calls(self, calls: list[Any]) -> Any:
         split = [boundary.split_arguments(call) for call in calls]

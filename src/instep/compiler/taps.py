@@ -1,29 +1,42 @@
 """Iterators from which a compiled function may take elements, as a function that is scheduled on a worker does."""
 
+import collections
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from instep.adapters import jax_tracing, keras_state
 from instep.errors import OutOfRangeError
 
 import jax
 
+_MOST = 256  # elements in one trace
+_ENDED = "This worker's dataset has ended. Make it endless with repeat()."
+_STEPS = "For several steps in a call, give instep.function(step, steps=n) a step that takes one batch."
+
 
 class Tap:
-    """An iterator that is worth such handling."""
+    """An iterator that takes back what a call has not used."""
 
     def __init__(self, elements: Iterator[Any]) -> None:
         self._elements = elements
+        self._ahead: collections.deque[Any] = collections.deque()
 
     def __iter__(self) -> "Tap":
         return self
 
     def __next__(self) -> Any:
-        try:
-            return next(self._elements)
-        except StopIteration:
-            raise OutOfRangeError("This worker's dataset has ended. Make it endless with repeat().") from None
+        if not self.peek(1):
+            raise OutOfRangeError(_ENDED)
+        return self._ahead.popleft()
 
     get_next = __next__
+
+    def peek(self, count: int) -> list[Any]:
+        """The next elements, or as many as are left."""
+        self._ahead.extend(itertools.islice(self._elements, max(count - len(self._ahead), 0)))
+        return list(itertools.islice(self._ahead, count))
 
 
 class _WantsMore(BaseException):
@@ -32,16 +45,18 @@ class _WantsMore(BaseException):
 
 @jax.tree_util.register_pytree_node_class
 class _Drawn:
-    """Elements that were taken before the call, as its arguments. In the trace it gives them one by one."""
+    """Elements that were read before the call, as its arguments. In the trace it gives them one by one."""
 
     def __init__(self, place: int, elements: Sequence[Any]) -> None:
-        self.place, self.elements, self._given = place, list(elements), 0
+        self.place, self.elements, self.given = place, list(elements), 0
 
     def __next__(self) -> Any:
-        if self._given == len(self.elements):
+        if jax_tracing.plain_trace() is not keras_state.current_store().root.trace:
+            raise RuntimeError(f"A compiled loop or branch is traced once, and would reuse one element. {_STEPS}")
+        if self.given == len(self.elements):
             raise _WantsMore(self.place)
-        self._given += 1
-        return self.elements[self._given - 1]
+        self.given += 1
+        return self.elements[self.given - 1]
 
     def __iter__(self) -> "_Drawn":
         return self
@@ -56,14 +71,43 @@ class _Drawn:
         return cls(place, elements)
 
 
-def call_with_elements(call: Callable[[Any], Any], arguments: Any, counts: dict[int, int]) -> Any:
-    """`call(arguments)`, with as many elements of each Tap as its trace takes. `counts` remembers how many."""
-    leaves, structure = jax.tree.flatten(arguments)
-    drawn = {n: _Drawn(n, []) for n, leaf in enumerate(leaves) if isinstance(leaf, Tap)}
-    while True:
-        for place, own in drawn.items():
-            own.elements += [next(leaves[place]) for _ in range(counts.get(place, 1) - len(own.elements))]
-        try:
-            return call(jax.tree.unflatten(structure, [drawn.get(n, leaf) for n, leaf in enumerate(leaves)]))
-        except _WantsMore as wish:
-            counts[wish.args[0]] = counts.get(wish.args[0], 1) + 1
+def has_taps(arguments: Any) -> bool:
+    return any(isinstance(leaf, Tap) for leaf in jax.tree.leaves(arguments))
+
+
+class Tapping:
+    """Calls `compile_(fn)` with as many elements of each Tap as its trace may take, and uses up those that it does."""
+
+    def __init__(self, fn: Callable[..., Any], compile_: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        @functools.wraps(fn, updated=())
+        def counting(arguments: Any, drawn: dict[int, _Drawn]) -> Any:
+            leaves, structure = jax.tree.flatten(arguments)
+            args, kwargs = jax.tree.unflatten(structure, [drawn.get(n, leaf) for n, leaf in enumerate(leaves)])
+            return fn(*args, **kwargs), {place: own.given for place, own in drawn.items()}
+
+        self._compiled = compile_(counting)
+        self._counts: dict[int, int] = collections.defaultdict(lambda: 1)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        taps = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Tap)}
+        others = jax.tree.unflatten(structure, [0 if place in taps else leaf for place, leaf in enumerate(leaves)])
+        while True:
+            drawn = {place: _Drawn(place, tap.peek(self._counts[place])) for place, tap in taps.items()}
+            try:
+                result, used = self._compiled(others, drawn)
+                break
+            except _WantsMore as wish:
+                self._grant(wish.args[0], len(drawn[wish.args[0]].elements))
+        for place, tap in taps.items():
+            collections.deque(itertools.islice(tap, used[place]), 0)
+        return result
+
+    def _grant(self, place: int, given: int) -> None:
+        if given < self._counts[place]:
+            raise OutOfRangeError(_ENDED) from None
+        if given >= _MOST:
+            raise RuntimeError(
+                f"A compiled function takes more than {_MOST} elements of an iterator. {_STEPS}"
+            ) from None
+        self._counts[place] *= 2

@@ -134,6 +134,7 @@ class Dataset:
             _count("buffer_size", buffer_size, 1),
             random.getrandbits(63) if seed is None else int(seed),
             reshuffle_each_iteration,
+            has_own_seed=seed is not None,
         )
         start = functools.partial(shuffle.mix, self._start, self._size)
         return self._reordered(start, shuffles=(*self._pipeline.shuffles, shuffle))

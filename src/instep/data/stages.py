@@ -23,6 +23,7 @@ class Shuffle:
     seed: int
     reshuffle: bool
     passes: int = 0
+    has_own_seed: bool = False  # from the user
 
     def mix(self, start: Start, size: Size, at: "Pass", skip: int) -> Iterator[Any]:
         """Give a random item of the buffer, and refill its place."""

@@ -26,7 +26,7 @@ class Call:
     names: frozenset[int]  # of the lasting objects in it
     settings: Mapping[str, Any]
     habits: Habits
-    parts: tuple[Any, ...]  # what was packed. It keeps the variables alive.
+    kept: Sequence[Any]  # alive, since a variable that the program lets go leaves the servers
     data: tuple[Any, ...] = ()  # more arguments, which are plain arrays
     holds: bool = False  # Its updates wait for `commit_held`.
     future: Future[Any] = dataclasses.field(default_factory=Future)

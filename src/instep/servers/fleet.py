@@ -47,6 +47,14 @@ class Fleet:
                 self._fetch([entry])
         self._fetch(list(self.ledger.entries.values()))
 
+    def shut_down(self) -> None:
+        """Cancel the queue, let the running calls end, and keep the variables' values."""
+        if self.scheduler.failure is None:
+            while self.scheduler.cancel(lambda call: True) or any(seat.call for seat in self.scheduler.seats):
+                time.sleep(0.05)
+            self.collect()
+        self.stop()
+
     def describe(self) -> list[dict[str, Any]]:
         """Each process that has started."""
         with self.ledger.lock:
@@ -103,9 +111,11 @@ class Sender:
         inner, parts = getattr(fn, "python_function", fn), (self._strategy, fn, args, kwargs)
         habits = self._habits.setdefault(getattr(inner, "__code__", None) or name, Habits())
         with self._fleet.ledger.lock:
+            alive = self.shipment.objects()  # noqa: F841 - None may go between the check and the call.
             if not self.shipment.is_current or len(self.shipment.parcels) > _MOST_PARCELS:
                 self.renew()
-            return Call(name, self.shipment, *self.shipment.pack(parts, name), self._settings, habits, parts)
+            packed, names = self.shipment.pack(parts, name)
+            return Call(name, self.shipment, packed, names, self._settings, habits, self.shipment.objects())
 
     def renew(self) -> None:
         """Have later calls send new copies."""

@@ -55,14 +55,14 @@ class Choice:
         self.places = [part.reshape(own.shape) for part, own in zip(parts, indices, strict=True)]
 
 
-def find_tables(plan: Plan, remote: set[Slot]) -> list[Table]:
+def find_tables(plan: Plan, remote: set[Slot], optimizer_state: set[Slot]) -> list[Table]:
     """The tables for which the used rows give the step's results. `remote` are the variables on the servers."""
     variables = dict(zip(plan.inputs, (*plan.written, *plan.read), strict=False))
     tables = _groups(plan, remote)
     looked_up = {slot for table in tables for slot in table.slots}
     found = []
     for table in tables:
-        reason = _obstacle(table, plan, remote, looked_up)
+        reason = _obstacle(table, plan, remote, looked_up) or _partial_result(table, plan, optimizer_state)
         largest = max(table.slots & remote, key=lambda slot: (variables[slot].trainable, math.prod(slot.shape)))
         if reason is None:
             found.append(table)
@@ -156,7 +156,7 @@ def _reduces_rows(operation: Operation) -> bool:
 
 
 def _obstacle(table: Table, plan: Plan, remote: set[Slot], looked_up: set[Slot]) -> str | None:
-    """Why the step needs every row. It also notes the table's means."""
+    """Why the step needs every row."""
     slots, written = table.slots, len(plan.written)
     for operation in table.operations:
         is_read = operation.name == "gather" and _is_lookup(operation)
@@ -174,12 +174,29 @@ def _obstacle(table: Table, plan: Plan, remote: set[Slot], looked_up: set[Slot])
     from_gradients = _downstream(plan, [op for op in table.operations if op.name == "scatter-add"])
     if changed and not (any(v.trainable for v in changed.values()) and from_gradients.issuperset(changed)):
         return "the step assigns them, and not from the gradient of a lookup"
-    zeros = _zero_in_other_rows(table)
-    partial = [op for op in table.operations if _reduces_rows(op) and not zeros.issuperset([op.inputs[0], op])]
+    return None
+
+
+def _partial_result(table: Table, plan: Plan, optimizer_state: set[Slot]) -> str | None:
+    """An optimizer may take a norm over the used rows alone, and nothing else may. This also notes the means."""
+    zeros, written = _zero_in_other_rows(table), len(plan.written)
+    made_by = {operation.outputs[0]: operation for operation in table.operations}
+
+    def is_exact(reduction: Operation) -> bool:
+        (operand,), source = reduction.inputs, made_by.get(reduction.inputs[0])
+        if reduction.name == "reduce_and":
+            return source is not None and source.name == "is_finite" and source.inputs[0] in zeros
+        return reduction.name == "reduce_sum" and operand in zeros
+
+    if any(op.name == "add_any" and not zeros.issuperset(op.inputs) for op in table.operations):
+        return "its gradient reaches all of them, as under a regularizer"
+    partial = [operation for operation in table.operations if _reduces_rows(operation) and not is_exact(operation)]
     table.means = {operation for operation in partial if _is_divided(operation, plan)}
-    metrics = [new for new, v in zip(plan.outputs, plan.written, strict=False) if v.synchronization == "on_read"]
-    # An optimizer may take a norm over the used rows. A loss may not.
-    if not _downstream(plan, partial, until=set(changed)).isdisjoint([*metrics, *plan.outputs[written:]]):
+    pairs = list(zip(plan.inputs, plan.outputs[:written], strict=False))
+    own = {new for old, new in pairs if old in table.slots}
+    others = [new for old, new in pairs if old not in table.slots and old not in optimizer_state]
+    gradients = [operation.outputs[0] for operation in table.operations if operation.name == "scatter-add"]
+    if not _downstream(plan, partial, until=own).isdisjoint([*others, *gradients, *plan.outputs[written:]]):
         return "a result, such as a regularizer's penalty, depends on all of them"
     return None
 
@@ -195,14 +212,12 @@ def _downstream(
     return found
 
 
-def _zero_in_other_rows(table: Table) -> set[Slot | Operation]:
-    """The values that are zero in every row that is not used, as a gradient is. Also each plain sum."""
-    zeros: set[Slot | Operation] = set()
+def _zero_in_other_rows(table: Table) -> set[Slot]:
+    """The values that are zero in every row that is not used, as a gradient is."""
+    zeros: set[Slot] = set()
     for operation in table.operations:
         name = operation.name
         flags = [slot in zeros or (slot.value is not None and not np.any(slot.value)) for slot in operation.inputs]
-        if name == "reduce_sum":
-            zeros.add(operation)
         if (
             (name in (*_KEEPS_ZERO, *_RESHAPES, "scatter-add", "reduce_sum") and flags[0])
             or (name in ("add", "add_any", "sub") and all(flags))

@@ -47,8 +47,12 @@ class Shipment:
 
     @property
     def is_current(self) -> bool:
-        """False once a variable has been frozen or thawed."""
-        return all(getattr(self._objects.get(name), "trainable", was) == was for name, was in self._trainable.items())
+        """False once a variable has been frozen, thawed or let go."""
+        return all(getattr(self._objects.get(name), "trainable", None) == was for name, was in self._trainable.items())
+
+    def objects(self) -> list[Any]:
+        """All that are still there."""
+        return list(self._objects.values())
 
     @property
     def is_unchanged(self) -> bool:
@@ -197,6 +201,8 @@ class Unpacked:
         for own in (self._objects[name] for name in names):
             if isinstance(own, Function):
                 Function.__init__(own, **own.definition())
+            for proxy in filter(None, map(proxy_of, own.variables if isinstance(own, keras.Optimizer) else ())):
+                proxy.is_optimizer_state = True
 
     def load(self, packed: bytes) -> Any:
         return self._loader(packed)()

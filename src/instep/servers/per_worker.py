@@ -1,11 +1,14 @@
 """Datasets and iterators of which each worker has its own."""
 
 import itertools
+import random
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from instep.adapters import keras_data
 from instep.compiler.taps import Tap
+from instep.data.dataset import Dataset, passes_of
 from instep.errors import InputError
 from instep.replica.stores import is_compiling
 from instep.servers.parcels import Lasting
@@ -53,6 +56,9 @@ class PerWorkerDataset(PerWorkerValues):
         dataset = self._source()
         if not isinstance(dataset, Iterable):
             raise InputError(f"The dataset function returned a {type(dataset).__name__}. Return a dataset of batches.")
+        # The coordinator may have made it, and so drawn the same seeds for all workers.
+        for shuffle in passes_of(dataset).pipeline.shuffles if isinstance(dataset, Dataset) else ():
+            shuffle.seed = shuffle.seed if shuffle.has_own_seed else random.getrandbits(63)
         return dataset
 
 
@@ -74,3 +80,13 @@ class PerWorkerIterator(PerWorkerValues):
 def own_parts(arguments: Any) -> Any:
     """On a worker, the arguments with its own value in place of each PerWorkerValues."""
     return jax.tree.map(lambda leaf: leaf._own() if isinstance(leaf, PerWorkerValues) else leaf, arguments)
+
+
+def _refuse_in_keras(dataset: PerWorkerValues, **_: Any) -> Any:
+    raise InputError(
+        "A per-worker dataset is for schedule. In Keras's loops the coordinator reads the data, so give them the "
+        "dataset itself."
+    )
+
+
+keras_data.accept_input(PerWorkerValues, _refuse_in_keras)

@@ -24,7 +24,7 @@ class WorkerProgram:
         proxies = {slot: proxy for slot, variable in self._variables.items() if (proxy := proxy_of(variable))}
         self._keys = {slot: proxy.key for slot, proxy in proxies.items()}
         self._layouts = {slot: proxy.layout for slot, proxy in proxies.items()}
-        self._tables = lookups.find_tables(plan, set(proxies))
+        self._tables = lookups.find_tables(plan, set(proxies), {s for s, p in proxies.items() if p.is_optimizer_state})
         self._table_of = {slot: table for table in self._tables for slot in table.slots}
         self._lookups = {table: (table.lookups, table.capacity) for table in self._tables}
         self._updates = updates.find_updates(plan, self._layouts, self._table_of)

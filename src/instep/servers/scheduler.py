@@ -27,6 +27,7 @@ from instep.servers.worker import Order, Report
 
 import ray
 
+_SHUT_DOWN = "The strategy has been shut down. Give a model another with instep.distribute(model, strategy)."
 _TICK_SECONDS = 0.5
 _START_SECONDS = 300.0  # for a server, or for any worker
 _MOST_LOSSES = 8  # of workers to one call, or of processes in a row that never start
@@ -62,13 +63,14 @@ class Scheduler:
         if any(seat.call is None for seat in self.seats):
             self._events.put(self._dispatch)
 
-    def cancel(self, is_meant: Callable[[Call], bool]) -> None:
-        """Take calls that have not begun off the queue."""
+    def cancel(self, is_meant: Callable[[Call], bool]) -> bool:
+        """Take calls that have not begun off the queue. Return whether there were any."""
         with self._ledger.lock:
             meant = list(filter(is_meant, self._queue))
             self._queue = collections.deque(call for call in self._queue if not is_meant(call))
             for call in meant:
-                call.fail(CancelledError(f"{call.name} was cancelled, since other work had failed. Schedule it again."))
+                call.fail(CancelledError(f"{call.name} was cancelled before it ran, by an error or a shutdown."))
+        return bool(meant)
 
     def commit_held(self, call: Call) -> None:
         """Apply the updates of a call that `holds` them."""
@@ -83,7 +85,7 @@ class Scheduler:
 
     def stop(self) -> None:
         """End the actors and the thread."""
-        self._events.put(functools.partial(self._give_up, ClusterError("The strategy has been shut down.")))
+        self._events.put(functools.partial(self._give_up, ClusterError(_SHUT_DOWN)))
         if not self.is_this_thread:
             self._thread.join(5)
 

@@ -1,6 +1,7 @@
 """The servers' variables as one worker sees them: what it has pulled, and what it has yet to hand in."""
 
 import collections
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -130,6 +131,7 @@ class Proxy(keras_state.Keeper, keras_state.Held):
     def __init__(self, view: View, key: int, layout: Layout) -> None:
         self.key, self.layout, self._view = key, layout, view
         self.is_replaced = False  # since its last value was kept
+        self.is_optimizer_state = False
         view.layouts[key] = layout
 
     def read(self) -> Any:
@@ -152,8 +154,11 @@ class WorkerVariable(Variable):
     _instep_from_keras = True
 
     def assign(self, value: Any) -> Any:
-        is_metric = self.synchronization == "on_read" and running_metric_method() == "update_state"
-        if not (is_compiling() or keras_state.in_stateless_scope() or context.here().updating or is_metric):
+        moves = context.here().updating
+        if self.synchronization == "on_read" and (method := running_metric_method()):
+            # Keras's own metrics add, also where they assign. Another may keep a maximum.
+            moves = method == "update_state" and sys._getframe(1).f_globals["__name__"].startswith("keras.")
+        if not (moves or is_compiling()):
             proxy_of(self).is_replaced = True  # type: ignore[union-attr]
         return super().assign(value)
 

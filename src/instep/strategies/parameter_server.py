@@ -105,11 +105,8 @@ class ParameterServerStrategy(Strategy):
         return fleet_of(self).describe()
 
     def shutdown(self) -> None:
-        """End the workers and the servers now, and not with the program. The variables keep their values."""
-        fleet = fleet_of(self)
-        if fleet.scheduler.failure is None:
-            fleet.collect()
-        fleet.stop()
+        """End the workers and the servers, once the running calls have. The variables keep their values."""
+        fleet_of(self).shut_down()
 
     def _make_driver(self, model: keras.Model) -> ModelDriver:
         if self._fleet is None:
