@@ -290,3 +290,17 @@ def test_a_shutdown_keeps_the_values(started):
     strategy.shutdown()
     assert 4 <= count.numpy() == sum(value._future.exception() is None for value in values)
     assert strategy.tasks() == []
+
+
+def test_a_step_pulls_a_weight_where_momentum_will_have_moved_it(strategy, coordinator):
+    await_workers(strategy)
+    weight, optimizer, gate = instep.Variable([0.0]), keras.optimizers.SGD(1.0, momentum=0.5), Path("gate").resolve()
+    step = instep.function(lambda: [weight.value[0], optimizer.apply([np.float32([-1])], [weight])][0])
+    alone = [coordinator.schedule(step).fetch() for _ in range(2)]
+    coordinator.schedule(lambda: eventually(gate.exists))
+    beside_another = [coordinator.schedule(step).fetch() for _ in range(2)]
+    gate.touch()
+    coordinator.join()
+    # The weight is 0, 1, 2.5 and 4.25. A server keeps the latest change once it has been asked for a lead.
+    assert (alone, beside_another) == ([0, 1], [2.5, 4.25 + 0.5 * 1.75])
+    assert coordinator.schedule(lambda: weight).fetch() == weight.numpy() == 6.125

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -65,13 +65,15 @@ class Servers:
         if self._updates:
             self.advance()
 
-    def advance(self, wanted: Iterable[int] = ()) -> list[Any]:
+    def advance(self, wanted: Iterable[int] = (), leads: Mapping[int, float] | None = None) -> list[Any]:
         """Have them take the updates and then the coordinator's assignments. Return Ray's references to `wanted`."""
         dropped, assigned = self._ledger.take_news()
         shards, updates, number = self._ledger.addresses(wanted), self._updates, self._turns
         self._updates, self._turns = (), number + 1
         return [
-            actor.advance.remote(Turn(number, self._skipped, dropped, assigned[n], shards[n]), *updates[n : n + 1])
+            actor.advance.remote(
+                Turn(number, self._skipped, dropped, assigned[n], shards[n], leads or {}), *updates[n : n + 1]
+            )
             for n, actor in enumerate(self.actors)
         ]
 

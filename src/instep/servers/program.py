@@ -18,7 +18,8 @@ import numpy as np
 class WorkerProgram:
     """It stands in for the compiler's `Program`. Variables that the worker made for itself stay with it."""
 
-    def __init__(self, view: View, plan: Plan) -> None:
+    def __init__(self, view: View, plan: Plan, momenta: Mapping[int, float]) -> None:
+        """`momenta` has, by id, that of the optimizer that trains a variable."""
         self._view, self._plan = view, (plan := updates.simplified(plan))
         self._variables = dict(zip(plan.inputs, (*plan.written, *plan.read), strict=False))
         proxies = {slot: proxy for slot, variable in self._variables.items() if (proxy := proxy_of(variable))}
@@ -39,6 +40,10 @@ class WorkerProgram:
         self._by_rows = [slot for slot in needed if slot in self._table_of]
         self._own = [slot for slot in needed if slot not in proxies]
         self._written = {self._keys[old] for old, _ in pairs if old in proxies}
+        moved = {slot for update in self._updates for slot in update.moved}.intersection(self._whole)
+        self._momenta = {
+            self._keys[s]: momenta[id(v)] for s, v in self._variables.items() if s in moved and id(v) in momenta
+        }
         changing = {old for old, _ in pairs if old in proxies}
         self._reads_changes = tuple(
             not changing.isdisjoint(_Stage(plan, own, [], effects=False).inputs) for own in (pushed, results)
@@ -60,6 +65,7 @@ class WorkerProgram:
             self._address(update, pushed, choices.get(self._table_of.get(update.written[0])), changes)  # type: ignore[arg-type]
         for slot in self._local:
             keras_state.set_own_value(self._variables[slot], next(outputs))
+        view.momenta |= self._momenta
         view.push(changes, self._written, self._reads_changes)
         return list(outputs)
 

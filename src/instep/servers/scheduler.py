@@ -161,15 +161,20 @@ class Scheduler:
             self._start(seat, call)
         self.servers.flush()
 
+    def _running(self) -> list[Seat]:
+        """The workers that have pulled, and are yet to commit."""
+        return [seat for seat in self.seats if seat.call and not (seat.is_paused or seat.call.holds)]
+
     def _admits(self, call: Call) -> bool:
         """Whether every running call would keep within the bound, even if all the others commit before it does."""
-        running = [seat for seat in self.seats if seat.call and not (seat.is_paused or seat.call.holds)]
+        running = self._running()
         return call.holds or all(self._commits - seat.began + len(running) <= self.max_staleness for seat in running)
 
     def _start(self, seat: Seat, call: Call) -> None:
         order = seat.order_for(call, self._ledger, self.servers.actors)
         wanted = call.habits.wanted & call.variables
-        shards = self.servers.advance(wanted - seat.has)
+        seat.foreseen = leads = call.habits.leads(len(self._running()))
+        shards = self.servers.advance(wanted - seat.has, leads)
         seat.has |= wanted
         data, call.offered = ((), call.offered) if seat.is_paused else (call.data, 0)
         seat.call, seat.is_paused, seat.began = call, False, self._commits
@@ -203,7 +208,7 @@ class Scheduler:
         seat.is_paused = report.kind == protocol.PAUSED
         seat.call, call.report = call if seat.is_paused else None, report
         if report.kind in (protocol.DONE, protocol.PAUSED):
-            call.habits.wanted = report.wanted
+            call.habits.wanted, call.habits.momenta = report.wanted, report.momenta or {}
         skipped = max(call.delivered - call.offered, 0)
         if call.holds and not seat.is_paused:
             call.updates = updates

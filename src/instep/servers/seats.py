@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from instep.servers.calls import Call
@@ -26,6 +26,7 @@ class Seat:
     stirred: float = 0.0  # when it was last seen to compute
     advanced: float = 0.0  # and to take a step
     has: set[int] = dataclasses.field(default_factory=set)  # the variables of which it keeps a copy
+    foreseen: Collection[int] = ()  # those of them that it got with a lead, for one step
     _synced: int = 0  # on the ledger's clock
     _opened: dict[int, int] = dataclasses.field(default_factory=dict)  # by shipment, its number of parcels
     _servers: Sequence[Any] = ()
@@ -33,7 +34,7 @@ class Seat:
 
     def order_for(self, call: Call, ledger: Ledger, servers: Sequence[Any]) -> Order:
         """What starts the call, or goes on with it. The worker counts as told."""
-        stale = [key for key in self.has if ledger.changed.get(key, math.inf) > self._synced]
+        stale = [key for key in self.has if ledger.changed.get(key, math.inf) > self._synced or key in self.foreseen]
         self.has.difference_update(stale)
         self._synced = ledger.clock
         if self.is_paused:

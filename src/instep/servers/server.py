@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from instep.servers.formulas import Change, compiled
@@ -20,6 +20,7 @@ class Turn(NamedTuple):
     dropped: Sequence[int]  # keys
     assigned: Sequence[tuple[Address, np.ndarray]]
     wanted: Sequence[Address]
+    leads: Mapping[int, float]  # by key: send it as it would be after so many times its latest change
 
 
 class ParameterServer:
@@ -29,6 +30,7 @@ class ParameterServer:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_enable_x64", is_wide)
         self._values: dict[Address, np.ndarray] = {}
+        self._before: dict[Address, np.ndarray | None] = {}  # the latest change, of those that have had a lead
         self._turns, self._received, self._sent = 0, 0, 0
         self._failure: BaseException | None = None
 
@@ -40,13 +42,20 @@ class ParameterServer:
             for changes in updates[turn.skipped :]:
                 self._apply(changes)
             if turn.dropped:
-                self._values = {own: value for own, value in self._values.items() if own[0] not in turn.dropped}
-            self._values.update((address, np.array(value)) for address, value in turn.assigned)
+                for address in [own for own in self._values if own[0] in turn.dropped]:
+                    self._values.pop(address), self._before.pop(address, None)
+            for address, value in turn.assigned:
+                self._values[address] = np.array(value)
+                self._before.pop(address, None)
         except Exception as error:
             self._failure = error
             raise
         self._turns += 1
-        return dict(zip(turn.wanted, self.read([(address, None) for address in turn.wanted]), strict=True))
+        found = dict(zip(turn.wanted, self.read([(address, None) for address in turn.wanted]), strict=True))
+        for address, value in found.items():
+            if (lead := turn.leads.get(address[0])) and (before := self._before.setdefault(address, None)) is not None:
+                found[address] = np.asarray(_extrapolate(value, before, lead))
+        return found
 
     def read(self, wanted: Sequence[tuple[Address, np.ndarray | None]]) -> list[np.ndarray]:
         """Shards, or some of their rows."""
@@ -72,6 +81,8 @@ class ParameterServer:
         for change, values in results:
             self._received += sum(array.nbytes for array in (*change.pushed, change.rows) if array is not None)
             for address, value in zip(change.written, map(np.asarray, values), strict=True):
+                if address in self._before:
+                    self._before[address] = self._values[address] if change.rows is None and change.formula else None
                 if change.rows is None:
                     self._values[address] = value
                     continue
@@ -89,3 +100,8 @@ class ParameterServer:
             *(value.take(rows[places], 0) if value.ndim else value for value in values),
             *(array.take(places, 0) if array.ndim and len(array) > 1 else array for array in change.pushed),
         ]
+
+
+@jax.jit
+def _extrapolate(value: jax.Array, before: jax.Array, lead: float) -> jax.Array:
+    return value + (value - before) * lead

@@ -27,6 +27,7 @@ class Update:
     read: list[Slot]  # variables. The first is written, and the last ones may be scalars.
     written: list[Slot]
     pushed: list[Slot]
+    moved: set[Slot]  # the written ones whose new value follows from the server's own
 
 
 def simplified(plan: Plan) -> Plan:
@@ -76,6 +77,7 @@ def _update(operations: Sequence[Operation], pairs: Sequence[tuple[Slot, Slot]],
     read = [slot for slot in leaves if slot in at_hand]
     constants = [slot for slot in leaves if _is_constant(slot)]
     pushed = [slot for slot in leaves if slot not in at_hand and not _is_constant(slot)]
+    moved = set(written).intersection(slot for operation in region for slot in operation.inputs)
     number = {slot: index for index, slot in enumerate([*read, *pushed, *constants, *made])}
     formula = Formula(
         tuple(np.asarray(slot.value, slot.dtype) for slot in constants),
@@ -89,7 +91,7 @@ def _update(operations: Sequence[Operation], pairs: Sequence[tuple[Slot, Slot]],
         ),
         tuple(number[slot] for slot in results),
     )
-    return Update(pickle.dumps(formula), read, written, pushed)
+    return Update(pickle.dumps(formula), read, written, pushed, moved)
 
 
 def _is_constant(slot: Slot) -> bool:

@@ -35,6 +35,7 @@ class View:
         self.written: set[int] = set()
         # Whether what it pushed, and whether its results, depend on the pulled value of a variable that it changes.
         self.reads_changes = (False, False)
+        self.momenta: dict[int, float] = {}  # of the weights that this call has trained
         self._hand_in = hand_in
         self._values: dict[int, Any] = {}
         self._shown: dict[int, Any] = {}  # to code that is not compiled, the last time that it asked
@@ -46,6 +47,7 @@ class View:
     def begin(self, actors: Sequence[Any]) -> None:
         """A call starts."""
         self.actors, self.wanted, self.reads_changes, self._shown = actors, set(), (False, False), {}
+        self.momenta = {}
 
     def refresh(self, stale: Iterable[int], shards: Mapping[Address, np.ndarray]) -> None:
         """Begin anew, with what the coordinator has had the servers send."""

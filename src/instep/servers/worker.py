@@ -12,12 +12,14 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from instep.adapters import keras_state
+from instep.adapters import keras_seam, keras_state
 from instep.adapters.keras_hooks import intercept
 from instep.cluster import progress
 from instep.compiler import function
+from instep.compiler.tracing import Plan
 from instep.errors import InputError
 from instep.replica import context
+from instep.replica.stores import is_compiling
 from instep.servers import per_worker
 from instep.servers.layouts import Address
 from instep.servers.parcels import Unpacked
@@ -55,6 +57,7 @@ class Report(NamedTuple):
     written: frozenset[int] = frozenset()
     wanted: frozenset[int] = frozenset()
     reads_changes: tuple[bool, bool] = (False, False)
+    momenta: Mapping[int, float] | None = None
 
 
 def capture_settings() -> dict[str, Any]:
@@ -78,7 +81,8 @@ class Worker:
         self._has_made_variables = False
         self._shipment = Unpacked(view)
         per_worker.values = {}
-        function.make_program_elsewhere = lambda plan: WorkerProgram(view, plan)
+        self._momenta: dict[int, float] = {}  # by id, for the weights that the present trace has trained
+        function.make_program_elsewhere = self._make_program
         intercept("apply_gradients")(self._apply_gradients)
         for point in ("add_weight", "add_optimizer_variable"):
             intercept(point)(self._add_variable)
@@ -141,6 +145,10 @@ class Worker:
         except Exception as error:
             raise InputError(f"The function's result cannot be sent back: {error}. Return arrays or numbers.") from None
 
+    def _make_program(self, plan: Plan) -> WorkerProgram:
+        momenta, self._momenta = self._momenta, {}
+        return WorkerProgram(self._view, plan, momenta)
+
     def _add_variable(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._has_made_variables = True
         return stock(*args, **kwargs)
@@ -153,6 +161,9 @@ class Worker:
                 with context.building():
                     for parcel in self._orders.get()[0].parcels:
                         self._shipment.open(parcel)
+        momentum = getattr(optimizer, "beta_1", None) or getattr(optimizer, "momentum", None)
+        if is_compiling() and momentum and isinstance(momentum, float) and not optimizer.gradient_accumulation_steps:
+            self._momenta |= dict.fromkeys(map(id, variables or keras_seam.optimized_by(optimizer)), momentum)
         return stock(optimizer, grads, variables)
 
     def _pause(self) -> None:
@@ -163,7 +174,9 @@ class Worker:
     def _report(self, kind: str, value: Any) -> None:
         view = self._view
         written = frozenset(view.written if view.updates else ())
-        report = Report(kind, value, len(view.updates), written, frozenset(view.wanted), view.reads_changes)
+        report = Report(
+            kind, value, len(view.updates), written, frozenset(view.wanted), view.reads_changes, view.momenta
+        )
         self._reports.put((report, *([own[server] for own in view.updates] for server in range(view.servers))))
 
 
