@@ -63,6 +63,8 @@ def test_every_setting_has_a_flag_in_the_manual():
         ("cifar10 --pretrained timm/resnet50.a1_in1k", "takes no --pretrained"),
         ("imagenet", "give --data-dir"),
         ("imagenet --data_dir=gs://bucket/imagenet", "not on a file system"),
+        ("digits --model_dir=gs://bucket/run", "is a URL"),
+        ("digits --model_dir --skip_eval", "--model-dir has no value"),
         ("cifar10 -distribution_strategy tpu", "There is no TPU"),
         ("cifar10 -tpu local", "There is no TPU"),
         ("cifar10 -tpu my-pod", "names a remote TPU"),
@@ -116,3 +118,7 @@ def test_the_length_of_a_run_of_ten_batches_an_epoch(line, steps):
 def test_run_synthetic_refuses_an_unknown_flag():
     with pytest.raises(instep.InputError, match="--skip-eval"):
         instep.testing.run_synthetic("cifar10", extra_flags=["-skip_evals"])
+
+
+def test_empty_text_is_the_default_of_any_flag():
+    assert flags.parse("cifar10", ["--batch_size=", "-num_gpus", "", "--learning_rate="]) == Config("cifar10")

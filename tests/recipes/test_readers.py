@@ -154,12 +154,21 @@ def test_without_splits_every_fifth_image_of_a_class_is_held_out():
         ("a/1.png b/1.png c/notes.txt", "data/c holds no images"),
         ("a/1.png b/1.png loose.png", "data/loose.png is in no class folder"),
         ("train/a/1.png train/b/1.png val/c/1.png", "data/val/c is a class that data/train does not have"),
+        ("train/a/1.png train/b/1.png holdout/a/1.png", "data/holdout has classes of data/train"),
         ("train/a/1.png train/b/1.png val/1.png", "data/val has no class folders"),
     ],
 )
 def test_a_wrong_folder_says_what_was_looked_for(paths, message):
     class_folders(*paths.split())
     assert message in command("train imagenet --data-dir data", 2).stderr
+
+
+@pytest.mark.parametrize("splits", ["seg_train seg_test", "training_set test_set", "Training Testing", "train eval"])
+def test_splits_are_known_by_a_word_in_their_names(splits):
+    first, second = splits.split()
+    class_folders(f"{first}/a/1.png", f"{first}/b/1.png", f"{second}/b/2.png")
+    train, test, classes = datasets.load_imagenet(Config("imagenet", "data"))
+    assert (train.rows, listing(test), classes) == (2, [(f"{second}/b/2.png", 1)], ["a", "b"])
 
 
 def png_that_claims(width, height):
@@ -188,11 +197,21 @@ def turned(orientation, kind):
     return encoded(stored, kind, exif=exif, **({"quality": 98, "subsampling": 0} if kind == "JPEG" else {}))
 
 
+def with_flawed_exif():
+    """Turned, and with text where the resolution should be a fraction."""
+    tags = struct.pack(">HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack(">HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0MM\0*" + struct.pack(">IH", 8, 2) + tags + bytes(4)
+    return encoded(photo().transpose(Image.Transpose.ROTATE_90), "JPEG", exif=exif, quality=98, subsampling=0)
+
+
 GREY = photo().convert("L")
 CLEAR = Image.merge("RGBA", [*photo().split(), Image.new("L", (60, 45), 0)])
 VARIANTS = {
     "CMYK": (encoded(photo().convert("CMYK"), "JPEG", quality=98), photo()),
     "progressive": (encoded(photo(), "JPEG", quality=98, subsampling=0, progressive=True), photo()),
+    "flawed EXIF": (with_flawed_exif(), photo()),
+    "junk for EXIF": (encoded(photo(), exif=b"Exif\0\0junk and more junk"), photo()),
+    "16-bit transparent": (encoded(Image.new("I;16", (60, 45), 9), transparency=9), Image.new("L", (60, 45), 255)),
     "grey": (encoded(GREY, "JPEG", quality=98), GREY),
     "grey and alpha": (encoded(GREY.convert("LA")), GREY),
     "opaque": (encoded(photo().convert("RGBA")), photo()),

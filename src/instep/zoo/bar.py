@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import shutil
 import sys
 import time
 from collections.abc import Sequence
@@ -30,6 +31,7 @@ class Bar:
             line = tqdm.tqdm.format_meter(
                 done, total, 0, None, title, is_plain, bar_format=form, postfix=", ".join(figures)
             )
+            line = line[: shutil.get_terminal_size((200, 0)).columns - 1]  # A longer one would scroll.
             print("\r" + line.ljust(self._width), end="", flush=True)
             self._width, self._drawn = len(line), time.monotonic()
 

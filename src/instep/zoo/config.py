@@ -102,6 +102,10 @@ class Config:
             raise InputError(f"--seed is {self.seed!r}. Give a whole number from 0 to {2**32 - 1}.")
         if self.data_dir and self.recipe == "digits" and not self.use_synthetic_data:
             raise InputError("digits ships with instep and reads no --data-dir. Leave it out, or train mnist.")
+        if "://" in str(self.model_dir):
+            raise InputError(
+                f"--model-dir {self.model_dir} is a URL. Give a folder, such as one where that is mounted."
+            )
         self._check_model()
         self._check_pruning()
 
@@ -201,7 +205,7 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     if field.type in (bool, bool | None) and not isinstance(value, bool):
         raise InputError(f"{flag(name)} is {value!r}. Give True or False.")
     if name not in CHOICES:
-        return value
+        return value.lower() if name == "loss_scale" and isinstance(value, str) else value
     choice = str(value).lower().replace("-", "_")
     if choice not in CHOICES[name]:
         raise InputError(f"{flag(name)} {value} is not a choice. Use one of: {', '.join(CHOICES[name])}.")

@@ -104,10 +104,16 @@ class Command(click.Command):
                 yield name if _TRUTHS[value.lower()] else f"--no-{name[2:]}"
             elif name.startswith("--no") and negated in switches:
                 yield f"--no-{negated[2:]}{equals}{value}"
-            else:
+            elif name not in options or options[name].is_flag:
                 yield name + equals + value
-                if name in options and not (equals or options[name].is_flag) and rest:
-                    yield rest.pop(0)
+            elif not (equals or rest):
+                yield name
+            else:
+                value = value if equals else rest.pop(0)
+                if not equals and value.startswith("--"):
+                    raise InputError(f"{name} has no value before {value}. Give one, or leave it out.")
+                if value or options[name].required:  # Empty text means the default.
+                    yield f"{name}={value}"
 
 
 def options() -> list[click.Parameter]:

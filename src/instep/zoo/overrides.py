@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import random
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,6 +48,9 @@ class Stream:
 def open_split(what: str, data: Any, classes: int) -> Images | Stream:
     """`what` names it in messages."""
     is_pair = isinstance(data, tuple) and len(data) == 2 and not any(isinstance(p, tuple | Mapping) for p in data)
+    if isinstance(data, tuple | list) and len(data) == 2 and isinstance(data[1], np.ndarray) and data[1].ndim < 3:
+        # The second cannot be a row or a batch, so it is the labels.
+        data, is_pair = (list(data[0]) if isinstance(data[0], tuple) else data[0], data[1]), True
     if is_pair or isinstance(data, Mapping):
         images, labels = _fields(data, what)
         if not _rows_in(images, labels):
@@ -193,6 +197,10 @@ def _labels(given: Any, what: str, classes: int) -> np.ndarray:
 def _examples(element: Any, what: str, classes: int) -> list[Example]:
     images, labels = _fields(element, what)
     rows = [images] if _rows_in(images, labels) is None else images if isinstance(images, list) else np.asarray(images)
+    if any(isinstance(row, str | os.PathLike) for row in rows):
+        raise InputError(
+            f"{what} has text in place of an image. Give pixels, or a file's bytes: Path(name).read_bytes()."
+        )
     pictures = [row if isinstance(row, bytes) else np.asarray(row) for row in rows]
     pictures = [own.item() if isinstance(own, np.ndarray) and own.dtype.kind in "OS" else own for own in pictures]
     return list(map(Example, pictures, _labels(labels, what, classes).tolist()))

@@ -63,7 +63,8 @@ def classify(paths: Sequence[str], output: str, model_dir: str | None, pretraine
             )
             for row, cause in sorted(faults.items()):
                 print(f"instep: {files[row]} cannot be read: {cause}.", file=sys.stderr)
-            print(f"Classified {len(files) - len(faults):,} image(s) in {target}")
+            if not _is_device(target):
+                print(f"Classified {len(files) - len(faults):,} image(s) in {target}")
         peers.gather("the writing of the predictions")
     if faults:
         raise InputError(f"{len(faults):,} of {len(files):,} image(s) could not be read, and have no row in {target}.")
@@ -94,7 +95,7 @@ def _check_output(target: Path) -> None:
 
 def _is_device(target: Path) -> bool:
     """Such as /dev/stdout, which must not be replaced."""
-    return target.exists() and not target.is_file()
+    return (target.exists() and not target.is_file()) or str(target).startswith(("/dev/std", "/dev/fd/"))
 
 
 def _as_text(cell: str, guard: str) -> str:
@@ -103,7 +104,7 @@ def _as_text(cell: str, guard: str) -> str:
 
 def _write(target: Path, rows: Iterable[Sequence[Any]]) -> None:
     def write_to(path: Path) -> None:
-        with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        with path.open("a", encoding="utf-8", errors="backslashreplace", newline="") as file:
             csv.writer(file).writerows([COLUMNS, *rows])
 
     try:

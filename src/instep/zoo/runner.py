@@ -44,6 +44,10 @@ def run(
     """
     if not isinstance(config, Config):
         raise InputError(f'config is a {type(config).__name__}. Give instep.zoo.Config("cifar10", ...).')
+    if not isinstance(strategy_override, Strategy | None):
+        raise InputError(
+            f'strategy_override is {strategy_override!r}. Give one, as from instep.create_strategy("mirrored").'
+        )
     notices = list(config.notices())
     strategy = strategy_override or hardware.choose_strategy(config, notices.append)
     for override, names in (

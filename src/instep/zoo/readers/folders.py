@@ -12,12 +12,13 @@ from instep.zoo.readers.images import Example, Images, Splits, checksum
 
 import numpy as np
 
-TRAIN_NAMES, TEST_NAMES = ("train", "training"), ("val", "validation", "valid", "test")
+TRAIN_NAMES, TEST_NAMES = ("train", "training"), ("val", "validation", "valid", "test", "testing", "eval")
 # HEIC cannot be read, but those are photos that nobody wants left out in silence.
 _IMAGE_NAME = re.compile(r"\.(jpe?g|jpe|jfif|png|webp|bmp|gif|tiff?|avif|p[bgnp]m|hei[cf])\Z", re.IGNORECASE)
 _LITTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "__pycache__")
 _HEADERS_CHECKED = 10_000
 _HELD_OUT = 5
+_MOST_SPLITS = 4
 
 
 class Files(Images):
@@ -72,7 +73,11 @@ def images_below(folder: str, _above: frozenset[str] = frozenset()) -> Iterator[
 def read_splits(root: Path, needs_test: bool) -> Splits | None:
     """train/CLASS/... and val/CLASS/..., or CLASS/... with every fifth image held out. None if it is neither."""
     folders = {name.lower(): name for name in _subfolders(root)}
+    if len(folders) <= _MOST_SPLITS and not any(_holds_images(root / name) for name in folders.values()):
+        # As in seg_train and test_set.
+        folders = {word: name for name in folders.values() for word in re.findall("[a-z]+", name.lower())} | folders
     train, test = (next((folders[n] for n in names if n in folders), None) for names in (TRAIN_NAMES, TEST_NAMES))
+    test = None if test == train else test
     # Among other classes, "train" is a vehicle.
     if train and _subfolders(root / train) and (test or not _holds_images(root / train)):
         top = root / train
@@ -92,6 +97,12 @@ def read_splits(root: Path, needs_test: bool) -> Splits | None:
         return Splits(_files(top, by_class, classes), None, classes)
     if test:
         return Splits(_files(top, by_class, classes), _test_split(root / test, top, classes), classes)
+    for other in _subfolders(root) if top != root else ():
+        if root / other != top and set(_subfolders(root / other)) & set(classes):
+            raise InputError(
+                f"{root / other} has classes of {top}, and may be a test split. If it is, rename it to val. Otherwise "
+                f"give --data-dir {top}."
+            )
     held_out = {name: paths[_HELD_OUT - 1 :: _HELD_OUT] for name, paths in by_class.items()}
     for paths in by_class.values():
         del paths[_HELD_OUT - 1 :: _HELD_OUT]
