@@ -69,7 +69,7 @@ def flatten(
 ) -> tuple[list[Operation], list[Slot]]:
     """The operations that the outputs need, in an order that works, and the outputs. `inline` opens calls."""
     operations: list[Operation] = []
-    outputs = _inline(_with_int32_scatters(closed), inputs, operations, inline)
+    outputs = _inline(map_equations(closed, _with_int32_indices), inputs, operations, inline)
     return prune(operations, outputs), outputs
 
 
@@ -110,31 +110,33 @@ def _inline(closed: core.ClosedJaxpr, inputs: Sequence[Slot], operations: list[O
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _with_int32_scatters(value: Any) -> Any:
-    """A parameter of an operation, with int32 indices for each scatter in it.
-
-    XLA aborts the process when it partitions an uneven scatter with other indices, such as the gradient of a sort.
-    """
+def map_equations(value: Any, change: Callable[[core.JaxprEqn], list[core.JaxprEqn]]) -> Any:
+    """A traced function, or any parameter of an operation, with `change` applied to its equations at any depth."""
     if isinstance(value, core.ClosedJaxpr):
-        jaxpr = _with_int32_scatters(value.jaxpr)
+        jaxpr = map_equations(value.jaxpr, change)
         return value if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr)
     if type(value) is tuple and value and isinstance(value[0], core.ClosedJaxpr):
-        branches = tuple(map(_with_int32_scatters, value))
+        branches = tuple(map_equations(branch, change) for branch in value)
         return value if all(map(operator.is_, branches, value)) else branches
     if not isinstance(value, core.Jaxpr):
         return value
     equations = []
     for equation in value.eqns:
-        params = {name: _with_int32_scatters(param) for name, param in equation.params.items()}
+        params = {name: map_equations(param, change) for name, param in equation.params.items()}
         if not all(map(operator.is_, params.values(), equation.params.values())):
             equation = equation.replace(params=params)
-        if equation.primitive.name.startswith("scatter") and _slot(equation.invars[1]).dtype != "int32":
-            table, indices, updates = equation.invars
-            (cast,) = jax.make_jaxpr(_to_int32)(indices.aval).eqns
-            equations.append(cast.replace(invars=[indices], outvars=[core.Var(cast.outvars[0].aval)]))
-            equation = equation.replace(invars=[table, *equations[-1].outvars, updates])
-        equations.append(equation)
+        equations += change(equation)
     return value if all(map(operator.is_, equations, value.eqns)) else value.replace(eqns=equations)
+
+
+def _with_int32_indices(equation: core.JaxprEqn) -> list[core.JaxprEqn]:
+    """XLA aborts the process when it partitions an uneven scatter with other indices, such as a sort's gradient."""
+    if not equation.primitive.name.startswith("scatter") or _slot(equation.invars[1]).dtype == "int32":
+        return [equation]
+    table, indices, updates = equation.invars
+    (cast,) = jax.make_jaxpr(_to_int32)(indices.aval).eqns
+    cast = cast.replace(invars=[indices], outvars=[core.Var(cast.outvars[0].aval)])
+    return [cast, equation.replace(invars=[table, *cast.outvars, updates])]
 
 
 @jax.jit

@@ -15,6 +15,7 @@ from instep.compiler.buffers import sum_in_buffers
 from instep.compiler.gathers import GATHER, Dimensions, Sharder, spec_for
 from instep.compiler.loops import Sums, Work, divide
 from instep.compiler.rows import map_blocks
+from instep.kernels.rewriting import with_kernels
 from instep.replica.options import Packing
 from instep.replica.placement import Placement
 
@@ -37,7 +38,7 @@ def call_packed(
     closed, result_shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     inputs = [Slot(leaf.shape, leaf.dtype, leaf) for leaf in jax.tree.leaves(args)]
     rows = {slot: 0 for slot, flag in zip(inputs, jax.tree.leaves(has_rows), strict=True) if flag}
-    operations, outputs = flatten(closed, inputs)
+    operations, outputs = flatten(with_kernels(closed), inputs)
     sharded = {slot: d for slot, d in zip(inputs, dimensions, strict=False) if d is not None}
     whole = {i for i, d in enumerate(dimensions, len(outputs) - len(dimensions)) if d is None}
     values = run_packed(operations, outputs, rows, placement, packing, sharded, whole)
@@ -58,7 +59,7 @@ def run_packed(
     `rows` has the dimension that runs over rows, for inputs that have one, and `sharded` that of each sharded input.
     `whole` has the positions of the outputs that are replicated state.
     """
-    if placement.is_automatic:
+    if placement.is_automatic or placement.replicas == 1:
         for operation in operations:
             operation.run()
         return [slot.value for slot in outputs]

@@ -9,6 +9,7 @@ from typing import Any
 from instep.adapters import jax_tracing, keras_state
 from instep.adapters.jaxprs import Operation, Slot, flatten, prune
 from instep.compiler.traced import Traced, from_first_replica
+from instep.kernels.rewriting import with_kernels
 from instep.replica import context
 from instep.replica.medium import Medium
 from instep.replica.stores import Store
@@ -135,7 +136,7 @@ class Recording:
         recorder = self.recorder
         assert recorder is not None
         slots = [Slot(argument.shape, argument.dtype) for argument in arguments]
-        operations, outputs = flatten(closed, slots)
+        operations, outputs = flatten(with_kernels(closed), slots)
         constants = {id(s.value): s for s in (*outputs, *(s for op in operations for s in op.inputs))}
         written = [variable for variable, _ in recorder.writes.values()]
         for variable in (*written, *(variable for variable, _ in recorder.initial_values)):

@@ -71,7 +71,7 @@ class Step:
         placement, packing = self._replication.placement, self._replication.packing
         data = Placed(padded, rows, split).unpadded()
         step = functools.partial(self._model_step, rows=sum(rows))
-        if len(placement.devices) == 1 or not self._compiled:
+        if not self._compiled:
             return step(state, data)
         has_rows = (jax.tree.map(lambda _: False, state), jax.tree.unflatten(jax.tree.structure(padded), split))
         return call_packed(step, (state, data), has_rows, self._dimensions, placement, packing)

@@ -1,0 +1,72 @@
+"""Let a compiled program call Python with the addresses of its arrays, through XLA's foreign function interface.
+
+The structures are those of xla/ffi/api/c_api.h. Written with ctypes, they need no compiler and no wheel of our own.
+"""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from typing import Any
+
+import jax
+
+_VERSION = (0, 1)
+_METADATA, _INTERNAL = 1, 13  # a kind of extension, and an error's code
+_HEAD = [("size", c_size_t), ("extension", c_void_p)]
+_handlers = []  # XLA keeps only their addresses.
+
+
+def _structure(*fields: tuple[str, Any]) -> Any:
+    return type("Structure", (ctypes.Structure,), {"_fields_": fields})
+
+
+_Version = _structure(*_HEAD, ("major", c_int), ("minor", c_int))
+_Metadata = _structure(("size", c_size_t), ("version", _Version), ("traits", ctypes.c_uint32))
+_Extension = _structure(("size", c_size_t), ("kind", c_int), ("next", c_void_p), ("metadata", POINTER(_Metadata)))
+_Buffer = _structure(*_HEAD, ("dtype", c_int), ("data", c_void_p))
+_Buffers = _structure(*_HEAD, ("count", c_int64), ("kinds", c_void_p), ("items", POINTER(POINTER(_Buffer))))
+_Text = _structure(("data", c_void_p), ("length", c_size_t))
+_Texts = _structure(
+    *_HEAD, ("count", c_int64), ("kinds", c_void_p), ("names", c_void_p), ("items", POINTER(POINTER(_Text)))
+)
+_Failure = _structure(*_HEAD, ("message", c_char_p), ("code", c_int))
+_Api = _structure(
+    *_HEAD, ("version", _Version), ("internal", c_void_p), ("fail", ctypes.CFUNCTYPE(c_void_p, POINTER(_Failure)))
+)
+_Frame = _structure(
+    ("size", c_size_t),
+    ("extension", POINTER(_Extension)),
+    ("api", POINTER(_Api)),
+    ("context", c_void_p),
+    ("stage", c_int),
+    ("arguments", _Buffers),
+    ("results", _Buffers),
+    ("attributes", _Texts),
+)
+
+
+def register(name: str, function: Callable[[bytes, list[int]], None]) -> None:
+    """`jax.ffi.ffi_call(name, ...)` with one attribute of text then calls `function(text, addresses)`.
+
+    The addresses are those of the arguments and then of the results.
+    """
+
+    def handle(pointer: Any) -> int | None:
+        frame = pointer.contents
+        if frame.extension and frame.extension.contents.kind == _METADATA:
+            metadata = frame.extension.contents.metadata.contents
+            (metadata.version.major, metadata.version.minor), metadata.traits = _VERSION, 0
+            return None
+        try:
+            text = frame.attributes.items[0].contents
+            addresses = [
+                own.items[n].contents.data for own in (frame.arguments, frame.results) for n in range(own.count)
+            ]
+            function(ctypes.string_at(text.data, text.length), addresses)
+        except BaseException as error:  # ctypes would print it and go on.
+            failure = _Failure(ctypes.sizeof(_Failure), None, repr(error).encode(), _INTERNAL)
+            return frame.api.contents.fail(failure)  # type: ignore[no-any-return]
+        return None
+
+    _handlers.append(ctypes.CFUNCTYPE(c_void_p, POINTER(_Frame))(handle))
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(_handlers[-1]), platform="cpu")

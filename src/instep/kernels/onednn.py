@@ -1,0 +1,207 @@
+"""oneDNN's convolutions in float32, through its C interface."""
+
+import ctypes
+import functools
+import importlib.metadata
+import json
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
+from typing import Any, NamedTuple, TypeVar
+from unittest import mock
+
+from instep.cluster.resources import usable_cores
+
+T = TypeVar("T")
+_DISTRIBUTION = "onednn-cpu-gomp"
+_CPU = _IN_ORDER = _ANY_LAYOUT = _DIRECT = _OWN_SCRATCH = 1
+_FLOAT32, _TRAINING, _NAME, _ARGUMENT = 3, 64, 8, 255
+_SOURCE, _DESTINATION, _WEIGHTS, _SCRATCH, _GRADIENT = 1, 17, 33, 80, 128
+_ALIGNMENT = 64
+FORWARD, TO_INPUTS, TO_KERNEL = "forward", "inputs", "kernel"
+# For each kind, the two arrays that it reads and the one that it writes. 0 is the inputs, 1 the kernel, 2 the outputs.
+_ROLES = {
+    FORWARD: ((0, _SOURCE), (1, _WEIGHTS), (2, _DESTINATION)),
+    TO_INPUTS: ((2, _GRADIENT + _DESTINATION), (1, _WEIGHTS), (0, _GRADIENT + _SOURCE)),
+    TO_KERNEL: ((0, _SOURCE), (2, _GRADIENT + _DESTINATION), (1, _GRADIENT + _WEIGHTS)),
+}
+
+
+class Problem(NamedTuple):
+    """A convolution, or one of its two gradients. Dimensions come in oneDNN's order: NCHW, and OIHW for the kernel."""
+
+    kind: str
+    sizes: Sequence[Sequence[int]]  # of the convolution's inputs, kernel and outputs
+    steps: Sequence[Sequence[int]]  # between their values in memory
+    strides: Sequence[int]
+    dilations: Sequence[int]
+    before: Sequence[int]  # padding
+    after: Sequence[int]
+    threads: int
+
+    def encode(self) -> str:
+        return json.dumps(self)
+
+
+class Unsupported(RuntimeError):
+    """oneDNN has refused, or has only its slow reference code."""
+
+
+class _Argument(ctypes.Structure):
+    _fields_ = (("role", c_int), ("memory", c_void_p))
+
+
+@functools.cache
+def library() -> Any:
+    """None where it is not installed, or cannot be loaded for want of libgomp."""
+    try:
+        files = importlib.metadata.files(_DISTRIBUTION) or ()
+        # After a convolution, OpenMP's threads would spin on the cores that XLA's need next.
+        with mock.patch.dict(os.environ, GOMP_SPINCOUNT=os.environ.get("GOMP_SPINCOUNT", "2000")):
+            loaded = ctypes.CDLL(next(str(file.locate()) for file in files if file.name == "libdnnl.so.3"))
+    except (importlib.metadata.PackageNotFoundError, OSError, StopIteration):
+        return None
+    loaded.dnnl_primitive_desc_query_md.restype = c_void_p
+    loaded.dnnl_memory_desc_get_size.restype = c_size_t
+    return loaded
+
+
+class Convolution:
+    """A problem, ready to run in this thread. An array that oneDNN wants in another layout is copied through scratch."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._threads = problem.threads
+        library().omp_set_num_threads(problem.threads)
+        self._engine = _make("engine_create", _CPU, c_size_t(0))
+        self._stream = _make("stream_create", self._engine, _IN_ORDER)
+        self._settings = _make("primitive_attr_create")
+        _call("primitive_attr_set_scratchpad_mode", self._settings, _OWN_SCRATCH)
+        self.scratch_bytes = _ALIGNMENT
+        self._places: list[tuple[c_void_p, int, int]] = []  # a memory, which address it follows, and how far
+        self._steps: list[tuple[c_void_p, Any]] = []
+        given = [_layout(*pair) for pair in zip(problem.sizes, problem.steps, strict=True)]
+        description = self._describe(problem, given)
+        arguments, copies_back = {}, []
+        for position, (array, role) in enumerate(_ROLES[problem.kind]):
+            own, wanted = self._memory(given[array], position), _wanted(description, role)
+            arguments[role] = own if library().dnnl_memory_desc_equal(given[array], wanted) else self._scratch(wanted)
+            if arguments[role] is not own:
+                ends = [(given[array], own), (wanted, arguments[role])]
+                copies_back.append(ends[::-1]) if position == 2 else self._add_copy(*ends)
+        self._add_step(description, arguments)
+        for ends in copies_back:
+            self._add_copy(*ends)
+
+    def run(self, addresses: Sequence[int]) -> None:
+        library().omp_set_num_threads(self._threads)
+        starts = [*addresses[:3], -(-addresses[3] // _ALIGNMENT) * _ALIGNMENT]
+        for memory, position, offset in self._places:
+            _call("memory_set_data_handle", memory, c_void_p(starts[position] + offset))
+        for primitive, arguments in self._steps:
+            _call("primitive_execute", primitive, self._stream, len(arguments), arguments)
+
+    def _describe(self, problem: Problem, given: list[c_void_p]) -> c_void_p:
+        free = [_layout(sizes, None) for sizes in problem.sizes]
+        window = [_numbers(own) for own in (problem.strides, [n - 1 for n in problem.dilations], *problem[5:7])]
+        choices = [(given[0], given[2]), (free[0], free[2])]
+        # With few channels, a kernel's gradient is faster in oneDNN's own layout, even with the copies.
+        prefers_free = problem.kind == TO_KERNEL and 8 <= problem.sizes[1][1] <= 16 and max(problem.sizes[1][2:]) > 1
+        for inputs, outputs in choices[prefers_free and max(problem.strides) == 1 :]:
+            start, arrays = (self._engine, _DIRECT), (inputs, free[1], None, outputs, *window)
+            found = _make(_creator("forward"), self._engine, _TRAINING, _DIRECT, *arrays, self._settings)
+            if problem.kind == TO_INPUTS:
+                found = _make(_creator("backward_data"), *start, *arrays[:2], *arrays[3:], found, self._settings)
+            elif problem.kind == TO_KERNEL:
+                found = _make(_creator("backward_weights"), *start, *arrays, found, self._settings)
+            _call("primitive_desc_query", found, _NAME, 0, byref(name := ctypes.c_char_p()))
+            if not (name.value or b"").startswith(b"ref"):
+                return found
+        raise Unsupported("oneDNN has only its reference code for this convolution.")
+
+    def _memory(self, layout: c_void_p, position: int, offset: int = 0) -> c_void_p:
+        self._places.append((memory := _make("memory_create", layout, self._engine, None), position, offset))
+        return memory
+
+    def _scratch(self, layout: c_void_p) -> c_void_p:
+        offset = self.scratch_bytes - _ALIGNMENT
+        self.scratch_bytes += -(-library().dnnl_memory_desc_get_size(layout) // _ALIGNMENT) * _ALIGNMENT
+        return self._memory(layout, 3, offset)
+
+    def _add_copy(self, source: tuple[c_void_p, c_void_p], target: tuple[c_void_p, c_void_p]) -> None:
+        ends = (source[0], self._engine, target[0], self._engine)
+        description = _make("reorder_primitive_desc_create", *ends, self._settings)
+        self._add_step(description, {_SOURCE: source[1], _DESTINATION: target[1]})
+
+    def _add_step(self, description: c_void_p, arguments: dict[int, c_void_p]) -> None:
+        if library().dnnl_memory_desc_get_size(scratch := _wanted(description, _SCRATCH)):
+            arguments[_SCRATCH] = self._scratch(scratch)
+        self._steps.append((_make("primitive_create", description), (_Argument * len(arguments))(*arguments.items())))
+
+
+_ready: dict[tuple[int, bytes], Convolution] = {}
+
+
+def scratch_bytes(problem: Problem) -> int:
+    """The room that `run` needs. It raises `Unsupported` for a problem that oneDNN cannot do well."""
+    return _in_a_runner(problem.threads, lambda: _prepared(problem.encode().encode()).scratch_bytes)
+
+
+def run(problem: bytes, addresses: Sequence[int]) -> None:
+    """Compute an encoded problem. The addresses are those of the two operands, the result and the scratch."""
+    _in_a_runner(_threads_of(problem), lambda: _prepared(problem).run(addresses))
+
+
+def _in_a_runner(threads: int, work: Callable[[], T]) -> T:
+    """OpenMP keeps a team for each thread that calls it, and XLA calls from any of its own. So a few make the calls."""
+    if threads == 1 or not threading.main_thread().is_alive():  # Python has closed the pools.
+        return work()
+    return _runners(threads).submit(work).result()
+
+
+@functools.cache
+def _runners(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max(1, len(usable_cores()) // threads), "instep-onednn")
+
+
+@functools.cache
+def _threads_of(problem: bytes) -> int:
+    return Problem(*json.loads(problem)).threads
+
+
+def _prepared(problem: bytes) -> Convolution:
+    """Each thread has its own, since it holds the addresses of a run."""
+    key = (threading.get_ident(), problem)
+    if key not in _ready:
+        _ready[key] = Convolution(Problem(*json.loads(problem)))
+    return _ready[key]
+
+
+def _creator(kind: str) -> str:
+    return f"convolution_{kind}_primitive_desc_create"
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(library(), f"dnnl_{name}")(*arguments):
+        raise Unsupported(f"dnnl_{name} has failed with status {status}.")
+
+
+def _make(name: str, *arguments: Any) -> c_void_p:
+    _call(name, byref(made := c_void_p()), *arguments)
+    return made
+
+
+def _numbers(values: Sequence[int]) -> Any:
+    return (c_int64 * 12)(*values)
+
+
+def _layout(sizes: Sequence[int], steps: Sequence[int] | None) -> c_void_p:
+    """Without steps, oneDNN chooses."""
+    if steps is None:
+        return _make("memory_desc_create_with_tag", len(sizes), _numbers(sizes), _FLOAT32, _ANY_LAYOUT)
+    return _make("memory_desc_create_with_strides", len(sizes), _numbers(sizes), _FLOAT32, _numbers(steps))
+
+
+def _wanted(description: c_void_p, role: int) -> c_void_p:
+    return c_void_p(library().dnnl_primitive_desc_query_md(description, _ARGUMENT, role))
