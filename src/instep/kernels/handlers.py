@@ -13,7 +13,7 @@ import jax
 _VERSION = (0, 1)
 _METADATA, _INTERNAL = 1, 13  # a kind of extension, and an error's code
 _HEAD = [("size", c_size_t), ("extension", c_void_p)]
-_handlers = []  # XLA keeps only their addresses.
+_handlers: list[Any] = []  # XLA keeps only their addresses.
 
 
 def _structure(*fields: tuple[str, Any]) -> Any:

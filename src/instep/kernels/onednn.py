@@ -69,7 +69,7 @@ def library() -> Any:
 
 
 class Convolution:
-    """A problem, ready to run in this thread. An array that oneDNN wants in another layout is copied through scratch."""
+    """A problem, ready to run in this thread. An array that oneDNN wants in another layout is copied to scratch."""
 
     def __init__(self, problem: Problem) -> None:
         self._threads = problem.threads
@@ -137,7 +137,8 @@ class Convolution:
     def _add_step(self, description: c_void_p, arguments: dict[int, c_void_p]) -> None:
         if library().dnnl_memory_desc_get_size(scratch := _wanted(description, _SCRATCH)):
             arguments[_SCRATCH] = self._scratch(scratch)
-        self._steps.append((_make("primitive_create", description), (_Argument * len(arguments))(*arguments.items())))
+        listed = (_Argument * len(arguments))(*(_Argument(*pair) for pair in arguments.items()))
+        self._steps.append((_make("primitive_create", description), listed))
 
 
 _ready: dict[tuple[int, bytes], Convolution] = {}
@@ -150,12 +151,15 @@ def scratch_bytes(problem: Problem) -> int:
 
 def run(problem: bytes, addresses: Sequence[int]) -> None:
     """Compute an encoded problem. The addresses are those of the two operands, the result and the scratch."""
-    _in_a_runner(_threads_of(problem), lambda: _prepared(problem).run(addresses))
+    if (threads := _threads_of(problem)) == 1:
+        _prepared(problem).run(addresses)
+    else:
+        _in_a_runner(threads, lambda: _prepared(problem).run(addresses))
 
 
 def _in_a_runner(threads: int, work: Callable[[], T]) -> T:
     """OpenMP keeps a team for each thread that calls it, and XLA calls from any of its own. So a few make the calls."""
-    if threads == 1 or not threading.main_thread().is_alive():  # Python has closed the pools.
+    if not threading.main_thread().is_alive():  # Python has closed the pools.
         return work()
     return _runners(threads).submit(work).result()
 

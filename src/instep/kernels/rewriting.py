@@ -9,7 +9,7 @@ from instep.kernels.pooling import scatter_to_largest
 
 from jax import lax
 
-_FORMS = {lax.conv_general_dilated_p: convolve, lax.select_and_scatter_add_p: scatter_to_largest}
+_FORMS: dict[Any, Any] = {lax.conv_general_dilated_p: convolve, lax.select_and_scatter_add_p: scatter_to_largest}
 _TWINS = {primitive: twin_of(primitive, form) for primitive, form in _FORMS.items()}
 
 
