@@ -20,7 +20,7 @@ from helpers import INSTEP, assert_same, mirrored
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 PRUNING = "-pruning_method polynomial_decay -pruning_end_step 2 -pruning_frequency 1"
-PARAMETERS = {"digits": 71_754, "mnist": 225_034, "cifar10": 853_018, "imagenet": 25_557_032}
+PARAMETERS = {"digits": 71_754, "mnist": 320 + 18_496 + 401_536 + 1_290, "cifar10": 853_018, "imagenet": 25_557_032}
 
 
 @pytest.mark.parametrize("recipe", ["cifar10", "imagenet"])

@@ -49,13 +49,14 @@ class Pretrained:
             pass
 
     def model(self, classes: Sequence[str], data_format: str = "channels_last") -> keras.Model:
-        """For other classes than its own, the last layer is new.
+        """For other classes than its own, the last layer is new, and gets standardised features: small ones would
+        take it hundreds of steps.
 
         It has no weight decay: published weights can be large, and under Adam their penalty would drown the data.
         """
         settings: dict[str, Any] = {"side": self.view.side, "mean": self._mean, "std": self._std, "weight_decay": 0}
+        has_new_head = settings["scales_features"] = list(classes) != list(self.classes)
         model = resnet.imagenet_resnet(self.size, len(classes), data_format, initializer="zeros", **settings)
-        has_new_head = list(classes) != list(self.classes)
         with self._open() as file:
             left = {key for key in list(file.keys()) if not key.endswith("num_batches_tracked")}
             for layer, variable in ((own, weight) for own in model.layers for weight in own.weights):

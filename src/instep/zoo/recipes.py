@@ -58,7 +58,7 @@ def _adam(batch_size: int, steps: int, rate: float | None) -> keras.Optimizer:
 
 
 def _fine_tuning(batch_size: int, steps: int, rate: float | None) -> keras.Optimizer:
-    """Adam's steps do not depend on the scale of the features, which differs much between pretrained networks."""
+    """Adam's steps do not depend on the scale of the gradients, which differs much between pretrained networks."""
     return keras.optimizers.Adam(_cosine(rate or 5e-4 * (batch_size / 32) ** 0.5, steps))
 
 

@@ -51,6 +51,7 @@ def imagenet_resnet(
     std: Sequence[float] = IMAGENET_STD,
     initializer: str | None = None,
     weight_decay: float = WEIGHT_DECAY,
+    scales_features: bool = False,
 ) -> keras.Model:
     """ResNet v1.5, in which a bottleneck's 3x3 convolution has the stride.
 
@@ -63,6 +64,7 @@ def imagenet_resnet(
         std: Likewise.
         initializer: For the convolutions, in place of He's.
         weight_decay: On the kernels, as a penalty in the loss.
+        scales_features: Standardise each image's features before the last layer. That adds no weights.
     """
     if size not in STAGES:
         raise InputError(f"size is {size}. Use one of {tuple(STAGES)}.")
@@ -81,7 +83,7 @@ def imagenet_resnet(
                 x = parts.convolved(x, f"{name}_downsample_0", shapes[-1][0], 1, stride)
                 x = parts.normalised(x, f"{name}_downsample_1")
             x = _relu(layers.Add()([branch, x]))
-    return keras.Model(images, parts.head(x, classes), name=f"resnet{size}")
+    return keras.Model(images, parts.head(x, classes, scales_features), name=f"resnet{size}")
 
 
 def _relu(x: Any) -> Any:
@@ -131,8 +133,10 @@ class _Parts:
         x = x[:, :, ::2, ::2] if self._axis == 1 else x[:, ::2, ::2]
         return keras.ops.pad(x, [(added, added) if axis == self._axis else (0, 0) for axis in range(4)])
 
-    def head(self, x: Any, classes: int) -> Any:
+    def head(self, x: Any, classes: int, scales_features: bool = False) -> Any:
         x = layers.GlobalAveragePooling2D(self._format)(x)
+        if scales_features:
+            x = layers.LayerNormalization(epsilon=1e-6, center=False, scale=False, dtype="float32")(x)
         start = keras.initializers.RandomNormal(0, 0.01)
         logits = layers.Dense(classes, kernel_initializer=start, kernel_regularizer=self._decay, name="fc")(x)
         return layers.Activation("softmax", dtype="float32", name="probabilities")(logits)
