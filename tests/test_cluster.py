@@ -54,7 +54,7 @@ def test_a_process_with_no_peers_trains_alone(monkeypatch, text):
         (config(TWO, index=2), "index 2 is out of range"),
         (config(TWO, index=-1), '"index"'),
         (config(TWO, job="chief"), 'no job "chief"'),
-        (config({**TWO, "ps": ["localhost:3"]}), 'job "ps"'),
+        (config({**TWO, "helper": ["localhost:3"]}), 'job "helper"'),
         (config({"chief": TWO["worker"]}, job="chief"), "Keep one"),
     ],
 )

@@ -99,7 +99,8 @@ def test_variables_are_balanced_and_slots_lie_with_their_weights(strategy):
         assert strategy.shards_of(weight) == strategy.shards_of(slot)
     assert [shard[1:] for shard in strategy.shards_of(model.weights[-1])] == [(0, 3), (3, 6), (6, 9)]
     assert all(len(strategy.shards_of(weight)) == 1 for weight in model.weights[:-1])
-    big = [keras.Variable(np.zeros((2, 50_000), "float32")) for _ in range(4)]
+    # Each is larger than all that other tests may have left on the servers.
+    big = [keras.Variable(np.zeros((2, 2_000_000), "float32")) for _ in range(4)]
     assert sorted(strategy.shards_of(variable)[0].server for variable in big) == [0, 0, 1, 1]
     np.testing.assert_equal(copy.deepcopy(model.weights[0]).numpy(), model.get_weights()[0])
 

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -112,7 +113,9 @@ def _start_private() -> Any:
         ray_runtime.private_settings(),
         mock.patch.dict(os.environ, resources.allocator_settings()),
         _keeping_sigterm(),
+        warnings.catch_warnings(),
     ):
+        warnings.filterwarnings("ignore", r"os\.fork\(\) was called")  # Each child of Ray's starts a program at once.
         # With no CPUs to offer, Ray starts no idle processes. With no TPUs, it asks no metadata server about them.
         ray.init(
             "local",
