@@ -31,7 +31,7 @@ def main(
     for name in chosen:
         CONTENDERS[name].python()
     everything = {}
-    for model in models or ("mlp", "cnn", "resnet20"):
+    for model in models or ("mlp", "cnn", "resnet20", "transformer"):
         # Only ResNet-20 has batch statistics, so the other models run the same step under both settings.
         names = [name for name in chosen if name != "instep-global" or model == "resnet20" or name == ours]
         everything[model] = _measure(model, names, workers, rounds)

@@ -9,8 +9,9 @@ import workload
 
 def build(keras: Any, name: str) -> Any:
     """The compiled model."""
-    inputs = keras.Input(workload.SHAPES[name])
-    body = {"cnn": _cnn, "resnet20": _resnet20}.get(name) or functools.partial(_mlp, widths=workload.HIDDEN[name])
+    inputs = keras.Input(workload.SHAPES[name], dtype="int32" if name == "transformer" else "float32")
+    bodies = {"cnn": _cnn, "resnet20": _resnet20, "transformer": _transformer}
+    body = bodies.get(name) or functools.partial(_mlp, widths=workload.HIDDEN[name])
     features = body(keras.layers, inputs)
     model = keras.Model(inputs, keras.layers.Dense(10)(features))
     model.compile(
@@ -65,3 +66,21 @@ def _resnet20(layers: Any, x: Any) -> Any:
         x = convolve(layers.ReLU()(convolve(x, filters, 3, stride)), filters, 3, 1)
         x = layers.ReLU()(layers.Add()([x, shortcut]))
     return layers.GlobalAveragePooling2D()(x)
+
+
+def _transformer(layers: Any, tokens: Any) -> Any:
+    width, heads = workload.WIDTH, workload.HEADS
+
+    class Positions(layers.Layer):
+        def build(self, shape: Any) -> None:
+            self.table = self.add_weight(name="table", shape=tuple(shape[1:]), initializer="zeros")
+
+        def call(self, x: Any) -> Any:
+            return x + self.table
+
+    x = Positions()(layers.Embedding(workload.TOKENS, width)(tokens))
+    for _ in range(workload.BLOCKS):
+        normalised = layers.LayerNormalization()(x)
+        x = x + layers.MultiHeadAttention(heads, width // heads)(normalised, normalised)
+        x = x + layers.Dense(width)(layers.Dense(4 * width, activation="gelu")(layers.LayerNormalization()(x)))
+    return layers.GlobalAveragePooling1D()(x)

@@ -23,6 +23,20 @@ class Block(nn.Module):
         return (self.body(x) + self.shortcut(x)).relu_()
 
 
+class Transformer(nn.Module):
+    def __init__(self, length: int, width: int) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(workload.TOKENS, width), nn.Parameter(torch.zeros(length, width))
+        options = {"dropout": 0, "activation": "gelu", "batch_first": True, "norm_first": True}
+        blocks = (
+            nn.TransformerEncoderLayer(width, workload.HEADS, 4 * width, **options) for _ in range(workload.BLOCKS)
+        )
+        self.blocks = nn.Sequential(*blocks)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.blocks(self.tokens(tokens) + self.positions).mean(1)
+
+
 def convolve(before: int, filters: int, size: int, stride: int) -> nn.Module:
     return nn.Sequential(nn.Conv2d(before, filters, size, stride, size // 2, bias=False), nn.BatchNorm2d(filters))
 
@@ -31,6 +45,8 @@ def layers(name: str) -> list[nn.Module]:
     if name in workload.HIDDEN:
         pairs = itertools.pairwise([784, *workload.HIDDEN[name], 10])
         return [layer for sizes in pairs for layer in (nn.Linear(*sizes), nn.ReLU(True))][:-1]
+    if name == "transformer":
+        return [Transformer(*workload.SHAPES[name], workload.WIDTH), nn.Linear(workload.WIDTH, 10)]
     if name == "cnn":
         stages = [(nn.Conv2d(*sizes, 5, padding=2), nn.ReLU(True), nn.MaxPool2d(2)) for sizes in ((1, 32), (32, 64))]
         return [*stages[0], *stages[1], nn.Flatten(), nn.Linear(3136, 1024), nn.ReLU(True), nn.Linear(1024, 10)]

@@ -12,8 +12,9 @@ import numpy as np
 BATCH = 128
 RATE, MOMENTUM = 0.01, 0.9
 EPOCHS = 4  # the first warms up, and is not counted
-SHAPES = {"mlp": (784,), "cnn": (28, 28, 1), "resnet20": (32, 32, 3), "wide": (784,)}
-STEPS = {"mlp": 200, "cnn": 20, "resnet20": 8, "wide": 2}  # in an epoch
+SHAPES = {"mlp": (784,), "cnn": (28, 28, 1), "resnet20": (32, 32, 3), "transformer": (64,), "wide": (784,)}
+STEPS = {"mlp": 200, "cnn": 20, "resnet20": 8, "transformer": 8, "wide": 2}  # in an epoch
+TOKENS, WIDTH, HEADS, BLOCKS = 1000, 128, 4, 2  # of the transformer
 HIDDEN = {"mlp": [512] * 2, "wide": [4096] * 7}
 
 
@@ -33,10 +34,12 @@ class Run:
         self._epoch_seconds: list[float] = []
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
-        """An epoch of random images and labels, the same on every worker."""
+        """An epoch of random images or tokens, and labels, the same on every worker."""
         generator = np.random.default_rng(0)
-        rows = BATCH * self.steps
-        return generator.random((rows, *SHAPES[self.model]), dtype=np.float32), generator.integers(0, 10, rows)
+        shape = (BATCH * self.steps, *SHAPES[self.model])
+        is_text = self.model == "transformer"
+        x = generator.integers(0, TOKENS, shape, np.int32) if is_text else generator.random(shape, np.float32)
+        return x, generator.integers(0, 10, len(x))
 
     def first_step_done(self) -> None:
         self._first_step = time.time() - self._started

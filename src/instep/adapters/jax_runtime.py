@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import types
 import urllib.request
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,11 +11,12 @@ from typing import Any
 import jax
 import jax.extend.backend
 import numpy as np
-from jax._src import compilation_cache, compiler, distributed, xla_bridge
+from jax._src import compilation_cache, compiler, config, distributed, xla_bridge
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib import _jax
 
 _COMPILING = ("/jax/core/compile/jaxpr_to_mlir_module_duration", "/jax/core/compile/backend_compile_duration")
+_LONG_SECONDS = 0.05
 
 
 def devices_are_in_use() -> bool:
@@ -28,14 +30,36 @@ def follow_compilations(change: Callable[[int], None]) -> None:
     jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: change(-(event in _COMPILING)))
 
 
-def cache_on_every_worker() -> None:
-    """Patch JAX, which fills its cache of compiled programs only on the chief. Each needs a folder of its own."""
+def after_large_compilations(action: Callable[[], None]) -> None:
+    """Call `action` after each program has been compiled or found in the cache, once that has added up to some work."""
+    spent = 0.0
+
+    def listen(event: str, duration_secs: float, **_: Any) -> None:
+        nonlocal spent
+        spent += duration_secs * (event in _COMPILING)
+        if event == _COMPILING[1] and spent > _LONG_SECONDS:
+            spent = 0.0
+            action()
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+
+
+def has_cache_settings() -> bool:
+    """Whether JAX's cache of compiled programs has a folder already, or is turned off."""
+    return bool(config.compilation_cache_dir.value) or not config.enable_compilation_cache.value
+
+
+def cache_programs(folder: str, get: Callable[[str], bytes | None], put: Callable[[str, bytes], None]) -> None:
+    """Give JAX's cache another store, and have every worker fill it with every program. JAX fills the chief's alone."""
 
     def write(key: str, seconds: float, name: str, backend: Any, executable: Any, host_callbacks: Any) -> None:
         if not host_callbacks:
             with contextlib.suppress(Exception):  # A program that cannot be stored is compiled again.
                 compilation_cache.put_executable_and_time(key, name, executable, backend, int(seconds))
 
+    compilation_cache.reset_cache()
+    store: Any = types.SimpleNamespace(get=get, put=put, _path=folder)
+    compilation_cache._cache, compilation_cache._cache_initialized = store, True
     compiler._cache_write = write  # type: ignore[assignment]
 
 

@@ -1,7 +1,7 @@
 """A twin of one of JAX's primitives, which is compiled in another way for the CPU, and as the original for the rest."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +34,22 @@ def twin_of(original: core.Primitive, on_cpu: Callable[..., Any]) -> core.Primit
     mlir.register_lowering(twin, functools.partial(lower, is_cpu=False))
     mlir.register_lowering(twin, functools.partial(lower, is_cpu=True), platform="cpu")
     return twin
+
+
+def on_cpu_or(on_cpu: Callable[..., Any], stock: Callable[..., Any], arrays: Sequence[Any]) -> list[Any]:
+    """The results of one of two functions, which have the shapes and types of `arrays`. The choice is as for a twin."""
+    return _EITHER.bind(*arrays, on_cpu=on_cpu, stock=stock)  # type: ignore[no-any-return]
+
+
+def _lower_either(ctx: Any, *arrays: Any, on_cpu: Any, stock: Any) -> Any:
+    is_own = tuple(ctx.module_context.platforms) == ("cpu",) and not ctx.module_context.lowering_parameters.for_export
+    return mlir.lower_fun(on_cpu if is_own else stock, multiple_results=True)(ctx, *arrays)
+
+
+_EITHER = core.Primitive("either")
+_EITHER.multiple_results = True
+_EITHER.def_abstract_eval(lambda *avals, **_: avals)
+mlir.register_lowering(_EITHER, _lower_either)
 
 
 def _devices(ctx: Any) -> Devices:

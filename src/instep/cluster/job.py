@@ -1,15 +1,20 @@
 """Join this process to its job, once."""
 
 import atexit
+import functools
 import random
 
 from instep.adapters import jax_runtime
-from instep.cluster import links, progress, resources
+from instep.cluster import heap, links, program_cache, progress, resources
 from instep.cluster.membership import Membership
 from instep.cluster.peers import ConnectedPeers, Peers
+from instep.cluster.shared_memory import SharedMemory, share_memory
 from instep.errors import ClusterError
 
+import jax
+
 _joined: dict[Membership, ConnectedPeers] = {}
+_memory: SharedMemory | None = None
 jax_runtime.follow_compilations(progress.change_slow_work)
 
 
@@ -23,12 +28,27 @@ def join(members: Membership, timeout: float | None) -> ConnectedPeers:
     return _joined[members]
 
 
+@functools.cache
+def prepare() -> None:
+    """Have this process keep its compiled programs, and tidy its memory after each."""
+    jax_runtime.after_large_compilations(heap.tidy)
+    if not jax_runtime.has_cache_settings() and (folder := program_cache.own_folder()):
+        cache = program_cache.ProgramCache(folder, jax.process_index)
+        jax_runtime.cache_programs(str(folder), cache.get, cache.put)
+
+
+def shared_memory() -> SharedMemory | None:
+    """That of the workers, if they are all on this machine."""
+    return _memory
+
+
 def peers() -> Peers:
     """The workers of the job that this process has joined, or else this process alone."""
     return next(iter(_joined.values()), None) or Peers()
 
 
 def _start(members: Membership, timeout: float) -> ConnectedPeers:
+    global _memory
     if jax_runtime.devices_are_in_use():
         raise ClusterError(
             "The cluster cannot start, because this process has already used its devices: making a Keras model, layer, "
@@ -50,8 +70,8 @@ def _start(members: Membership, timeout: float) -> ConnectedPeers:
     random.setstate((version, tuple(words), gaussian))
     with peers.joint_work(), progress.waiting():
         resources.divide_machine(peers, *members.shares)
-        if progress.now.has_own_cache:
-            jax_runtime.cache_on_every_worker()
+        prepare()
+        _memory = share_memory(peers, own_host)
         jax_runtime.start_runtime(
             coordinator=f"{chief_host}:{port}", own_host=own_host, worker=members.rank, workers=peers.count
         )

@@ -14,7 +14,6 @@ class Progress:
     slow_work: int = 0  # compilations, saves and loads under way
     saves_when_stopped: int = 0  # things that answer SIGTERM with a checkpoint
     spans_workers: bool = False
-    has_own_cache: bool = False  # of compiled programs, which the launcher keeps for a restart
     # Only where a failure would start the program again: what to do once it cannot.
     after_success: list[Callable[[], None]] | None = None
 

@@ -18,7 +18,7 @@ from typing import Any
 from unittest import mock
 
 from instep.adapters import ray_runtime
-from instep.cluster import resources
+from instep.cluster import heap, resources
 from instep.cluster.spec import Address
 from instep.errors import InputError
 
@@ -111,7 +111,7 @@ def _start_private() -> Any:
     gpus = len(resources.usable_gpus())
     with (
         ray_runtime.private_settings(),
-        mock.patch.dict(os.environ, resources.allocator_settings()),
+        mock.patch.dict(os.environ, heap.allocator_settings()),
         _keeping_sigterm(),
         warnings.catch_warnings(),
     ):

@@ -13,8 +13,6 @@ from instep.cluster.peers import Peers
 from instep.errors import InputError
 
 T = TypeVar("T")
-# XLA frees a step's scratch memory after each step. glibc would hand it back, and fault each page in again.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_ARENA_MAX": "1"}
 
 
 def share_cores(workers: int) -> list[list[int]]:
@@ -44,11 +42,6 @@ def divide_machine(peers: Peers, cores: bool, gpus: bool) -> None:
         os.sched_setaffinity(0, share)
     if own[1]:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share_gpus(len(by_gpus))[by_gpus.index(peers.rank)])
-
-
-def allocator_settings() -> dict[str, str]:
-    """The variables for a new process that computes on the CPU, unless the user has set any such."""
-    return {} if any(name.startswith("MALLOC_") for name in os.environ) else _KEEP_FREED_MEMORY
 
 
 def usable_cores() -> list[int]:

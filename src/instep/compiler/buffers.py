@@ -1,11 +1,13 @@
 """Sum, scatter and gather many arrays over the replicas in few collectives. All of it runs inside `jax.shard_map`."""
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from instep.kernels.sums import sum_parts
 from instep.replica.medium import accumulator
 from instep.replica.options import Packing
 from instep.replica.placement import AXIS, Placement
@@ -23,12 +25,8 @@ def sum_in_buffers(
     wide = [part.astype("int32" if part.dtype == bool else accumulator(part.dtype)) for part in parts]
     totals: dict[int, jax.Array] = {}
     for members in _packs({i: wide[i] for i, d in enumerate(dimensions) if d is None}, packing):
-        own = [wide[index] for index in members]
-        if len(own) > 1:
-            buffer = placement.all_sum(placement.join([part.ravel() for part in own]))
-            totals.update(zip(members, _cut(buffer, [part.shape for part in own]), strict=True))
-        else:
-            totals[members[0]] = placement.all_sum(own[0])
+        sums = sum_parts([wide[index] for index in members], placement, functools.partial(_sum_joined, placement))
+        totals.update(zip(members, sums, strict=True))
     for members in _buckets({i: wide[i] for i, d in enumerate(dimensions) if d is not None}, packing):
         own = [_by_replica(wide[index], dimensions[index], placement.replicas) for index in members]
         buffer = placement.scatter_sum(placement.join([part.reshape(len(part), -1) for part in own]))
@@ -47,6 +45,13 @@ def gather_in_buffers(
             d, shape = dimensions[index], shards[index].shape
             wholes[index] = jnp.moveaxis(pieces, 0, d).reshape(*shape[:d], len(pieces) * shape[d], *shape[d + 1 :])
     return [wholes[index] for index in range(len(shards))]
+
+
+def _sum_joined(placement: Placement, *parts: jax.Array) -> list[jax.Array]:
+    if len(parts) == 1:
+        return [placement.all_sum(parts[0])]
+    buffer = placement.all_sum(placement.join([part.ravel() for part in parts]))
+    return list(_cut(buffer, [part.shape for part in parts]))
 
 
 def _packs(arrays: dict[int, jax.Array], packing: Packing, times: int = 1) -> Iterator[list[int]]:

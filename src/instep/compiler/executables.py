@@ -41,9 +41,9 @@ class OneProgram:
             return written, [result[-1] for result in results]
 
         step.__name__ = step.__qualname__ = name
-        shardings = None
+        shardings = options = None
         if site is not None:
-            placement = site.placement
+            placement, options = site.placement, site.placement.compiler_options
             spread = [view.results_are_stacked and view.is_spread(slot) for slot in plan.outputs[count:]]
             shardings = (
                 [sharding_of(variable) or placement.replicated for variable in plan.written],
@@ -52,7 +52,7 @@ class OneProgram:
                 if isinstance(site, MeshSite)
                 else [placement.by_rows if s else placement.replicated for s in spread],
             )
-        self._jit = functools.partial(jax.jit, donate_argnums=0, out_shardings=shardings)
+        self._jit = functools.partial(jax.jit, donate_argnums=0, out_shardings=shardings, compiler_options=options)
         self._loop = loop
         self._loops: dict[int, Callable[..., Outcome]] = {}
         self._steps = 0

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from instep.cluster import links
-from instep.cluster.resources import allocator_settings
+from instep.cluster.heap import allocator_settings
 from instep.cluster.spec import Address
 
 LOOPBACK = "127.0.0.1"
@@ -27,7 +27,7 @@ def reserved_address(host: str = LOOPBACK) -> Iterator[str]:
         yield address
 
 
-def worker_environment(addresses: Sequence[str], index: int, gpus: Sequence[str]) -> dict[str, str]:
+def worker_environment(addresses: Sequence[str], index: int, gpus: Sequence[str], cores: int = 1) -> dict[str, str]:
     """This process's environment, as worker `index` of the cluster at `addresses` needs it."""
     config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
     environment = {**os.environ, "TF_CONFIG": json.dumps(config), "PYTHONUNBUFFERED": "1"}
@@ -36,7 +36,7 @@ def worker_environment(addresses: Sequence[str], index: int, gpus: Sequence[str]
         if all(links.is_loopback(Address.parse(address).host) for address in addresses):
             environment.setdefault("NCCL_SOCKET_IFNAME", "lo")
     else:
-        environment.update(allocator_settings())
+        environment.update(allocator_settings(cores))
     return environment
 
 
@@ -46,8 +46,3 @@ def coordinator_environment(workers: int, servers: int, ray_address: str | None)
     cluster = {job: [f"{job}-{index}:1" for index in range(count)] for job, count in counts.items()}
     config = {"cluster": cluster, "task": {"type": "chief", "index": 0}}
     return {"TF_CONFIG": json.dumps(config), "RAY_ADDRESS": ray_address or "local"}
-
-
-def cache_settings(folder: str) -> dict[str, str]:
-    """The variables that keep compiled programs in `folder`, for the worker that takes over after a restart."""
-    return {"JAX_COMPILATION_CACHE_DIR": folder, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}

@@ -7,14 +7,13 @@ import os
 import selectors
 import signal
 import sys
-import tempfile
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from instep.cluster.resources import share_cores, share_gpus
-from instep.launch.environment import LOOPBACK, cache_settings, reserved_address, worker_environment
+from instep.launch.environment import LOOPBACK, reserved_address, worker_environment
 from instep.launch.output import Console, Relay
 from instep.launch.process import Process
 from instep.launch.status import Status
@@ -69,11 +68,9 @@ class Group:
         """Start this host's workers. `addresses` are every host's."""
         first, cluster = sum(map(len, addresses[: self.host_index])), [a for own in addresses for a in own]
         own = {"INSTEP_RESTARTS": str(restarts), "INSTEP_LAUNCH": self._name, **(self._coordinator or {})}
-        caches = may_restart and "JAX_COMPILATION_CACHE_DIR" not in os.environ
         for index, (place, cores) in enumerate(zip(self._places, share_cores(len(self._places)), strict=True), first):
-            cache = cache_settings(os.path.join(self._cache, str(index))) if caches else {}
-            environment = cache | worker_environment(cluster, index, self._gpus[place])
-            settings = {"cores": cores, "may_restart": may_restart, "caches": caches, "stall_timeout": stall_timeout}
+            environment = worker_environment(cluster, index, self._gpus[place], len(cores))
+            settings = {"cores": cores, "may_restart": may_restart, "stall_timeout": stall_timeout}
             name = "coordinator" if self._coordinator else f"worker {index}"
             process = Process(Status(index, name), self._program, environment | own, settings)
             relay = functools.partial(Relay, self.console, label=name, may_draw=index == 0)
@@ -132,10 +129,6 @@ class Group:
             key.data(data)
             if not data:
                 self._streams.unregister(key.fileobj)
-
-    @functools.cached_property
-    def _cache(self) -> str:
-        return self._lasting.enter_context(tempfile.TemporaryDirectory(prefix="instep-compiled-"))
 
     def _relay_while(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds

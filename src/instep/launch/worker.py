@@ -35,7 +35,6 @@ def main() -> None:
     faulthandler.register(STACK_SIGNAL, settings["stacks"])
     heartbeat = Heartbeat(socket.socket(fileno=settings["link"]), settings["stall_timeout"])
     progress.now.after_success = [] if settings["may_restart"] else None
-    progress.now.has_own_cache = settings["caches"]
     own_process = os.getpid()
     atexit.register(_succeed, heartbeat, own_process)  # It runs last, after the other workers have finished too.
     try:

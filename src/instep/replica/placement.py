@@ -57,6 +57,11 @@ class Placement:
         """This worker's replicas alone."""
         return Placement(list(self._own)) if self._spans_workers else self
 
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        """For a step. By default XLA orders a CPU's work to offer the most at once, which takes far more memory."""
+        return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if self.platform == "cpu" else {}
+
     def replicate(self, value: Any) -> jax.Array:
         """`value` on every replica. Unless it is sharded over the workers, none waits for another."""
         if getattr(value, "sharding", None) == self.replicated:

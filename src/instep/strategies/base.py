@@ -61,6 +61,8 @@ class Strategy(abc.ABC):
         self._batch_statistics = check_batch_statistics(batch_statistics)
         self._shard = check_shard(shard)
         self._cluster_resolver = cluster_resolver
+        if not self._yields_to_others:
+            job.prepare()
 
     @property
     @abc.abstractmethod

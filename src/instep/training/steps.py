@@ -46,7 +46,10 @@ class Step:
         shardings = (self._replication.placement.replicated, self._shardings)
         self._replicate = jax.jit(lambda results: results, out_shardings=shardings)
         step = functools.update_wrapper(functools.partial(self._step), self._step)  # JAX caches traces by function.
-        self.jitted = jax.jit(step, static_argnums=(2, 3), donate_argnums=0, out_shardings=shardings)
+        options = self._replication.placement.compiler_options
+        self.jitted = jax.jit(
+            step, static_argnums=(2, 3), donate_argnums=0, out_shardings=shardings, compiler_options=options
+        )
 
     def __call__(self, state: Any, batches: Batches, most: float = math.inf) -> tuple[Any, Any]:
         """Run `steps_per_execution` batches, as Keras's loops expect. Predictions come as a list of batches."""

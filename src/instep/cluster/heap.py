@@ -1,0 +1,55 @@
+"""Keep glibc's heap from growing to twice a step's scratch memory, where freed memory stays in the process."""
+
+import ctypes
+import functools
+import os
+import platform
+import threading
+from typing import Any
+
+# XLA frees a step's scratch memory after each step. glibc would hand it back, and fault each page in again.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_ARENA_MAX": "1"}
+# These caches keep the bytes that alignment leaves over, so the next step's request would not fit where the last lay.
+# They also spare threads a lock, so a worker with many cores keeps them.
+_NO_SMALL_CACHES, _FEW_CORES = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}, 4
+_HOLES, _HOLE_BYTES = 16, 8 << 20
+_fences: list[int] = []
+_lock = threading.Lock()
+
+
+def allocator_settings(cores: int | None = None) -> dict[str, str]:
+    """The variables for a new process that computes on the CPU, unless the user has set any such."""
+    if any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
+        return {}
+    return _KEEP_FREED_MEMORY | (_NO_SMALL_CACHES if cores is not None and cores <= _FEW_CORES else {})
+
+
+def tidy() -> None:
+    """After a compilation: give back the compiler's memory, and leave room for small objects.
+
+    Between two steps, a small object could land where the scratch memory was, and the next step would need all of it
+    again elsewhere. glibc takes the smallest free chunk that fits, so free chunks that were never touched prevent that.
+    """
+    if (libc := _glibc()) is not None:
+        with _lock:
+            _make_holes(libc)
+        libc.malloc_trim(0)
+
+
+def _make_holes(libc: Any) -> None:
+    for chunk in _fences:
+        libc.free(chunk)
+    chunks = sorted(filter(None, (libc.malloc(_HOLE_BYTES) for _ in range(2 * _HOLES))))
+    _fences[:] = chunks[1::2]  # They keep the holes from merging.
+    for chunk in chunks[::2]:
+        libc.free(chunk)
+
+
+@functools.cache
+def _glibc() -> Any:
+    if platform.libc_ver()[0] != "glibc" or os.environ.get("MALLOC_MMAP_MAX_") != "0":
+        return None
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype, libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+    libc.free.argtypes = [ctypes.c_void_p]
+    return libc
