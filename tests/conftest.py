@@ -1,6 +1,8 @@
 import gc
+import importlib.metadata
 import os
 import re
+import tempfile
 
 import instep
 from instep import testing
@@ -11,8 +13,12 @@ import pytest
 # Tests run on the CPU. Their models are tiny, so compiling quickly matters more than running quickly.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
+if importlib.metadata.version("jax").startswith("0.10."):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ.pop("TF_CONFIG", None)
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["INSTEP_CACHE_DIR"] = (_programs := tempfile.TemporaryDirectory(prefix="instep-programs-")).name
 instep.set_logical_cpus(4)
 gc.set_threshold(50_000)  # Tracing makes many objects, and each full collection walks all of JAX and Keras.
 

@@ -151,7 +151,7 @@ def test_jax_tells_of_a_compilation_and_stores_it_where_instep_steps_in():
     jax_runtime.follow_compilations(changes.append)
     jax.jit(lambda x: x + 1)(1)
     assert ([change for change in changes if change], progress.now.ticks > ticks) == ([1, -1, 1, -1], True)
-    assert list(inspect.signature(compiler._cache_write).parameters)[3:] == ["backend", "executable", "host_callbacks"]
+    assert list(inspect.signature(compiler._cache_write).parameters)[3:5] == ["backend", "executable"]
 
 
 def test_jax_tells_when_a_worker_holds_all_of_an_array():

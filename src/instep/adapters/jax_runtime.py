@@ -52,8 +52,8 @@ def has_cache_settings() -> bool:
 def cache_programs(folder: str, get: Callable[[str], bytes | None], put: Callable[[str, bytes], None]) -> None:
     """Give JAX's cache another store, and have every worker fill it with every program. JAX fills the chief's alone."""
 
-    def write(key: str, seconds: float, name: str, backend: Any, executable: Any, host_callbacks: Any) -> None:
-        if not host_callbacks:
+    def write(key: str, seconds: float, name: str, backend: Any, executable: Any, *host_callbacks: Any) -> None:
+        if not any(host_callbacks):  # JAX 0.10 passes them, since it cannot store them.
             with contextlib.suppress(Exception):  # A program that cannot be stored is compiled again.
                 compilation_cache.put_executable_and_time(key, name, executable, backend, int(seconds))
 

@@ -6,9 +6,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import ad_util, array, config, core, dtypes
+from jax._src import ad_util, array, config, core, dtypes, mesh
 from jax._src.interpreters import ad, pxla
-from jax.sharding import SingleDeviceSharding
 
 # What JAX raises when Python asks a traced array for its value.
 NEEDS_A_VALUE = (
@@ -19,10 +18,13 @@ NEEDS_A_VALUE = (
 EAGER: Any = core.eval_trace
 _SETTINGS = {
     id(setting): setting
-    for setting in (*vars(config).values(), *config.config._value_holders.values(), config.xla_metadata_context_manager)
+    for setting in (*vars(config).values(), *vars(mesh).values(), *config.config._value_holders.values())
     if isinstance(setting, config.config_ext.Config)
 }
-_sharding_on = functools.cache(SingleDeviceSharding)
+_MESH: Any = (vars(config) | vars(mesh))["abstract_mesh_context_manager"]  # Its home depends on the version.
+_sharding_on = functools.cache(
+    vars(jax.sharding).get("make_single_device_sharding") or jax.sharding.SingleDeviceSharding
+)
 _plain_aval = functools.lru_cache(1024)(core.ShapedArray)
 
 
@@ -91,9 +93,9 @@ def capture_settings() -> Callable[[], contextlib.AbstractContextManager[None]]:
 @contextlib.contextmanager
 def keeping_the_mesh(context: Any) -> Iterator[None]:
     """The settings under which an operation was traced, but on the mesh that is in use now."""
-    mesh = config.abstract_mesh_context_manager.get_local()
+    present = _MESH.get_local()
     with context.manager:
-        config.abstract_mesh_context_manager.set_local(mesh)
+        _MESH.set_local(present)
         yield
 
 

@@ -50,6 +50,14 @@ class Operation:
     def has_effects(self) -> bool:
         return bool(self.equation.effects)
 
+    @property
+    def loop_counts(self) -> tuple[int, int]:
+        """Of a `scan`'s inputs, how many are constants and how many are carried."""
+        if "ft_in" in self.params:
+            constants, carried, _ = self.params["ft_in"].unpack()
+            return len(constants), len(carried)
+        return self.params["num_consts"], self.params["num_carry"]  # in JAX 0.10
+
     def apply(self, *values: Any, **changed_params: Any) -> list[Any]:
         """The primitive's results for `values`, whose shapes may differ from the traced ones."""
         primitive = self.equation.primitive
@@ -112,7 +120,7 @@ def _inline(closed: core.ClosedJaxpr, inputs: Sequence[Slot], operations: list[O
 
 def map_equations(value: Any, change: Callable[[core.JaxprEqn], list[core.JaxprEqn]]) -> Any:
     """A traced function, or any parameter of an operation, with `change` applied to its equations at any depth."""
-    if isinstance(value, core.ClosedJaxpr):
+    if isinstance(value, core.ClosedJaxpr) and value.jaxpr is not value:  # Later versions have one class for both.
         jaxpr = map_equations(value.jaxpr, change)
         return value if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr)
     if type(value) is tuple and value and isinstance(value[0], core.ClosedJaxpr):

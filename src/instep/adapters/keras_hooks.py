@@ -22,6 +22,7 @@ POINTS = {
     "build_on_call": [(keras.Layer, "_maybe_build")],
     "compile": [(BaseTrainer, "compile")],
     "cond": [(backend.ops, "cond"), (backend.ops.core, "cond")],
+    "draw": [(backend.random, name) for name in ("normal", "truncated_normal", "uniform")],
     "global_seed": [(seed_generator, "global_seed_generator")],
     "layer_scope": [(keras.Layer, "_open_name_scope")],
     "loss_as_reported": [(loss, "unscale_loss_for_distribution")],

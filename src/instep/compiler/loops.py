@@ -54,7 +54,7 @@ class _Loop:
 
     def __init__(self, scan: Operation, rows: dict[Slot, int], placement: Placement) -> None:
         self._scan, self._placement = scan, placement
-        self._constants, self._carries = scan.params["num_consts"], scan.params["num_carry"]
+        self._constants, self._carries = scan.loop_counts
         self._inputs = [Slot(aval.shape, aval.dtype) for aval in scan.params["jaxpr"].in_avals]
         self._operations, self._outputs = flatten(scan.params["jaxpr"], self._inputs)
         self._carried = list(zip(self._inputs[self._constants :], self._outputs[: self._carries], strict=False))

@@ -12,6 +12,7 @@ from instep.replica.chief import from_chief
 from instep.replica.team import Team
 from instep.sharding.arrangement import Arrangement, offer
 from instep.sharding.shards import is_on_workers
+from instep.variables.draws import drawing_in_rows
 
 import jax
 import jax.numpy as jnp
@@ -99,10 +100,11 @@ def fill(variable: keras.Variable, initializer: Any, settings: dict[str, Any], p
     if (arrangement := context.here().arrangement) is not None:
         _offer(variable, arrangement, initializer, settings, path)
     if store is None:
-        keras_state.initialize(variable, initializer=initializer, **settings)
+        with drawing_in_rows():
+            keras_state.initialize(variable, initializer=initializer, **settings)
         return
     is_traced = jax_tracing.is_traced(initializer)
-    with context.building():
+    with context.building(), drawing_in_rows():
         first = jnp.zeros(initializer.shape, initializer.dtype) if is_traced else initializer
         keras_state.initialize(variable, initializer=first, **settings)
     if is_traced:
