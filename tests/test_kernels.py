@@ -1,10 +1,10 @@
 """The CPU's faster forms give the values and the gradients of JAX's own operations, and reach no other platform."""
 
 import functools
+from unittest import mock
 
 import instep
-from instep.kernels import onednn
-from instep.kernels.convolution import TARGET
+from instep.kernels import onednn, products
 
 import jax
 import keras
@@ -26,9 +26,9 @@ def with_gradients(function):
     return both
 
 
-def assert_as_stock(function, *arrays, **tolerance):
-    both = with_gradients(function)
-    assert_same(instep.function(both)(*arrays), jax.jit(both)(*arrays), **tolerance)
+def assert_as_stock(function, *arrays, reference=None, **tolerance):
+    expected = jax.jit(with_gradients(reference or function))(*arrays)
+    assert_same(instep.function(with_gradients(function))(*arrays), expected, **tolerance)
 
 
 @st.composite
@@ -41,23 +41,48 @@ def convolutions(draw):
     kernel, dilations, spread = each(1, 3), each(1, 2), draw(st.sampled_from([(1,) * rank] * 3 + [(2,) * rank]))
     sizes, spatial = each(6, 9), "DHW"[-rank:]
     rows, inputs, outputs = draw(st.integers(1, 3)), *(draw(st.sampled_from([1, 3, 8, 17])) for _ in range(2))
+    groups = draw(st.sampled_from([1, 1, 2, 16] if max(inputs, outputs) < 8 else [1, 1, 2]))
     layout = draw(st.sampled_from([f"N{spatial}C", f"NC{spatial}", f"C{spatial}N"]))
-    shape = [{"N": rows, "C": inputs, **dict(zip(spatial, sizes, strict=True))}[name] for name in layout]
+    shape = [{"N": rows, "C": groups * inputs, **dict(zip(spatial, sizes, strict=True))}[name] for name in layout]
     function = functools.partial(
         jax.lax.conv_general_dilated,
         window_strides=each(1, 3),
         padding=list(zip(each(-1, 3), each(0, 3), strict=True)),
         lhs_dilation=spread,
         rhs_dilation=dilations,
+        feature_group_count=groups,
         dimension_numbers=(layout, f"{spatial}IO", layout),
     )
-    return function, normal(*shape), normal(*kernel, inputs, outputs)
+    return function, normal(*shape), normal(*kernel, inputs, groups * outputs)
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(convolutions())
 def test_any_convolution(case):
-    assert_as_stock(*case, atol=2e-4)
+    settings = case[0].keywords
+
+    def padded_first(x, kernel):
+        """XLA's own negative padding can read beyond the array."""
+        spatial = iter(zip(settings["padding"], settings["lhs_dilation"], strict=True))
+        sides = [((0, 0), 1) if name in "NC" else next(spatial) for name in settings["dimension_numbers"][0]]
+        x = jax.lax.pad(x, 0.0, [(*padding, spread - 1) for padding, spread in sides])
+        return case[0](x, kernel, padding="VALID", lhs_dilation=None)
+
+    assert_as_stock(*case, reference=padded_first, atol=2e-4)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_convolution_in_half_precision(dtype):
+    x, kernel = (jax.numpy.asarray(normal(*shape), dtype) for shape in ((2, 6, 6, 4), (3, 3, 4, 5)))
+
+    def convolve(x, kernel):
+        return keras.ops.conv(x, kernel, 2, "same").astype("float32")
+
+    def in_full(arrays):
+        return jax.tree.map(lambda array: array.astype("float32"), arrays)
+
+    both = with_gradients(convolve)
+    assert_same(in_full(instep.function(both)(x, kernel)), in_full(jax.jit(both)(x, kernel)), rtol=2**-7)
 
 
 @settings(max_examples=12, derandomize=True, deadline=None, database=None)
@@ -67,6 +92,52 @@ def test_max_pooling_keeps_its_choice_among_ties(window, overlaps, padding, is_l
     x = np.maximum(normal(2, 7, 6, 6).round(), 0)
     x[0, 3, 3, 3] = -np.inf
     assert_as_stock(lambda x: keras.ops.max_pool(x, window, 1 if overlaps else window, padding, layout), x, rtol=1e-6)
+
+
+@st.composite
+def contractions(draw):
+    """Any order of a batch's dimensions, rows, columns and summed ones, in each of the three arrays."""
+    counts = [draw(st.integers(least, 2)) for least in (0, 1, 1, 1)]
+    batch, rows, columns, summed = (
+        names[:count] for names, count in zip(("ab", "mn", "pq", "kl"), counts, strict=True)
+    )
+    sizes = {name: draw(st.sampled_from([4, 1, 3, 17, 20])) for name in batch + rows + columns + summed}
+    arrays = [batch + rows + summed, batch + summed + columns, batch + rows + columns]
+    left, right, out = ("".join(draw(st.permutations(names))) for names in arrays)
+    shapes = [[sizes[name] for name in names] for names in (left, right)]
+    return functools.partial(jax.numpy.einsum, f"{left},{right}->{out}"), normal(*shapes[0]), normal(*shapes[1], seed=2)
+
+
+def for_any_size():
+    return mock.patch.multiple(products, _LEAST_WORK=1, _LEAST_PLAIN_WORK=1, _LEAST_SIDE=2)
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@given(contractions())
+def test_any_product(case):
+    with for_any_size():
+        assert_as_stock(*case, atol=1e-3)
+
+
+@needs_onednn
+@pytest.mark.parametrize("rows", [4, pytest.param(5, marks=pytest.mark.every_count)])
+def test_each_replica_multiplies_its_own_rows(monkeypatch, rows):
+    calls, stock = [], onednn.Prepared.run
+    monkeypatch.setattr(onednn.Prepared, "run", lambda *arguments: calls.append(stock(*arguments)))
+    x = normal(rows, 6, 8)
+
+    def trained(strategy):
+        keras.utils.set_random_seed(0)
+        tokens = keras.Input(x.shape[1:])
+        attended = keras.layers.MultiHeadAttention(2, 4)(tokens, tokens)
+        model = keras.Model(tokens, keras.layers.SimpleRNN(8, return_sequences=True)(attended))
+        model.compile("sgd", "mse")
+        (instep.distribute(model, strategy) if strategy else model).fit(x, x, verbose=0)
+        return model.get_weights()
+
+    with for_any_size():
+        assert_same(trained(mirrored(2)), trained(None))
+    assert calls
 
 
 def step_of(strategy, layer):
@@ -85,14 +156,14 @@ def step_of(strategy, layer):
 def test_other_platforms_and_exports_get_the_stock_operations(platform):
     step, batch = step_of(mirrored(2), keras.layers.Conv2D(4, 3))
     text = step.export(platform, batch).mlir_module()
-    assert TARGET not in text and "select_and_scatter" in text
+    assert onednn.TARGET not in text and "select_and_scatter" in text
     assert (text.count("stablehlo.convolution"), text.count("all_reduce")) == (2, 1)
 
 
 @needs_onednn
 def test_onednn_serves_steps_and_nothing_else(monkeypatch):
-    calls, stock = [], onednn.Convolution.run
-    monkeypatch.setattr(onednn.Convolution, "run", lambda *arguments: calls.append(stock(*arguments)))
+    calls, stock = [], onednn.Prepared.run
+    monkeypatch.setattr(onednn.Prepared, "run", lambda *arguments: calls.append(stock(*arguments)))
     x = normal(4, 8, 8, 3)
 
     def trained(strategy):

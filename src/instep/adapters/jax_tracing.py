@@ -18,7 +18,8 @@ NEEDS_A_VALUE = (
 EAGER: Any = core.eval_trace
 _SETTINGS = {
     id(setting): setting
-    for setting in (*vars(config).values(), *vars(mesh).values(), *config.config._value_holders.values())
+    for holders in (vars(config), vars(core), vars(mesh), config.config._value_holders)
+    for setting in holders.values()
     if isinstance(setting, config.config_ext.Config)
 }
 _MESH: Any = (vars(config) | vars(mesh))["abstract_mesh_context_manager"]  # Its home depends on the version.

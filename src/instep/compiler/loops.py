@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from instep.adapters.jaxprs import Operation, Slot, flatten
-from instep.compiler.rows import RowSum, as_row_sum, map_blocks, row_dimension
+from instep.compiler.rows import RowSum, as_row_sum, map_blocks, on_own_rows, row_dimension
 from instep.replica.medium import accumulator
 from instep.replica.placement import AXIS, Placement
 
@@ -46,7 +46,7 @@ def divide(operation: Operation, rows: dict[Slot, int], placement: Placement) ->
     for output in operation.outputs:
         if (dimension := row_dimension(operation, output, rows)) is not None:
             rows[output] = dimension
-    return Work(operation.run, [])
+    return Work(on_own_rows(operation, rows, placement) or operation.run, [])
 
 
 class _Loop:

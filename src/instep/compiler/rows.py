@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from instep.adapters.jaxprs import Operation, Slot
+from instep.kernels.products import is_large
 from instep.replica.medium import accumulator
 from instep.replica.placement import AXIS, Placement
 from instep.sharding.shards import pad_to_divide
@@ -61,6 +62,31 @@ def map_blocks(
     ]
     specs = [[PartitionSpec(*[None] * d, AXIS) for d in row_sum.dimensions] for row_sum in sums]
     return jax.shard_map(on_replica, mesh=placement.mesh, in_specs=(specs,), out_specs=spec, check_vma=False)(blocks)
+
+
+def on_own_rows(operation: Operation, rows: RowDimensions, placement: Placement) -> Callable[[], None] | None:
+    """A way to run a CPU's large matrix product on each replica's rows, since XLA cannot divide foreign code."""
+    if operation.name != "dot_general" or placement.platform != "cpu" or (output := operation.outputs[0]) not in rows:
+        return None
+    shapes, dimension = [slot.shape for slot in operation.inputs], rows[output]
+    if output.shape[dimension] % placement.replicas or not is_large(
+        shapes[0], shapes[1], operation.params["dimension_numbers"]
+    ):
+        return None
+    sources = [
+        next((d for d in range(len(shape)) if _follow(operation, position, d, output) == dimension), None)
+        for position, shape in enumerate(shapes)
+    ]
+    *inputs, result = (
+        PartitionSpec() if d is None else PartitionSpec(*[None] * d, AXIS) for d in (*sources, dimension)
+    )
+
+    def run() -> None:
+        (output.value,) = placement.map_replicas(operation.apply, inputs, [result])(
+            *(s.value for s in operation.inputs)
+        )
+
+    return run
 
 
 def as_row_sum(operation: Operation, rows: RowDimensions) -> RowSum | None:

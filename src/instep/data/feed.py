@@ -29,6 +29,8 @@ from instep.replica.placement import Placement
 import jax
 import numpy as np
 
+READING = "instep input"  # in a profiler's trace
+
 
 class Placed(NamedTuple):
     """A global batch on the devices."""
@@ -70,8 +72,9 @@ class Batches:
 
     def take(self, split: bool) -> Placed | None:
         """The next batch, spread over the replicas if `split`. None is the end of the data."""
-        while len(self._ready) < self._depth and (batch := next(self._batches, None)) is not None:
-            self._ready.append(self._place(batch, split))
+        with jax.profiler.TraceAnnotation(READING):
+            while len(self._ready) < self._depth and (batch := next(self._batches, None)) is not None:
+                self._ready.append(self._place(batch, split))
         if self.cursor is not None:
             self.cursor.has_ended, self.cursor.ahead = not self._ready, max(len(self._ready) - 1, 0)
         self.taken += bool(self._ready)

@@ -1,4 +1,4 @@
-"""oneDNN's convolutions in float32, through its C interface."""
+"""oneDNN's convolutions and matrix products in float32, through its C interface."""
 
 import ctypes
 import functools
@@ -13,6 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 from unittest import mock
 
 from instep.cluster.resources import usable_cores
+from instep.kernels import handlers
+
+import jax
 
 T = TypeVar("T")
 _DISTRIBUTION = "onednn-cpu-gomp"
@@ -20,9 +23,11 @@ _CPU = _IN_ORDER = _ANY_LAYOUT = _DIRECT = _OWN_SCRATCH = 1
 _FLOAT32, _TRAINING, _NAME, _ARGUMENT = 3, 64, 8, 255
 _SOURCE, _DESTINATION, _WEIGHTS, _SCRATCH, _GRADIENT = 1, 17, 33, 80, 128
 _ALIGNMENT = 64
-FORWARD, TO_INPUTS, TO_KERNEL = "forward", "inputs", "kernel"
+TARGET = "instep_onednn"
+FORWARD, TO_INPUTS, TO_KERNEL, PRODUCT = "forward", "inputs", "kernel", "product"
 # For each kind, the two arrays that it reads and the one that it writes. 0 is the inputs, 1 the kernel, 2 the outputs.
 _ROLES = {
+    PRODUCT: ((0, _SOURCE), (1, _WEIGHTS), (2, _DESTINATION)),
     FORWARD: ((0, _SOURCE), (1, _WEIGHTS), (2, _DESTINATION)),
     TO_INPUTS: ((2, _GRADIENT + _DESTINATION), (1, _WEIGHTS), (0, _GRADIENT + _SOURCE)),
     TO_KERNEL: ((0, _SOURCE), (2, _GRADIENT + _DESTINATION), (1, _GRADIENT + _WEIGHTS)),
@@ -30,16 +35,19 @@ _ROLES = {
 
 
 class Problem(NamedTuple):
-    """A convolution, or one of its two gradients. Dimensions come in oneDNN's order: NCHW, and OIHW for the kernel."""
+    """A convolution, one of its two gradients, or a product of matrices.
+
+    Dimensions come in oneDNN's order: NCHW, with (G)OIHW for a kernel, or a batch's before the rows and the columns.
+    """
 
     kind: str
-    sizes: Sequence[Sequence[int]]  # of the convolution's inputs, kernel and outputs
+    sizes: Sequence[Sequence[int]]  # of the inputs, kernel and outputs
     steps: Sequence[Sequence[int]]  # between their values in memory
-    strides: Sequence[int]
-    dilations: Sequence[int]
-    before: Sequence[int]  # padding
-    after: Sequence[int]
     threads: int
+    strides: Sequence[int] = ()
+    dilations: Sequence[int] = ()
+    before: Sequence[int] = ()  # padding
+    after: Sequence[int] = ()
 
     def encode(self) -> str:
         return json.dumps(self)
@@ -68,7 +76,7 @@ def library() -> Any:
     return loaded
 
 
-class Convolution:
+class Prepared:
     """A problem, ready to run in this thread. An array that oneDNN wants in another layout is copied to scratch."""
 
     def __init__(self, problem: Problem) -> None:
@@ -82,7 +90,7 @@ class Convolution:
         self._places: list[tuple[c_void_p, int, int]] = []  # a memory, which address it follows, and how far
         self._steps: list[tuple[c_void_p, Any]] = []
         given = [_layout(*pair) for pair in zip(problem.sizes, problem.steps, strict=True)]
-        description = self._describe(problem, given)
+        description = self._describe_product(given) if problem.kind == PRODUCT else self._describe(problem, given)
         arguments, copies_back = {}, []
         for position, (array, role) in enumerate(_ROLES[problem.kind]):
             own, wanted = self._memory(given[array], position), _wanted(description, role)
@@ -104,10 +112,12 @@ class Convolution:
 
     def _describe(self, problem: Problem, given: list[c_void_p]) -> c_void_p:
         free = [_layout(sizes, None) for sizes in problem.sizes]
-        window = [_numbers(own) for own in (problem.strides, [n - 1 for n in problem.dilations], *problem[5:7])]
+        window = [_numbers(own) for own in (problem.strides, [n - 1 for n in problem.dilations], *problem[-2:])]
         choices = [(given[0], given[2]), (free[0], free[2])]
         # With few channels, a kernel's gradient is faster in oneDNN's own layout, even with the copies.
-        prefers_free = problem.kind == TO_KERNEL and 8 <= problem.sizes[1][1] <= 16 and max(problem.sizes[1][2:]) > 1
+        inputs_size, kernel_size, _ = problem.sizes
+        is_narrow = len(kernel_size) == len(inputs_size) and 8 <= kernel_size[1] <= 16 and max(kernel_size[2:]) > 1
+        prefers_free = problem.kind == TO_KERNEL and is_narrow
         for inputs, outputs in choices[prefers_free and max(problem.strides) == 1 :]:
             start, arrays = (self._engine, _DIRECT), (inputs, free[1], None, outputs, *window)
             found = _make(_creator("forward"), self._engine, _TRAINING, _DIRECT, *arrays, self._settings)
@@ -115,10 +125,15 @@ class Convolution:
                 found = _make(_creator("backward_data"), *start, *arrays[:2], *arrays[3:], found, self._settings)
             elif problem.kind == TO_KERNEL:
                 found = _make(_creator("backward_weights"), *start, *arrays, found, self._settings)
-            _call("primitive_desc_query", found, _NAME, 0, byref(name := ctypes.c_char_p()))
-            if not (name.value or b"").startswith(b"ref"):
+            if _is_fast(found):
                 return found
         raise Unsupported("oneDNN has only its reference code for this convolution.")
+
+    def _describe_product(self, given: list[c_void_p]) -> c_void_p:
+        found = _make("matmul_primitive_desc_create", self._engine, *given[:2], None, given[2], self._settings)
+        if not _is_fast(found):
+            raise Unsupported("oneDNN has only its reference code for this product.")
+        return found
 
     def _memory(self, layout: c_void_p, position: int, offset: int = 0) -> c_void_p:
         self._places.append((memory := _make("memory_create", layout, self._engine, None), position, offset))
@@ -141,15 +156,26 @@ class Convolution:
         self._steps.append((_make("primitive_create", description), listed))
 
 
-_ready: dict[tuple[int, bytes], Convolution] = {}
+_ready: dict[tuple[int, bytes], Prepared] = {}
 
 
-def scratch_bytes(problem: Problem) -> int:
-    """The room that `run` needs. It raises `Unsupported` for a problem that oneDNN cannot do well."""
-    return _in_a_runner(problem.threads, lambda: _prepared(problem.encode().encode()).scratch_bytes)
+def threads_for(devices: int) -> int:
+    """The threads for one operation, where that many devices share this process."""
+    return max(1, len(usable_cores()) // devices)
 
 
-def run(problem: bytes, addresses: Sequence[int]) -> None:
+def call(problem: Problem, shape: Sequence[int]) -> Callable[[Any, Any], Any] | None:
+    """A function of the two operands, for a traced program. None if oneDNN cannot do the problem well."""
+    text = problem.encode()
+    try:
+        scratch = _in_a_runner(problem.threads, lambda: _prepared(text.encode()).scratch_bytes)
+    except Unsupported:
+        return None
+    results = (jax.ShapeDtypeStruct(shape, "float32"), jax.ShapeDtypeStruct((scratch,), "uint8"))
+    return lambda *operands: jax.ffi.ffi_call(TARGET, results)(*operands, problem=text)[0]
+
+
+def _run(problem: bytes, addresses: Sequence[int]) -> None:
     """Compute an encoded problem. The addresses are those of the two operands, the result and the scratch."""
     if (threads := _threads_of(problem)) == 1:
         _prepared(problem).run(addresses)
@@ -174,12 +200,17 @@ def _threads_of(problem: bytes) -> int:
     return Problem(*json.loads(problem)).threads
 
 
-def _prepared(problem: bytes) -> Convolution:
+def _prepared(problem: bytes) -> Prepared:
     """Each thread has its own, since it holds the addresses of a run."""
     key = (threading.get_ident(), problem)
     if key not in _ready:
-        _ready[key] = Convolution(Problem(*json.loads(problem)))
+        _ready[key] = Prepared(Problem(*json.loads(problem)))
     return _ready[key]
+
+
+def _is_fast(description: c_void_p) -> bool:
+    _call("primitive_desc_query", description, _NAME, 0, byref(name := ctypes.c_char_p()))
+    return not (name.value or b"").startswith(b"ref")
 
 
 def _creator(kind: str) -> str:
@@ -209,3 +240,6 @@ def _layout(sizes: Sequence[int], steps: Sequence[int] | None) -> c_void_p:
 
 def _wanted(description: c_void_p, role: int) -> c_void_p:
     return c_void_p(library().dnnl_primitive_desc_query_md(description, _ARGUMENT, role))
+
+
+handlers.register(TARGET, _run)

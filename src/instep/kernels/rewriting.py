@@ -1,11 +1,13 @@
 """Put the faster forms in a traced step. Nothing else that uses JAX in this process changes."""
 
+import functools
 from typing import Any
 
 from instep.adapters.jax_twins import twin_of
 from instep.adapters.jaxprs import map_equations
 from instep.kernels.convolution import convolve
 from instep.kernels.pooling import scatter_to_largest
+from instep.kernels.products import is_large, multiply
 
 from jax import lax
 
@@ -15,6 +17,24 @@ _TWINS = {primitive: twin_of(primitive, form) for primitive, form in _FORMS.item
 
 def with_kernels(traced: Any) -> Any:
     """The step must have been differentiated already."""
-    return map_equations(
-        traced, lambda own: [own.replace(primitive=_TWINS[own.primitive]) if own.primitive in _TWINS else own]
-    )
+    orders: dict[int, tuple[int, ...]] = {}  # of the values that are transposed
+
+    def note(equation: Any) -> list[Any]:
+        if equation.primitive is lax.transpose_p:
+            orders[id(equation.invars[0])] = tuple(equation.params["permutation"])
+        return [equation]
+
+    def change(equation: Any) -> list[Any]:
+        twin = _TWINS.get(equation.primitive)
+        if equation.primitive is lax.dot_general_p:
+            shapes = [operand.aval.shape for operand in equation.invars]
+            if is_large(shapes[0], shapes[1], equation.params["dimension_numbers"]):
+                twin = _product_twin(orders.get(id(equation.outvars[0]), ()))
+        return [equation if twin is None else equation.replace(primitive=twin)]
+
+    return map_equations(map_equations(traced, note), change)
+
+
+@functools.cache
+def _product_twin(order: tuple[int, ...]) -> Any:
+    return twin_of(lax.dot_general_p, functools.partial(multiply, order=order))

@@ -21,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 LEAVE, COLLECT = "instep_leave_parts", "instep_collect_sums"
+SUMMING = "instep shared memory"  # in a profiler's trace
 _LEAST_BYTES = 2**15  # Less travels as fast as a ticket.
 _MOST_REPLICAS = 8  # Each reads every other's parts, whereas a ring's work does not grow with their number.
 _FIELDS = len(Ticket._fields)
@@ -52,7 +53,7 @@ def _leave(outline: bytes, addresses: list[int]) -> None:
     base = room.ctypes.data
     for address, (start, stop) in zip(addresses, spans, strict=False):
         ctypes.memmove(base + 4 * start, address, 4 * (stop - start))
-    (ctypes.c_int32 * _FIELDS).from_address(addresses[-1])[:] = ticket
+    (ctypes.c_int32 * _FIELDS).from_address(addresses[-1])[:] = list(ticket)
 
 
 def _collect(outline: bytes, addresses: list[int]) -> None:
@@ -64,7 +65,7 @@ def _collect(outline: bytes, addresses: list[int]) -> None:
         first, second, *others = (block.view("float32") for block in blocks)
         for address, (start, stop) in zip(addresses[2:], spans, strict=True):
             if stop > start:
-                total = np.frombuffer((ctypes.c_float * (stop - start)).from_address(address), "float32")
+                total = np.frombuffer(memoryview((ctypes.c_float * (stop - start)).from_address(address)), "float32")
                 np.add(first[start:stop], second[start:stop], out=total)
                 for other in others:
                     total += other[start:stop]
@@ -77,5 +78,5 @@ def _read(outline: bytes) -> tuple[int, list[tuple[int, int]]]:
     return replicas, list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
 
 
-handlers.register(LEAVE, _leave)
-handlers.register(COLLECT, _collect)
+handlers.register(LEAVE, jax.profiler.annotate_function(_leave, SUMMING))
+handlers.register(COLLECT, jax.profiler.annotate_function(_collect, SUMMING))

@@ -27,7 +27,8 @@ from instep.sharding.keras_objects import adopt
 from instep.sharding.state import ShardedState, check_shard
 from instep.strategies import results
 from instep.strategies.extended import StrategyExtended
-from instep.training.backup_settings import backup_among
+from instep.training.backup_settings import backup_among, listed
+from instep.training.callbacks import Watcher
 from instep.training.driver import ModelDriver
 from instep.training.pruning import pruning_among
 from instep.training.replication import Replication, check_batch_statistics
@@ -230,7 +231,8 @@ def _check_stock(model: keras.Model, method: str, arguments: dict[str, Any]) -> 
             "Make it inside the scope, or call instep.distribute(model, strategy).",
             stacklevel=3,
         )
-    if method == "fit" and (backup_among(arguments["callbacks"]) or pruning_among(arguments["callbacks"])):
+    given = arguments["callbacks"] if method == "fit" else None
+    if backup_among(given) or pruning_among(given) or any(isinstance(own, Watcher) for own in listed(given)):
         device = jax.local_devices()[0]
         keras_seam.attach(model, ModelDriver(model, Replication(Placement([device]), Peers(), Packing(), "global")))
 

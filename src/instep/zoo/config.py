@@ -86,6 +86,7 @@ class Config:
     log_steps: int = 100
     enable_tensorboard: bool = False
     enable_checkpoint_and_export: bool = False
+    profile: bool = False
     pruning_method: str | None = None
     pruning_initial_sparsity: float = 0.0
     pruning_final_sparsity: float = 0.5

@@ -43,6 +43,7 @@ _FLAGS: dict[str, tuple[type, str, str]] = {
     "log_steps": (int, "N", "Steps between two lines of figures. [default: 100]"),
     "enable_tensorboard": (bool, "", "Write TensorBoard events in the model folder."),
     "enable_checkpoint_and_export": (bool, "", "Also keep the weights of each epoch."),
+    "profile": (bool, "", "Time some early steps, and write their trace in the model folder."),
     "pruning_method": (str, "NAME", "Prune the kernels while training."),
     "pruning_initial_sparsity": (float, "SHARE", "[default: 0]"),
     "pruning_final_sparsity": (float, "SHARE", "[default: 0.5]"),

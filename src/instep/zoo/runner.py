@@ -12,6 +12,7 @@ from instep.adapters import keras_seam
 from instep.errors import InputError
 from instep.sharding.arrangement import needs_other_workers
 from instep.strategies.base import Strategy, peers_of, placement_of
+from instep.training.profile import Profile
 from instep.training.pruning import Pruning, prunable
 from instep.zoo import datasets, hardware, overrides, results
 from instep.zoo.batches import Batches, Loading, RowBatches
@@ -112,6 +113,8 @@ def _train(config: Config, strategy: Strategy, recipe: Recipe, splits: Splits, n
     scorer = None if test is None else Scorer(model, strategy, test, config.run_eagerly)
     monitor, backup = Monitor(config, train, scorer, peers), Run(config, train, len(splits.classes)).backup(peers)
     callbacks = [*([Pruning(**config.pruning)] if config.pruning else []), monitor, backup]
+    if config.profile:
+        callbacks.append(Profile(config.model_folder / "profile"))
     if config.enable_checkpoint_and_export:
         path = str(config.model_folder).replace("{", "{{").replace("}", "}}") + "/model.ckpt-{epoch:04d}.weights.h5"
         callbacks.append(keras.callbacks.ModelCheckpoint(path, save_weights_only=True))

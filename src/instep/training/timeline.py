@@ -1,0 +1,61 @@
+"""Divide the time in a profiler's trace between input, compute, communication and the host."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from instep.data.feed import READING
+from instep.kernels.sums import SUMMING
+
+import numpy as np
+
+MARK = "instep step"
+PARTS = ("input", "compute", "communication", "host")
+SETTLING = 2  # After the host has been held up, so many steps seem to end at once.
+_COLLECTIVE = re.compile(r"ppermute|psum|pm(ax|in)|all[-_](reduce|gather|to)|reduce[-_]scatter|collective|nccl")
+_CONTAINER = re.compile(r"while|cond|call|closed_call")  # Their parts have events of their own.
+_LOWERING = "lower_sharding_computation"
+# Where several things happen at once, the first of them counts. So input that the devices do not wait for is free.
+_RANKS = ("communication", "compute", "communication", "input")
+_Event = dict[str, Any]
+
+
+def divide(events: Sequence[_Event], steps: Sequence[int]) -> dict[str, float]:
+    """The milliseconds of a mean step and of its parts. `steps` has the number that led up to each mark."""
+    events = [event for event in events if event.get("ph") == "X"]
+    ranked = [(rank, own["ts"], own["ts"] + own["dur"]) for own in events if (rank := _rank(own)) is not None]
+    spans = _steady_spans(events, steps)
+    if not spans or not any(_RANKS[rank] == "compute" for rank, *_ in ranked):
+        return {}
+    times = np.unique([time for _, *ends in (*ranked, *spans) for time in ends])
+    left = np.diff(times) * _covered(times, [ends for _, *ends in spans]) / 1000 / sum(span[0] for span in spans)
+    totals = {"step": float(left.sum()), **dict.fromkeys(PARTS, 0.0)}
+    for rank, part in enumerate(_RANKS):
+        is_own = _covered(times, [ends for own, *ends in ranked if own == rank])
+        totals[part] += float(left[is_own].sum())
+        left[is_own] = 0
+    return totals | {"host": float(left.sum())}
+
+
+def _rank(event: _Event) -> int | None:
+    name = event["name"]
+    if {"hlo_op", "hlo_category"}.isdisjoint(event.get("args", ())):
+        return {SUMMING: 0, READING: 3}.get(name)
+    return None if _CONTAINER.match(name) else 2 if _COLLECTIVE.match(name) else 1
+
+
+def _steady_spans(events: Sequence[_Event], steps: Sequence[int]) -> list[tuple[int, float, float]]:
+    """The steps between two marks, with their times. Those just after a compilation or the start are a last resort."""
+    marks = sorted(event["ts"] for event in events if event["name"] == MARK)
+    spans = [(count, *ends) for count, ends in zip(steps[1:], itertools.pairwise(marks), strict=False)]
+    lowerings = [event["ts"] for event in events if event["name"] == _LOWERING]
+    held_up = [-1, *(n for n, (_, start, end) in enumerate(spans) if any(start <= time < end for time in lowerings))]
+    steady = [span for n, span in enumerate(spans) if not any(0 <= n - own <= SETTLING for own in held_up)]
+    return [span for span in steady if span[0]] or [span for span in spans if span[0]]
+
+
+def _covered(times: np.ndarray, spans: Sequence[Sequence[float]]) -> np.ndarray:
+    """For each stretch between two of `times`, whether a span holds it."""
+    starts, ends = np.sort(np.reshape(spans, (-1, 2)), axis=0).T
+    return np.searchsorted(starts, times[:-1], "right") > np.searchsorted(ends, times[:-1], "right")
