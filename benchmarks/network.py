@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import fcntl
+import json
 import os
 import select
 import struct
@@ -13,6 +14,8 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+from instep.cluster.resources import share_cores
 
 import click
 from faults import SCRIPT
@@ -78,8 +81,37 @@ def run_job(link: Link, delay: float, cut_seconds: float) -> str | None:
         return None if any(codes) else Path(folder, "result.json").read_text()
 
 
-@click.command()
+def step_ms(link: Link, delay: float, model: str, statistics: str) -> float:
+    """The slower worker's step in the speed benchmark, with a worker on each host and on a core of its own."""
+    link.delay = delay
+    with tempfile.TemporaryDirectory() as folder:
+        program = [SCRIPT.with_name("with_instep.py"), model, "2", folder, "0", statistics, "none"]
+        launch = [sys.executable, "-m", "instep", "launch", "--workers", "1", "--hosts", ",".join(HOSTS.values())]
+        launchers = [
+            subprocess.Popen(["ip", "netns", "exec", name, "taskset", "-c", str(cores[0]), *launch, *program])
+            for name, cores in zip(HOSTS, share_cores(2), strict=True)
+        ]
+        if any([launcher.wait(600) for launcher in launchers]):  # noqa: C419 - Both must have ended.
+            sys.exit("A launcher has failed.")
+        return max(json.loads(path.read_bytes())["step_ms"] for path in Path(folder).glob("*.json"))
+
+
+@click.group()
 def main() -> None:
+    """Two network namespaces that reach each other and nothing else."""
+
+
+@main.command()
+def speed() -> None:
+    """Step times under delay. See docs/performance.md."""
+    with two_hosts() as link:
+        for case in [("mlp", "replica"), ("resnet20", "replica"), ("resnet20", "global")]:
+            times = [f"{step_ms(link, ms / 1000, *case):.0f} ms at {ms} ms each way" for ms in (0, 1, 5)]
+            print(f"{', '.join(case)}: {'; '.join(times)}", flush=True)
+
+
+@main.command()
+def cuts() -> None:
     """See docs/clusters.md. The exit code is 1 unless every job ends bit for bit as the undisturbed one."""
     with two_hosts() as link:
         expected, failures = run_job(link, 0, 0), 0

@@ -1,41 +1,63 @@
-"""Train models with instep and its peers, in turns, and print how they compare. See docs/benchmarks.md."""
+"""Train models with instep and its peers, in turns, and print how they compare. See docs/performance.md."""
 
 import json
 import math
+import os
 import statistics
 import sys
 from typing import TextIO
 
+from instep.cluster.resources import usable_gpus
+
 import click
 from contenders.workload import BATCH, SHAPES
-from starts import CONTENDERS
+from starts import CONTENDERS, ON_CPU
 
 FIGURES = {"step_ms": "step, ms", "first_step_s": "first step, s", "peak_mib": "peak memory, MiB"}
+MODELS = {"cpu": ["mlp", "cnn", "resnet20", "transformer"]}
+MODELS["gpu"] = [*MODELS["cpu"], "resnet50"]
+PEERS = {"cpu": ["instep-global", "ddp", "tensorflow", "keras-distribution"], "gpu": ["ddp", "ddp-compiled"]}
 Results = dict[str, list[dict[str, float]]]  # by contender, one entry for each round
 
 
 @click.command()
-@click.option(
-    "--model", "models", type=click.Choice(list(SHAPES)), multiple=True, help="Repeatable. [default: all but wide]"
-)
+@click.option("--model", "models", type=click.Choice(list(SHAPES)), multiple=True, help="Repeatable.")
 @click.option("--ours", type=click.Choice(list(CONTENDERS)), default="instep", help="Compare this with the others.")
 @click.option("--only", type=click.Choice(list(CONTENDERS)), multiple=True, help="Run these peers alone. Repeatable.")
-@click.option("--workers", type=click.Choice([2, 4, 8, 16]), default=2, show_default=True)
+@click.option("--workers", type=click.Choice([1, 2, 4, 8, 16]), help="[default: one for each GPU, or else 2]")
+@click.option("--batch", type=click.IntRange(16), default=BATCH, show_default=True, help="Rows, over all workers.")
+@click.option("--precision", type=click.Choice(["float32", "mixed"]), help="[default: mixed for resnet50 alone]")
 @click.option("--rounds", type=click.IntRange(1), default=5, show_default=True, help="Runs of each contender.")
 @click.option("--json", "json_file", type=click.File("w", encoding="utf-8"), help="Also write every run's figures.")
 def main(
-    models: tuple[str, ...], ours: str, only: tuple[str, ...], workers: int, rounds: int, json_file: TextIO | None
+    models: tuple[str, ...],
+    ours: str,
+    only: tuple[str, ...],
+    workers: int | None,
+    batch: int,
+    precision: str | None,
+    rounds: int,
+    json_file: TextIO | None,
 ) -> None:
-    """Compare step time, time to the first step and peak memory. A ratio below 1 means that instep is ahead."""
-    chosen = [name for name in CONTENDERS if not only or name in (ours, *only)]
+    """Compare step time, time to the first step and peak memory. A ratio below 1 means that instep is ahead.
+
+    It uses the GPUs if JAX has any. Mixed precision is bfloat16.
+    """
+    gpus = len(usable_gpus())
+    workers, device = workers or gpus or 2, "gpu" if gpus else "cpu"
+    if batch % workers:
+        raise click.UsageError(f"{workers} workers cannot share a batch of {batch} equally. Change --batch.")
+    os.environ.update({} if gpus else ON_CPU, BENCHMARK_DEVICE=device, BENCHMARK_BATCH=str(batch))
+    chosen = [name for name in CONTENDERS if name in (ours, *(only or PEERS[device]))]
     for name in chosen:
         CONTENDERS[name].python()
     everything = {}
-    for model in models or ("mlp", "cnn", "resnet20", "transformer"):
-        # Only ResNet-20 has batch statistics, so the other models run the same step under both settings.
-        names = [name for name in chosen if name != "instep-global" or model == "resnet20" or name == ours]
+    for model in models or MODELS[device]:
+        os.environ["BENCHMARK_PRECISION"] = own = precision or ("mixed" if model == "resnet50" else "float32")
+        # Only the ResNets have batch statistics, so the other models run the same step under both settings.
+        names = [name for name in chosen if name != "instep-global" or "resnet" in model or name == ours]
         everything[model] = _measure(model, names, workers, rounds)
-        print(f"\n{model}: {workers} workers, global batch {BATCH}, median (least to most) of {rounds} runs\n")
+        print(f"\n{model}, {own}: {workers} {device} worker(s), batch {batch}, median (range) of {rounds} runs\n")
         print(_table(everything[model], ours), flush=True)
     if json_file is not None:
         json.dump(everything, json_file, indent=2)

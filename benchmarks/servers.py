@@ -14,7 +14,7 @@ from pathlib import Path
 
 import click
 import psutil
-from starts import COMMON, CONTENDERS, HERE, free_addresses
+from starts import COMMON, CONTENDERS, HERE, ON_CPU, free_addresses
 
 SCRIPTS = HERE / "contenders"
 LAUNCH = [sys.executable, "-m", "instep", "launch", "--workers", "2"]
@@ -22,7 +22,7 @@ LAUNCH = [sys.executable, "-m", "instep", "launch", "--workers", "2"]
 
 @click.group()
 def main() -> None:
-    os.environ.update(COMMON)
+    os.environ.update(COMMON | ON_CPU)
 
 
 @main.command()

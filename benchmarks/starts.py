@@ -12,20 +12,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from instep.cluster.heap import allocator_settings
 from instep.cluster.links import free_port
-from instep.cluster.resources import share_cores
+from instep.cluster.resources import share_cores, share_gpus
 
 HERE = Path(__file__).resolve().parent
 _HOST = "127.0.0.1"
 _LIMIT_SECONDS = 900
-# Every contender runs on the CPU, and talks over loopback alone.
-COMMON = {
-    "CUDA_VISIBLE_DEVICES": "",
-    "JAX_PLATFORMS": "cpu",
-    "KERAS_BACKEND": "jax",
-    "NO_GCE_CHECK": "true",
-    "no_grpc_proxy": _HOST,
-}
+# Every contender talks over loopback alone.
+COMMON = {"KERAS_BACKEND": "jax", "NO_GCE_CHECK": "true", "no_grpc_proxy": _HOST, "NCCL_SOCKET_IFNAME": "lo"}
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
 
 Variables = dict[str, str]
 
@@ -38,6 +34,7 @@ class Contender:
     requirements: Sequence[str] = ()  # none means the environment that runs the benchmark
     processes: Callable[[int], list[Variables]] = lambda workers: [{}]
     arguments: Sequence[str] = ()
+    runs: int = 1  # The last counts. The first finds no compiled programs.
 
     def python(self) -> Path:
         """The interpreter, in an environment that is made on first use."""
@@ -55,10 +52,14 @@ class Contender:
 
     def measure(self, model: str, workers: int) -> dict[str, float]:
         """Train once, and return the worst worker's value of each figure."""
-        launcher = () if self.requirements else ("-m", "instep", "launch", "--workers", str(workers))
+        is_launched = self.script.startswith("with_instep")
+        launcher = ("-m", "instep", "launch", "--workers", str(workers)) if is_launched else ()
         command = [self.python(), *launcher, HERE / "contenders" / self.script, model, str(workers)]
         with tempfile.TemporaryDirectory() as folder:
-            _run([*command, folder, str(time.time()), *self.arguments], self.processes(workers), Path(folder, "log"))
+            caches = {name: f"{folder}/{name}" for name in ("INSTEP_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
+            for _ in range(self.runs):
+                environments = [variables | caches for variables in self.processes(workers)]
+                _run([*command, folder, str(time.time()), *self.arguments], environments, Path(folder, "log"))
             results = [json.loads(path.read_bytes()) for path in Path(folder).glob("*.json")]
         return {figure: max(result[figure] for result in results) for figure in results[0]}
 
@@ -94,8 +95,14 @@ def _ranks(workers: int) -> list[Variables]:
     job = {"MASTER_ADDR": _HOST, "MASTER_PORT": str(free_port(_HOST)), "WORLD_SIZE": str(workers)}
     return [
         {**job, "RANK": str(rank), "OMP_NUM_THREADS": str(len(cores) or 1), "GLOO_SOCKET_IFNAME": "lo"}
-        for rank, cores in enumerate(share_cores(workers))
+        | ({"CUDA_VISIBLE_DEVICES": gpus[0]} if gpus else {})
+        for rank, (cores, gpus) in enumerate(zip(share_cores(workers), share_gpus(workers), strict=True))
     ]
+
+
+def _apart(workers: int) -> list[Variables]:
+    """With the allocator that `instep launch` would give them."""
+    return [own | allocator_settings(int(own["OMP_NUM_THREADS"])) for own in _ranks(workers)]
 
 
 def _tensorflow(workers: int) -> list[Variables]:
@@ -107,11 +114,16 @@ def _tensorflow(workers: int) -> list[Variables]:
 _SAME_KERAS = [f"{name}=={importlib.metadata.version(name)}" for name in ("jax", "keras")]
 CONTENDERS = {
     "instep": Contender("with_instep.py", arguments=["replica", "none"]),
+    "instep-again": Contender("with_instep.py", arguments=["replica", "none"], runs=2),
+    "instep-apart": Contender("alone.py", processes=_apart, arguments=["instep", "share"]),
+    "instep-alone": Contender("alone.py", arguments=["instep", "whole"]),
+    "keras": Contender("alone.py", arguments=["keras", "whole"]),
     "instep-global": Contender("with_instep.py", arguments=["global", "none"]),
     "instep-optimizer": Contender("with_instep.py", arguments=["replica", "optimizer"]),
     "instep-parameters": Contender("with_instep.py", arguments=["replica", "parameters"]),
     "instep-loop": Contender("with_instep_loop.py"),
     "ddp": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], _ranks, ["ddp"]),
+    "ddp-compiled": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], _ranks, ["compiled"]),
     "fsdp": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], _ranks, ["fsdp"]),
     "tensorflow": Contender("with_tensorflow.py", ["tensorflow==2.22.*", "tf_keras==2.22.*"], _tensorflow),
     "keras-distribution": Contender("with_keras_distribution.py", _SAME_KERAS, _ranks),

@@ -9,8 +9,9 @@ import workload
 
 def build(keras: Any, name: str) -> Any:
     """The compiled model."""
-    inputs = keras.Input(workload.SHAPES[name], dtype="int32" if name == "transformer" else "float32")
-    bodies = {"cnn": _cnn, "resnet20": _resnet20, "transformer": _transformer}
+    keras.mixed_precision.set_global_policy("mixed_bfloat16" if workload.IS_MIXED else "float32")
+    inputs = keras.Input(workload.SHAPES[name], dtype=workload.WHOLE_NUMBERS.get(name, (0, "float32"))[1])
+    bodies = {"cnn": _cnn, "resnet20": _resnet20, "resnet50": _resnet50, "transformer": _transformer}
     body = bodies.get(name) or functools.partial(_mlp, widths=workload.HIDDEN[name])
     features = body(keras.layers, inputs)
     model = keras.Model(inputs, keras.layers.Dense(10)(features))
@@ -55,10 +56,24 @@ def _cnn(layers: Any, x: Any) -> Any:
     return layers.Dense(1024, activation="relu")(layers.Flatten()(x))
 
 
-def _resnet20(layers: Any, x: Any) -> Any:
-    def convolve(x: Any, filters: int, size: int, stride: int) -> Any:
-        return layers.BatchNormalization()(layers.Conv2D(filters, size, stride, padding="same", use_bias=False)(x))
+def _convolve(layers: Any, x: Any, filters: int, size: int, stride: int) -> Any:
+    return layers.BatchNormalization()(layers.Conv2D(filters, size, stride, padding="same", use_bias=False)(x))
 
+
+def _resnet50(layers: Any, x: Any) -> Any:
+    convolve = functools.partial(_convolve, layers)
+    x = layers.MaxPooling2D(3, 2, "same")(layers.ReLU()(convolve(layers.Rescaling(1 / 255)(x), 64, 7, 2)))
+    for filters, blocks in workload.STAGES:
+        for block in range(blocks):
+            stride = 2 if filters > 64 and not block else 1
+            shortcut = x if block else convolve(x, 4 * filters, 1, stride)
+            x = layers.ReLU()(convolve(layers.ReLU()(convolve(x, filters, 1, 1)), filters, 3, stride))
+            x = layers.ReLU()(layers.Add()([convolve(x, 4 * filters, 1, 1), shortcut]))
+    return layers.GlobalAveragePooling2D()(x)
+
+
+def _resnet20(layers: Any, x: Any) -> Any:
+    convolve = functools.partial(_convolve, layers)
     x = layers.ReLU()(convolve(x, 16, 3, 1))
     for filters in (16, 16, 16, 32, 32, 32, 64, 64, 64):
         stride = filters // x.shape[-1]

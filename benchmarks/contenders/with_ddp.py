@@ -1,6 +1,7 @@
-"""One worker of PyTorch on gloo, with batches cut straight from one tensor.
+"""One worker of PyTorch, with batches cut straight from one tensor on the host.
 
-The last argument is "ddp" or "fsdp". DDP runs channels-last with a fused optimizer. FSDP takes neither on the CPU.
+The last argument is "ddp", "compiled" or "fsdp".
+DDP runs channels-last with a fused optimizer. FSDP takes neither on the CPU.
 """
 
 import itertools
@@ -10,6 +11,8 @@ import sys
 import torch
 import workload
 from torch import distributed, nn
+
+DEVICE = "cuda" if workload.ON_GPU else "cpu"
 
 
 class Block(nn.Module):
@@ -21,6 +24,15 @@ class Block(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return (self.body(x) + self.shortcut(x)).relu_()
+
+
+class Bottleneck(Block):
+    def __init__(self, before: int, filters: int) -> None:
+        nn.Module.__init__(self)
+        stride = 2 if before == 2 * filters else 1
+        first = [convolve(before, filters, 1, 1), nn.ReLU(True), convolve(filters, filters, 3, stride), nn.ReLU(True)]
+        self.body = nn.Sequential(*first, convolve(filters, 4 * filters, 1, 1))
+        self.shortcut = nn.Identity() if before == 4 * filters else convolve(before, 4 * filters, 1, stride)
 
 
 class Transformer(nn.Module):
@@ -50,6 +62,11 @@ def layers(name: str) -> list[nn.Module]:
     if name == "cnn":
         stages = [(nn.Conv2d(*sizes, 5, padding=2), nn.ReLU(True), nn.MaxPool2d(2)) for sizes in ((1, 32), (32, 64))]
         return [*stages[0], *stages[1], nn.Flatten(), nn.Linear(3136, 1024), nn.ReLU(True), nn.Linear(1024, 10)]
+    if name == "resnet50":
+        filters = [count for count, blocks in workload.STAGES for _ in range(blocks)]
+        stem = [convolve(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)]
+        blocks = map(Bottleneck, (64, *(4 * count for count in filters)), filters)
+        return [*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(2048, 10)]
     widths = (16, 16, 16, 32, 32, 32, 64, 64, 64)
     blocks = map(Block, (16, *widths), widths)
     return [convolve(3, 16, 3, 1), nn.ReLU(True), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)]
@@ -57,7 +74,7 @@ def layers(name: str) -> list[nn.Module]:
 
 def fully_sharded(network: nn.Module) -> nn.Module:
     """A layer of 16 MiB or more is gathered by itself, and the rest together: the fewest collectives that fit."""
-    mesh = distributed.init_device_mesh("cpu", (run.workers,))
+    mesh = distributed.init_device_mesh(DEVICE, (run.workers,))
     for layer in network.children():
         if sum(parameter.nbytes for parameter in layer.parameters()) >= 2**24:
             fully_shard(layer, mesh=mesh)
@@ -65,18 +82,25 @@ def fully_sharded(network: nn.Module) -> nn.Module:
 
 
 def step(rows: torch.Tensor) -> torch.Tensor:
-    batch = x[rows] if x.ndim == 2 else x[rows].permute(0, 3, 1, 2)  # stored as channels-last already
+    batch, labels = (
+        own[rows].pin_memory().to(DEVICE, non_blocking=True) if workload.ON_GPU else own[rows] for own in (x, y)
+    )
+    batch = batch if x.ndim == 2 else batch.permute(0, 3, 1, 2)  # stored as channels-last already
     optimizer.zero_grad()
-    loss = nn.functional.cross_entropy(model(batch), y[rows])
+    with torch.autocast(DEVICE, torch.bfloat16, workload.IS_MIXED):
+        loss = nn.functional.cross_entropy(model(batch / 255 if batch.dtype == torch.uint8 else batch), labels)
     loss.backward()
     optimizer.step()
     return loss.detach()
 
 
 run = workload.Run()
-distributed.init_process_group("gloo")
+distributed.init_process_group("nccl" if workload.ON_GPU else "gloo")
+if workload.ON_GPU:
+    torch.backends.cudnn.benchmark = True
+    torch.set_float32_matmul_precision("high")  # as JAX has it
 worker = distributed.get_rank()
-network = nn.Sequential(*layers(run.model))
+network = nn.Sequential(*layers(run.model)).to(DEVICE)
 if sys.argv[5] == "fsdp":
     from torch.distributed.fsdp import fully_shard
 
@@ -85,16 +109,17 @@ if sys.argv[5] == "fsdp":
 else:
     network = network.to(memory_format=torch.channels_last)
     model = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True, forward_sync_buffers=False)
+    model = torch.compile(model) if sys.argv[5] == "compiled" else model
     fastest = {"fused": True}
 optimizer = torch.optim.SGD(model.parameters(), workload.RATE, momentum=workload.MOMENTUM, **fastest)
 x, y = map(torch.from_numpy, run.data())
-step(torch.arange(worker, workload.BATCH, run.workers))
+float(step(torch.arange(worker, workload.BATCH, run.workers)))
 run.first_step_done()
 for epoch in range(workload.EPOCHS):
     run.begin_epoch()
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(epoch))
-    total = sum(step(rows[worker :: run.workers]) for rows in order.split(workload.BATCH))
+    total = float(sum(step(rows[worker :: run.workers]) for rows in order.split(workload.BATCH)))
     run.end_epoch()
-run.report(worker, sum(parameter.numel() for parameter in model.parameters()), float(total) / run.steps)
+run.report(worker, sum(parameter.numel() for parameter in model.parameters()), total / run.steps)
 distributed.barrier()
 os._exit(0)  # gloo's threads sometimes abort an orderly exit

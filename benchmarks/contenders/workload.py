@@ -1,6 +1,7 @@
 """What every contender trains, and how it reports. It needs NumPy alone, so it runs in each environment."""
 
 import json
+import os
 import resource
 import statistics
 import sys
@@ -9,12 +10,24 @@ from pathlib import Path
 
 import numpy as np
 
-BATCH = 128
+BATCH = int(os.environ.get("BENCHMARK_BATCH", 128))
+IS_MIXED = os.environ.get("BENCHMARK_PRECISION") == "mixed"  # bfloat16, with weights in float32
+ON_GPU = os.environ.get("BENCHMARK_DEVICE") == "gpu"
 RATE, MOMENTUM = 0.01, 0.9
 EPOCHS = 4  # the first warms up, and is not counted
-SHAPES = {"mlp": (784,), "cnn": (28, 28, 1), "resnet20": (32, 32, 3), "transformer": (64,), "wide": (784,)}
-STEPS = {"mlp": 200, "cnn": 20, "resnet20": 8, "transformer": 8, "wide": 2}  # in an epoch
+SHAPES = {
+    "mlp": (784,),
+    "cnn": (28, 28, 1),
+    "resnet20": (32, 32, 3),
+    "transformer": (64,),
+    "wide": (784,),
+    "resnet50": (224, 224, 3),
+}
+STEPS = {"mlp": 200, "cnn": 20, "resnet20": 8, "transformer": 8, "wide": 2, "resnet50": 2}  # in an epoch
+GPU_STEPS = 20  # times as many
+STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))  # ResNet-50's filters and blocks
 TOKENS, WIDTH, HEADS, BLOCKS = 1000, 128, 4, 2  # of the transformer
+WHOLE_NUMBERS = {"transformer": (TOKENS, "int32"), "resnet50": (256, "uint8")}  # Other inputs are floats.
 HIDDEN = {"mlp": [512] * 2, "wide": [4096] * 7}
 
 
@@ -29,7 +42,7 @@ class Run:
     def __init__(self) -> None:
         self.model, workers, self._folder, started = sys.argv[1:5]
         self.workers, self._started = int(workers), float(started)
-        self.steps = STEPS[self.model]
+        self.steps = STEPS[self.model] * (GPU_STEPS if ON_GPU and self.model != "mlp" else 1)
         self._first_step = self._epoch_began = 0.0
         self._epoch_seconds: list[float] = []
 
@@ -37,8 +50,8 @@ class Run:
         """An epoch of random images or tokens, and labels, the same on every worker."""
         generator = np.random.default_rng(0)
         shape = (BATCH * self.steps, *SHAPES[self.model])
-        is_text = self.model == "transformer"
-        x = generator.integers(0, TOKENS, shape, np.int32) if is_text else generator.random(shape, np.float32)
+        limit, dtype = WHOLE_NUMBERS.get(self.model, (0, "float32"))
+        x = generator.integers(0, limit, shape, dtype) if limit else generator.random(shape, dtype)
         return x, generator.integers(0, 10, len(x))
 
     def first_step_done(self) -> None:
