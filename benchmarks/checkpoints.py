@@ -1,4 +1,4 @@
-"""What saving costs, and whether resuming late takes longer than resuming early. See docs/benchmarks.md."""
+"""What saving costs, and whether resuming late takes longer than resuming early. See docs/performance.md."""
 
 import contextlib
 import io

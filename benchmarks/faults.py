@@ -82,7 +82,7 @@ class Job:
 @click.option("--faults", type=click.IntRange(1), default=100, show_default=True)
 @click.option("--seed", type=int, default=0, show_default=True)
 def main(faults: int, seed: int) -> None:
-    """See docs/benchmarks.md. The exit code is 1 if any job hangs, differs, leaves something or redoes too much."""
+    """See docs/performance.md. The exit code is 1 if any job hangs, differs, leaves something or redoes too much."""
     dice, expected = random.Random(seed), {}
     tally, redone, recoveries, failures = collections.Counter(), [], collections.defaultdict(list), 0
     for number, first in enumerate(range(0, faults, FAULTS_A_JOB)):

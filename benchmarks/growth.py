@@ -1,4 +1,4 @@
-"""Show how time and memory grow with devices, steps, rows and parameters. See docs/benchmarks.md."""
+"""Show how time and memory grow with devices, steps, rows and parameters. See docs/performance.md."""
 
 import multiprocessing
 import runpy

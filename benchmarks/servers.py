@@ -1,4 +1,4 @@
-"""Measure training with 2 workers and 2 parameter servers. See docs/benchmarks.md."""
+"""Measure training with 2 workers and 2 parameter servers. See docs/performance.md."""
 
 import contextlib
 import json

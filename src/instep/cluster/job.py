@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import gc
 import random
 
 from instep.adapters import jax_runtime
@@ -9,6 +10,7 @@ from instep.cluster import heap, links, program_cache, progress, resources
 from instep.cluster.membership import Membership
 from instep.cluster.peers import ConnectedPeers, Peers
 from instep.cluster.shared_memory import SharedMemory, share_memory
+from instep.cluster.spec import Address
 from instep.errors import ClusterError
 
 import jax
@@ -72,9 +74,12 @@ def _start(members: Membership, timeout: float) -> ConnectedPeers:
         resources.divide_machine(peers, *members.shares)
         prepare()
         _memory = share_memory(peers, own_host)
+        if not peers.is_chief:
+            links.await_listener(Address(chief_host, port))  # JAX would try again only after a second.
         jax_runtime.start_runtime(
             coordinator=f"{chief_host}:{port}", own_host=own_host, worker=members.rank, workers=peers.count
         )
     atexit.register(peers.leave)
+    gc.freeze()  # There is no model yet. Tracing one would have the collector walk all of JAX and Keras, many times.
     progress.now.spans_workers = True
     return peers

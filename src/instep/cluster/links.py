@@ -78,6 +78,15 @@ def host_of(endpoint: tuple[str, int]) -> str:
     return f"[{endpoint[0]}]" if ":" in endpoint[0] else endpoint[0]
 
 
+def await_listener(address: Address, seconds: float = 2.0) -> None:
+    """Return once something listens there, or the time is up."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        if (link := dial(address)) is not None:
+            return link.close()
+        time.sleep(0.01)
+
+
 def free_port(host: str) -> int:
     """A port that nothing on `host` listens on now."""
     with socket.create_server((host.strip("[]"), 0), family=family(host)) as probe:
