@@ -140,6 +140,20 @@ def test_each_replica_multiplies_its_own_rows(monkeypatch, rows):
     assert calls
 
 
+def test_the_gradient_of_a_dense_layer_over_time_in_bfloat16():
+    x = normal(4, 64, 128)
+
+    def trained(strategy):
+        keras.utils.set_random_seed(0)
+        stack = [keras.layers.Dense(units, dtype="mixed_bfloat16") for units in (512, 128)]
+        model = keras.Sequential([keras.Input(x.shape[1:]), *stack])
+        model.compile(keras.optimizers.SGD(1.0), "mse")
+        (instep.distribute(model, strategy) if strategy else model).train_on_batch(x, x)
+        return model.get_weights()
+
+    assert_same(trained(mirrored(2)), trained(None), atol=5e-4)
+
+
 def step_of(strategy, layer):
     with strategy.scope():
         model = keras.Sequential([keras.Input((8, 8, 3)), layer, keras.layers.MaxPooling2D()])

@@ -12,6 +12,7 @@ from instep.kernels.sums import SUMMING
 from instep.testing import strategies as named
 from instep.training import timeline
 
+import jax
 import keras
 import pytest
 from helpers import assert_same, mirrored
@@ -29,13 +30,13 @@ def event(name, start, stop, on_device=False):
 
 
 def test_each_moment_counts_once_and_only_steady_steps_count():
-    marks = [event(timeline.MARK, time, time) for time in (0, 1, 2, 100, 120, 500, 520, 900, 901, 902)]
+    marks = [event(timeline.MARK, time, time) for time in (0, 1, 2, 100, 120, 500, 520, 530, 900, 901, 902)]
     operations = [("while.1", 100, 120), ("dot", 101, 105), ("fusion", 103, 108), ("all-reduce.2", 107, 112)]
     operations += [("dot", 200, 400), ("ffi_call", 500, 510)]
     on_host = [(READING, 110, 115), (SUMMING, 502, 504), ("lower_sharding_computation", 600, 700)]
     events = [*marks, *(event(*own, True) for own in operations), *(event(*own) for own in on_host), {"ph": "M"}]
-    # The two stretches from 100 and from 500 hold 4 steps. The one between them is a pause.
-    times = timeline.divide(events, [0, 1, 1, 0, 1, 0, 3, 1, 1, 1])
+    # Whole epochs from 100 and from 500 hold 4 steps. The trace's start disturbs the first, and a compilation the last.
+    times = timeline.divide(events, [0, 1, 1, 0, 1, 0, 3, 0, 1, 1, 1])
     assert times == {"step": 40 / 4, "compute": 15 / 4, "communication": 6 / 4, "input": 3 / 4, "host": 16 / 4}
 
 
@@ -58,9 +59,16 @@ def test_a_profile_after_a_failed_fit_and_of_too_few_steps():
     failing = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         model.fit(X, Y, batch_size=4, verbose=0, callbacks=[Profile("first"), failing])
+    quiet = jax.profiler.ProfileOptions()
+    quiet.python_tracer_level = 0
+    with (
+        jax.profiler.trace("own", profiler_options=quiet),
+        pytest.raises(instep.InputError, match="the other profiler"),
+    ):
+        model.fit(X, Y, batch_size=4, verbose=0, callbacks=[Profile("beside")])
     with pytest.warns(match="timed no step"):
-        model.fit(X[:4], Y[:4], batch_size=4, verbose=0, callbacks=[Profile("short")])
-    model.fit(X, Y, batch_size=4, verbose=0, callbacks=[Profile("second")])
+        model.fit(X[:16], Y[:16], batch_size=4, verbose=0, callbacks=[Profile("short")])
+    model.fit(X, Y, batch_size=4, epochs=2, verbose=0, callbacks=[Profile("second")])
     assert [path.parent.name for path in Path().glob("*/worker-0.json")] == ["second"]
 
 

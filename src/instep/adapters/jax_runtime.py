@@ -57,8 +57,16 @@ def cache_programs(folder: str, get: Callable[[str], bytes | None], put: Callabl
             with contextlib.suppress(Exception):  # A program that cannot be stored is compiled again.
                 compilation_cache.put_executable_and_time(key, name, executable, backend, int(seconds))
 
+    def read(key: str) -> bytes | None:
+        if not has_cache_settings():
+            return get(key)
+        compiler._cache_write = stock_write  # The program has made its own settings since.
+        compilation_cache.reset_cache()
+        return None
+
+    stock_write = compiler._cache_write
     compilation_cache.reset_cache()
-    store: Any = types.SimpleNamespace(get=get, put=put, _path=folder)
+    store: Any = types.SimpleNamespace(get=read, put=put, _path=folder)
     compilation_cache._cache, compilation_cache._cache_initialized = store, True
     compiler._cache_write = write  # type: ignore[assignment]
 

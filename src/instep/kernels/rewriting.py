@@ -27,8 +27,8 @@ def with_kernels(traced: Any) -> Any:
     def change(equation: Any) -> list[Any]:
         twin = _TWINS.get(equation.primitive)
         if equation.primitive is lax.dot_general_p:
-            shapes = [operand.aval.shape for operand in equation.invars]
-            if is_large(shapes[0], shapes[1], equation.params["dimension_numbers"]):
+            lhs, rhs = (operand.aval for operand in equation.invars)
+            if lhs.dtype == "bfloat16" or is_large(lhs.shape, rhs.shape, equation.params["dimension_numbers"]):
                 twin = _product_twin(orders.get(id(equation.outvars[0]), ()))
         return [equation if twin is None else equation.replace(primitive=twin)]
 

@@ -28,7 +28,7 @@ _DESTINATIONS = {
     keras.callbacks.RemoteMonitor: "root",
     keras.callbacks.TensorBoard: "log_dir",
 }
-_STEPS_IN_FLIGHT = 2
+LEAD = 2  # steps that the host may be ahead of the devices
 _PROGRESS_SECONDS = 0.05
 
 
@@ -37,6 +37,9 @@ class Watcher(keras.callbacks.Callback):
 
     def after_step(self, batch: int, logs: Any) -> None:
         """A step has finished on the devices, and later ones may have begun. `logs` holds arrays."""
+
+    def close(self) -> None:
+        """The call is over, perhaps with an error."""
 
 
 class JointCallbacks(keras.callbacks.CallbackList):
@@ -76,6 +79,11 @@ class JointCallbacks(keras.callbacks.CallbackList):
     def is_heard(self, hook: str) -> bool:
         """Whether a callback, other than a progress bar, listens to a per-batch event."""
         return hook in self._heard
+
+    def close(self) -> None:
+        """The call is over, perhaps with an error."""
+        for watcher in self._watchers:
+            watcher.close()
 
     def on_train_begin(self, logs: _Logs = None) -> None:
         self._begin("train", logs)
@@ -210,7 +218,7 @@ class JointCallbacks(keras.callbacks.CallbackList):
             self._tell_watchers(hook, batch, logs)
             return
         self._in_flight.append((hook, batch, logs))
-        if len(self._in_flight) > _STEPS_IN_FLIGHT:
+        if len(self._in_flight) > LEAD:
             # Later steps are queued, so the devices stay busy. Waiting here bounds the batches held in memory.
             finished = self._in_flight.popleft()
             jax.block_until_ready(finished[2])

@@ -98,6 +98,8 @@ class ModelDriver:
                 peers.gather(f"the end of {method}")
                 return result
         finally:
+            if call.callbacks is not None:
+                call.callbacks.close()
             keras_seam.settle(model)
             self._calls.pop()
             progress.pause_steps()

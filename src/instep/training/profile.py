@@ -1,43 +1,43 @@
 """Trace some steps of `fit`, and say where their time goes."""
 
+import contextlib
 import gzip
 import json
+import numbers
 import os
-import shutil
 import sys
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from instep.cluster import job, progress
 from instep.errors import InputError
 from instep.training import timeline
-from instep.training.callbacks import Watcher
+from instep.training.callbacks import LEAD, Watcher
 
 import jax
 
 
 class Profile(Watcher):
-    """Time `steps` steps after the first `skip`, without changing how they run.
+    """Time `steps` steps after the first `skip`. The host stays ahead of the devices, as it does otherwise.
 
     Each worker prints a line, and writes `worker-N.json` and `worker-N.trace.json.gz`, which Perfetto opens, in
     `log_dir`. `times` then has the milliseconds of a mean "step", and its "input", "compute", "communication" and
     "host" parts.
     """
 
-    _tracing: ClassVar[list["Profile"]] = []  # JAX has one trace at a time.
-
-    def __init__(self, log_dir: str | os.PathLike[str], steps: int = 20, skip: int = 2) -> None:
+    def __init__(self, log_dir: str | os.PathLike[str], steps: int = 10, skip: int = 2) -> None:
         super().__init__()
         for name, value in (("steps", steps), ("skip", skip)):
-            if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+            if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
                 raise InputError(f"Profile's {name} is {value!r}. Give a whole number, 1 or more.")
         if not isinstance(log_dir, str | os.PathLike) or "://" in str(log_dir):
             raise InputError(f"Profile's log_dir is {log_dir!r}. Give the path of a folder.")
         self.log_dir, self.steps, self.skip = Path(log_dir), steps, skip
         self.times: dict[str, float] = {}
         self._done = self._batch = 0
+        self._folder: tempfile.TemporaryDirectory[str] | None = None  # while JAX traces
         self._marks: list[int] = []  # the steps that led up to each mark in the trace
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -46,8 +46,6 @@ class Profile(Watcher):
             tempfile.TemporaryFile(dir=self.log_dir).close()
         except OSError as error:
             raise InputError(f"The profile cannot be written in {self.log_dir} ({error}). Choose another.") from None
-        if self._tracing:  # An error has ended that `fit`.
-            self._tracing[0]._end_trace().cleanup()
         self.times, self._done, self._marks = {}, 0, []
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -61,48 +59,57 @@ class Profile(Watcher):
             self._begin_trace()
             steps = 0
         self._mark(steps)
-        if self in self._tracing and sum(self._marks) >= self.steps + timeline.SETTLING:
-            self._finish()
+        if self._folder and sum(self._marks[1 + LEAD :]) >= self.steps:
+            self._finish(self._folder.name)
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self in self._tracing:
-            self._finish()
+        if self._folder:
+            self._mark(0)
+            self._finish(self._folder.name)
         if not self.times:
             warnings.warn(
-                f"Profile has timed no step. It needs more than {self.skip}, run by this process's own devices.",
+                "Profile has timed no step. It needs steps on this process's own devices: a second epoch, or "
+                f"{self.skip + 2 * LEAD + 1} calls of the compiled step in the first.",
                 stacklevel=2,
             )
 
+    def close(self) -> None:
+        if self._folder:
+            with self._folder, contextlib.suppress(RuntimeError):  # It may have stopped already.
+                jax.profiler.stop_trace()
+        self._folder = None
+
     def _mark(self, steps: int) -> None:
-        if self in self._tracing:
+        if self._folder:
             with jax.profiler.TraceAnnotation(timeline.MARK):
                 self._marks.append(steps)
 
     def _begin_trace(self) -> None:
-        self._folder, options = tempfile.TemporaryDirectory(), jax.profiler.ProfileOptions()
+        folder, options = tempfile.TemporaryDirectory(), jax.profiler.ProfileOptions()
         options.python_tracer_level = 0  # It would slow the host several times over.
         try:
-            jax.profiler.start_trace(self._folder.name, create_perfetto_trace=True, profiler_options=options)
+            jax.profiler.start_trace(folder.name, profiler_options=options)
         except RuntimeError as error:
             raise InputError(f"Profile cannot start ({error}). Leave out the other profiler, or this.") from None
-        self._tracing.append(self)
+        self._folder = folder
 
-    def _end_trace(self) -> "tempfile.TemporaryDirectory[str]":
-        self._tracing.clear()
+    def _finish(self, folder: str) -> None:
+        name = f"worker-{job.peers().rank}"
         with progress.slow_work():
             jax.profiler.stop_trace()
-        return self._folder
-
-    def _finish(self) -> None:
-        trace = self.log_dir / f"worker-{job.peers().rank}.trace.json.gz"
-        with self._end_trace() as folder:
-            shutil.copyfile(next(Path(folder).rglob("perfetto_trace.json.gz")), trace)
-        self.times = timeline.divide(json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"], self._marks)
-        if self.times:
-            (self.log_dir / f"worker-{job.peers().rank}.json").write_text(json.dumps(self.times), encoding="utf-8")
-            step = self.times["step"]
+            events = json.loads(gzip.decompress(next(Path(folder).rglob("*.trace.json.gz")).read_bytes()))[
+                "traceEvents"
+            ]
+            self.close()
+            trace = self.log_dir / f"{name}.trace.json.gz"
+            trace.write_bytes(gzip.compress(json.dumps({"traceEvents": events}).encode(), 1))
+            self.times = times = timeline.divide(events, self._marks)
+        if times:
+            (self.log_dir / f"{name}.json").write_text(json.dumps(times), encoding="utf-8")
             parts = ", ".join(
-                f"{part} {self.times[part]:.2f} ({self.times[part] / step:.0%})" for part in timeline.PARTS
+                f"{part} {times[part]:.2f} ({times[part] / times['step']:.0%})" for part in timeline.PARTS
             )
             start = "\n" if (self.params or {}).get("verbose") else ""  # after a progress bar
-            print(f"{start}instep: a step takes {step:.2f} ms: {parts}. Perfetto opens {trace}", file=sys.stderr)
+            print(
+                f"{start}instep: a step takes {times['step']:.2f} ms: {parts}. Perfetto opens {trace}", file=sys.stderr
+            )

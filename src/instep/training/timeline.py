@@ -7,12 +7,12 @@ from typing import Any
 
 from instep.data.feed import READING
 from instep.kernels.sums import SUMMING
+from instep.training.callbacks import LEAD
 
 import numpy as np
 
 MARK = "instep step"
 PARTS = ("input", "compute", "communication", "host")
-SETTLING = 2  # After the host has been held up, so many steps seem to end at once.
 _COLLECTIVE = re.compile(r"ppermute|psum|pm(ax|in)|all[-_](reduce|gather|to)|reduce[-_]scatter|collective|nccl")
 _CONTAINER = re.compile(r"while|cond|call|closed_call")  # Their parts have events of their own.
 _LOWERING = "lower_sharding_computation"
@@ -46,13 +46,20 @@ def _rank(event: _Event) -> int | None:
 
 
 def _steady_spans(events: Sequence[_Event], steps: Sequence[int]) -> list[tuple[int, float, float]]:
-    """The steps between two marks, with their times. Those just after a compilation or the start are a last resort."""
+    """The steps between two marks, with their times. A mark after no steps begins an epoch, or ends `fit`."""
     marks = sorted(event["ts"] for event in events if event["name"] == MARK)
     spans = [(count, *ends) for count, ends in zip(steps[1:], itertools.pairwise(marks), strict=False)]
     lowerings = [event["ts"] for event in events if event["name"] == _LOWERING]
-    held_up = [-1, *(n for n, (_, start, end) in enumerate(spans) if any(start <= time < end for time in lowerings))]
-    steady = [span for n, span in enumerate(spans) if not any(0 <= n - own <= SETTLING for own in held_up)]
-    return [span for span in steady if span[0]] or [span for span in spans if span[0]]
+    steady = []
+    for has_steps, group in itertools.groupby(spans, lambda span: span[0] > 0):
+        run = list(group)
+        held_up = [n for n, (_, start, end) in enumerate(run) if any(start <= time < end for time in lowerings)]
+        is_cut_short = run[-1] is spans[-1]
+        if held_up or is_cut_short or run[0] is spans[0]:  # Only over a whole epoch does the host's lead even out.
+            usable = run if is_cut_short else run[:-LEAD]
+            run = [span for n, span in enumerate(usable) if not any(0 <= n - own <= LEAD for own in (-1, *held_up))]
+        steady += run if has_steps else []
+    return steady
 
 
 def _covered(times: np.ndarray, spans: Sequence[Sequence[float]]) -> np.ndarray:
