@@ -34,6 +34,8 @@ FURTHER_CASES = re.compile(
     |test_either_axis_of_a_mesh_may_cross_the_workers\[multi_worker_2x2-axes=\('batch'
     |test_a_custom_loop_gives_the_numbers_of_one_device\[parameters-2-mode2
     |test_several_steps_in_a_call_equal_single_calls\[multi_worker
+    |test_large_sums_take_it_and_exports_do_not\[multi_worker_2x2
+    |test_a_profile_of_fit\[strategy=None
     |test_the_doctor_joins_two_workers_and_times_an_all_reduce\[mpirun
     """,
     re.VERBOSE,
