@@ -22,20 +22,23 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 instep.set_logical_cpus(4)
 gc.set_threshold(50_000)  # Tracing makes many objects, and each full collection walks all of JAX and Keras.
 
-# The slowest cases of tests whose other cases run by default.
+# The slowest cases of what other cases or tests check by default.
 FURTHER_CASES = re.compile(
     r"""test_fit_takes_each_workers_own_rows\[.*run_eagerly=True
-    |test_short_and_empty_pieces_give_the_numbers_of_one_device\[(default|mirrored_4|central_storage)-eager
+    |test_short_and_empty_pieces_give_the_numbers_of_one_device\[(default|mirrored_4|central|multi_worker).*-eager
     |test_an_lstm_with_masks_weights_and_loss_scaling\[.*eager
     |test_a_custom_loop_combines_data_and_tensor_parallelism\[axes0-mode0
-    |test_a_custom_loop_gives_the_numbers_of_one_device\[multi_worker_2x1-kind=(optimizer|mesh)-eager
-    |test_a_gan_in_tensorflows_style\[(multi_worker|central_storage)
+    |test_a_custom_loop_gives_the_numbers_of_one_device\[multi_worker_2x1-kind=(optimizer|mesh|parameters)-eager
+    |test_a_gan_in_tensorflows_style\[(multi_worker|central_storage|parameters)
     |test_a_tensorflow_style_step_equals_the_stock_one\[Guide-options1
-    |test_either_axis_of_a_mesh_may_cross_the_workers\[multi_worker_2x2-axes=\('batch'
+    |test_either_axis_of_a_mesh_may_cross_the_workers\[multi_worker_2x2
     |test_a_custom_loop_gives_the_numbers_of_one_device\[parameters-2-mode2
     |test_several_steps_in_a_call_equal_single_calls\[multi_worker
     |test_large_sums_take_it_and_exports_do_not\[multi_worker_2x2
     |test_a_profile_of_fit\[strategy=None
+    |test_fit_under_central_storage\[options1
+    |test_a_digit_classifier_learns\[multi_worker_2x2
+    |test_state_sharded_over_two_workers_matches_stock_keras
     |test_the_doctor_joins_two_workers_and_times_an_all_reduce\[mpirun
     """,
     re.VERBOSE,

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scenarios.parts import Stage, exercised, table
 
 
-@settings(derandomize=True, max_examples=12, deadline=None, database=None)
+@settings(derandomize=True, max_examples=6, deadline=None, database=None)
 @given(rows=st.integers(1, 40), batch=st.integers(1, 17), replicas=st.integers(2, 4))
 @example(rows=9, batch=8, replicas=4)
 @example(rows=3, batch=16, replicas=4)

@@ -15,11 +15,10 @@ from test_same_numbers import played  # noqa: F401
 
 from .parts import await_workers
 
-USUAL = ("clipping_accumulation_and_averaging", "an_overflow_in_one_row_skips_the_step_everywhere")
 # Their optimizers leave the state of an embedding's unused rows alone, which test_embeddings.py checks.
 LAZY = ("several_inputs_and_outputs_in_dicts_and_tuples", "masked_sequences_through_an_embedding_and_an_lstm")
 SCENARIOS = [
-    pytest.param(group, name, id=name, marks=[pytest.mark.every_count] * (name not in USUAL))
+    pytest.param(group, name, id=name, marks=pytest.mark.every_count)
     for group in ("inputs", "models", "callbacks")
     for name in scenarios_in(group)
     if name not in LAZY
