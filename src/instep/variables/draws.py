@@ -33,11 +33,15 @@ def drawing_in_rows() -> Iterator[None]:
 
 @intercept("draw")
 def _draw(stock: Callable[..., Any], shape: Any, *args: Any, seed: Any = None, **kwargs: Any) -> Any:
-    is_on = getattr(_thread, "is_on", False) and jax_tracing.current_trace() is jax_tracing.EAGER
+    is_on = getattr(_thread, "is_on", False)
     settings = [value for value in (*args, *kwargs.values()) if not isinstance(value, str | None)]
     if not (is_on and _depends_on_place_alone(seed) and isinstance(shape, tuple) and all(map(np.isscalar, settings))):
         return stock(shape, *args, seed=seed, **kwargs)
     size = math.prod(shape)
+    if jax_tracing.current_trace() is not jax_tracing.EAGER:
+        if size > _ROWS[0]:  # It may be sharded, and then each device draws only its part.
+            return stock(shape, *args, seed=seed, **kwargs)
+        return stock(_ROWS[:1], *args, seed=seed, **kwargs)[:size].reshape(shape)
     length = next((row for row in _ROWS if row >= size), size)
     row = stock((length,), *args, seed=seed, **kwargs)
     return row.reshape(shape) if length == size else jnp.array(np.asarray(row)[:size].reshape(shape))
