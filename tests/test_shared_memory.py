@@ -1,11 +1,11 @@
 """Workers on one machine sum through shared memory."""
 
-import os
+import sys
 
 import instep
 from instep import testing
 from instep.cluster import job
-from instep.cluster.shared_memory import SharedMemory
+from instep.cluster.shared_memory import SharedMemory, nameless_file
 from instep.kernels import sums
 from instep.testing import strategies as named
 
@@ -15,6 +15,7 @@ import pytest
 from helpers import assert_same
 from scenarios.parts import normal
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 CLUSTERS = [named.multi_worker_2x1, named.multi_worker_2x2, named.multi_worker_4x1]
 
 
@@ -57,9 +58,8 @@ def test_fit_gives_the_numbers_of_one_device(strategy):
     assert uses() - before == 4
 
 
-@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
 def test_a_block_is_reused_only_when_all_have_read_it():
-    files = [os.memfd_create("test") for _ in range(2)]
+    files = [nameless_file("test") for _ in range(2)]
     writer, reader = SharedMemory(files, 0), SharedMemory(files, 1)
     first, room = writer.take(5000, readers=2)
     room[:] = 7

@@ -8,6 +8,7 @@ from pathlib import Path
 import instep
 
 import numpy as np
+import psutil
 import pytest
 from helpers import assert_same
 from survival.parts import X, Y, backup, compiled, outcome
@@ -42,7 +43,8 @@ def test_a_call_that_is_retried_counts_once(strategy, coordinator, fault):
 @pytest.mark.parametrize("method", ["evaluate", "predict"])
 def test_each_row_counts_once_and_in_order_when_a_worker_dies(strategy, method):
     await_workers(strategy)
-    data, kill = (X, Y)[: 1 + (method == "evaluate")], KillAt(5, pids(strategy, "worker")[0])
+    living = next(filter(psutil.pid_exists, pids(strategy, "worker")))  # An idle worker's death shows at its next call.
+    data, kill = (X, Y)[: 1 + (method == "evaluate")], KillAt(5, living)
     found = getattr(compiled(strategy), method)(*data, batch_size=1, verbose=0, callbacks=[kill])
     assert_same(found, getattr(compiled(), method)(*data, batch_size=1, verbose=0))
 

@@ -1,6 +1,7 @@
 """Memory that the workers of one machine can all read. It has no name, so it goes when they do, however they end."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import secrets
@@ -14,6 +15,7 @@ from instep.errors import ClusterError
 import numpy as np
 
 _PAGE = mmap.ALLOCATIONGRANULARITY
+_CLOSE_ON_EXEC = 1
 
 
 class Ticket(NamedTuple):
@@ -71,13 +73,19 @@ class SharedMemory:
         return self._mapped[key][:_PAGE].view("int32"), self._mapped[key][_PAGE:]
 
 
+def nameless_file(label: str) -> int:
+    """A new file in memory, or -1. conda's Python has no `os.memfd_create`, even where the system does."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    return -1 if create is None else int(create(label.encode(), _CLOSE_ON_EXEC))
+
+
 def share_memory(peers: Peers, own_host: str) -> SharedMemory | None:
     """None unless all workers have one address, run on Linux, and may open each other's files."""
     name, files = f"instep-{secrets.token_hex(16)}", []
     with contextlib.ExitStack() as unless_kept:
         path = None
-        with contextlib.suppress(AttributeError, OSError):
-            unless_kept.callback(os.close, own := os.memfd_create(name))
+        if (own := nameless_file(name)) >= 0:
+            unless_kept.callback(os.close, own)
             path = f"/proc/{os.getpid()}/fd/{own}"
         for host, their_path, their_name in peers.gather("the sharing of memory", [own_host, path, name]):
             with contextlib.suppress(OSError):
