@@ -15,7 +15,7 @@ import pytest
 from helpers import assert_same
 from scenarios.parts import normal
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux" or not sums.IS_SAFE, reason="needs Linux and JAX 0.10")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 CLUSTERS = [named.multi_worker_2x1, named.multi_worker_2x2, named.multi_worker_4x1]
 
 

@@ -24,7 +24,6 @@ LEAVE, COLLECT = "instep_leave_parts", "instep_collect_sums"
 SUMMING = "instep shared memory"  # in a profiler's trace
 _LEAST_BYTES = 2**15  # Less travels as fast as a ticket.
 _MOST_REPLICAS = 8  # Each reads every other's parts, whereas a ring's work does not grow with their number.
-IS_SAFE = jax.__version_info__ < (0, 11)  # Under JAX 0.12, a program with these calls can hang.
 _FIELDS = len(Ticket._fields)
 _Arrays = Sequence[jax.Array]
 
@@ -32,7 +31,6 @@ _Arrays = Sequence[jax.Array]
 def sum_parts(parts: _Arrays, placement: Placement, stock: Callable[..., _Arrays]) -> _Arrays:
     """Inside `jax.shard_map`, each part's sum over the replicas. `stock(*parts)` computes the same anywhere."""
     is_shared = placement.platform == "cpu" and placement.local is not placement and job.shared_memory() is not None
-    is_shared = is_shared and IS_SAFE
     is_worthwhile = 4 * sum(part.size for part in parts) >= _LEAST_BYTES and placement.replicas <= _MOST_REPLICAS
     if is_shared and is_worthwhile and not placement.is_automatic and all(part.dtype == "float32" for part in parts):
         return on_cpu_or(functools.partial(_through_memory, placement), stock, parts)
