@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 FOREIGN := $(VENV)-foreign
 
-.PHONY: train test test-all test-foreign lint benchmark
+.PHONY: train test test-all test-gpu test-foreign lint benchmark
 
 # Train the digits recipe on two workers.
 train: $(VENV)/.installed
@@ -15,6 +15,11 @@ test: $(VENV)/.installed
 # The same, on every count of replicas and workers.
 test-all: $(VENV)/.installed
 	$(VENV)/bin/pytest -q -n 2 --dist loadgroup --every-count
+
+# The tests that need an NVIDIA GPU.
+test-gpu: $(VENV)/.installed
+	$(VENV)/bin/python -m pip install --quiet --editable ".[cuda]"
+	JAX_PLATFORMS=cuda,cpu $(VENV)/bin/pytest -q -n 4 --dist loadgroup -k gpu
 
 # The tests of tf.data datasets and PyTorch loaders, in an environment that has both libraries.
 test-foreign: $(FOREIGN)/.installed

@@ -11,7 +11,7 @@ from instep.cluster.resources import usable_gpus
 
 import click
 from contenders.workload import BATCH, SHAPES
-from starts import CONTENDERS, ON_CPU
+from starts import CONTENDERS, INSTALLED, ON_CPU
 
 FIGURES = {"step_ms": "step, ms", "first_step_s": "first step, s", "peak_mib": "peak memory, MiB"}
 MODELS = {"cpu": ["mlp", "cnn", "resnet20", "transformer"]}
@@ -28,6 +28,7 @@ Results = dict[str, list[dict[str, float]]]  # by contender, one entry for each 
 @click.option("--batch", type=click.IntRange(16), default=BATCH, show_default=True, help="Rows, over all workers.")
 @click.option("--precision", type=click.Choice(["float32", "mixed"]), help="[default: mixed for resnet50 alone]")
 @click.option("--rounds", type=click.IntRange(1), default=5, show_default=True, help="Runs of each contender.")
+@click.option("--installed-peers", is_flag=True, help="Take the peers from this environment, and install nothing.")
 @click.option("--json", "json_file", type=click.File("w", encoding="utf-8"), help="Also write every run's figures.")
 def main(
     models: tuple[str, ...],
@@ -37,6 +38,7 @@ def main(
     batch: int,
     precision: str | None,
     rounds: int,
+    installed_peers: bool,
     json_file: TextIO | None,
 ) -> None:
     """Compare step time, time to the first step and peak memory. A ratio below 1 means that instep is ahead.
@@ -48,6 +50,7 @@ def main(
     if batch % workers:
         raise click.UsageError(f"{workers} workers cannot share a batch of {batch} equally. Change --batch.")
     os.environ.update({} if gpus else ON_CPU, BENCHMARK_DEVICE=device, BENCHMARK_BATCH=str(batch))
+    os.environ[INSTALLED] = "1" * installed_peers
     chosen = [name for name in CONTENDERS if name in (ours, *(only or PEERS[device]))]
     for name in chosen:
         CONTENDERS[name].python()

@@ -22,6 +22,7 @@ _LIMIT_SECONDS = 900
 # Every contender talks over loopback alone.
 COMMON = {"KERAS_BACKEND": "jax", "NO_GCE_CHECK": "true", "no_grpc_proxy": _HOST, "NCCL_SOCKET_IFNAME": "lo"}
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+INSTALLED = "BENCHMARK_INSTALLED_PEERS"
 
 Variables = dict[str, str]
 
@@ -38,7 +39,7 @@ class Contender:
 
     def python(self) -> Path:
         """The interpreter, in an environment that is made on first use."""
-        if not self.requirements:
+        if not self.requirements or os.environ.get(INSTALLED):
             return Path(sys.executable)
         folder = HERE / ".envs" / Path(self.script).stem.removeprefix("with_")
         python, record = folder / "bin" / "python", folder / "requirements.txt"

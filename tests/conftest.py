@@ -10,9 +10,12 @@ from instep.testing import strategies as named
 
 import pytest
 
-# Tests run on the CPU. Their models are tiny, so compiling quickly matters more than running quickly.
-os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+if "cuda" in os.environ.setdefault("JAX_PLATFORMS", "cpu"):
+    # Several processes share a card, and its default of TF32 would round far more than the tests allow.
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", JAX_DEFAULT_MATMUL_PRECISION="highest")
+else:
+    # The models are tiny, so compiling quickly matters more than running quickly.
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
 if importlib.metadata.version("jax").startswith("0.10."):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"

@@ -6,6 +6,9 @@ import pickle
 import sys
 from pathlib import Path
 
+import instep
+from instep.cluster.resources import usable_gpus
+
 import pytest
 from helpers import assert_same, launch, mirrored, run
 from scenarios.parts import Stage, scenarios_in
@@ -55,6 +58,13 @@ def played(tmp_path_factory):
 @pytest.mark.parametrize(("group", "name", "replicas"), list(cases([1, 2, 3, 4], lambda _, n: (3, 4, 3, 4, 1)[n % 5])))
 def test_replicas_match_stock_keras(played, tmp_path, group, name, replicas):
     result = Stage(mirrored(replicas), tmp_path).play(scenarios_in(group)[name])
+    assert_same(result, played(group, name, 0)[0])
+
+
+@pytest.mark.skipif(not usable_gpus(), reason="JAX has no GPU")
+@pytest.mark.parametrize(("group", "name", "_"), list(cases(["all"], lambda *_: usable_gpus() and "all")))
+def test_gpus_match_stock_keras(played, tmp_path, group, name, _):
+    result = Stage(instep.MirroredStrategy(), tmp_path).play(scenarios_in(group)[name])
     assert_same(result, played(group, name, 0)[0])
 
 

@@ -81,10 +81,14 @@ def fully_sharded(network: nn.Module) -> nn.Module:
     return fully_shard(network, mesh=mesh)
 
 
+def read(array: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """For a GPU the rows go straight to pinned memory, from which the copy runs beside the step before."""
+    room = torch.empty((len(rows), *array.shape[1:]), dtype=array.dtype, pin_memory=workload.ON_GPU)
+    return torch.index_select(array, 0, rows, out=room).to(DEVICE, non_blocking=True)
+
+
 def step(rows: torch.Tensor) -> torch.Tensor:
-    batch, labels = (
-        own[rows].pin_memory().to(DEVICE, non_blocking=True) if workload.ON_GPU else own[rows] for own in (x, y)
-    )
+    batch, labels = (read(own, rows) for own in (x, y))
     batch = batch if x.ndim == 2 else batch.permute(0, 3, 1, 2)  # stored as channels-last already
     optimizer.zero_grad()
     with torch.autocast(DEVICE, torch.bfloat16, workload.IS_MIXED):
@@ -108,7 +112,8 @@ if sys.argv[5] == "fsdp":
     fastest = {"foreach": True}
 else:
     network = network.to(memory_format=torch.channels_last)
-    model = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True, forward_sync_buffers=False)
+    unsynced = {"forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers": False}
+    model = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True, **unsynced)
     model = torch.compile(model) if sys.argv[5] == "compiled" else model
     fastest = {"fused": True}
 optimizer = torch.optim.SGD(model.parameters(), workload.RATE, momentum=workload.MOMENTUM, **fastest)
