@@ -6,7 +6,9 @@ import threading
 
 import instep
 from instep import testing
+from instep.adapters import jax_runtime
 from instep.data import Dataset
+from instep.errors import ClusterError
 from instep.testing import strategies as named
 from replicas.parts import LOCAL, listed, replica_id, run, spread
 
@@ -224,3 +226,32 @@ def test_appending_to_a_list_of_a_model_is_refused():
     trainer.seen = []
     with pytest.raises(RuntimeError, match=r"self\.seen"):
         instep.function(trainer.step)(jnp.ones(()))
+
+
+@testing.generate(testing.combine(strategy=named.multi_worker_2x1))
+def test_workers_may_compile_constants_of_their_own(strategy):
+    worker = strategy.cluster_resolver.task_id
+
+    @instep.function
+    def total(scale):
+        own = strategy.run(lambda: (replica_id() + np.arange(2.0) * (worker + 1)) * scale)
+        return strategy.reduce("sum", own, axis=None), strategy.local_results(own)[0]
+
+    # Only worker 1 traces again for the second call.
+    for scales in ([2, 2], [2, 3], [2, 2]):
+        pieces = [np.array([0, 1]) * scales[0], np.array([1, 3]) * scales[1]]
+        assert_same(total(scales[worker]), [sum(pieces), pieces[worker]])
+
+
+@testing.generate(testing.combine(strategy=named.multi_worker_2x1))
+def test_programs_that_could_never_meet_are_refused(strategy):
+    worker = strategy.cluster_resolver.task_id
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(worker + 1.0), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+    step = instep.function(lambda: strategy.reduce("sum", strategy.run(lambda: replica_id() ** (worker + 2)), None))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax_runtime, "needs_equal_programs", lambda _: True)
+        for call in (step, lambda: model.fit(np.ones((4, 1)), np.ones(4), verbose=0)):
+            with pytest.raises(ClusterError, match=r"worker 1 has compiled .* differently"):
+                call()

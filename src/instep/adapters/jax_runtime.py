@@ -24,6 +24,11 @@ def devices_are_in_use() -> bool:
     return bool(xla_bridge.backends_are_initialized())
 
 
+def needs_equal_programs(platform: str) -> bool:
+    """Whether the collectives of two workers meet only if both run the very same program."""
+    return platform != "cpu" or jax.__version_info__ >= (0, 12)
+
+
 def follow_compilations(change: Callable[[int], None]) -> None:
     """Call `change` with 1 when a compilation begins, -1 when it ends, and 0 at any other sign of life from JAX."""
     jax.monitoring.register_scalar_listener(lambda event, *_, **__: change(int(event in _COMPILING)))

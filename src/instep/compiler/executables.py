@@ -18,14 +18,16 @@ Outcome = tuple[_Arrays, _Arrays]  # the written variables' new values, and the 
 
 
 class OneProgram:
-    """One XLA program, which reuses the memory of the variables that it writes."""
+    """One XLA program, which reuses the memory of the variables that it writes. `constants` follow its arguments."""
 
-    def __init__(self, view: View, site: Site | None, name: str) -> None:
+    def __init__(self, view: View, site: Site | None, name: str, constants: Sequence[Slot] = ()) -> None:
         plan = view.plan
-        count = len(plan.written)
+        count, inputs, kept = len(plan.written), [*plan.inputs, *constants], [slot.value for slot in constants]
 
         def step(written: _Arrays, read: _Arrays, arguments: _Arrays) -> Outcome:
-            values = view.call(plan.operations, plan.inputs, plan.outputs, [*written, *read, *arguments])
+            values = view.call(plan.operations, inputs, plan.outputs, [*written, *read, *arguments])
+            for slot, value in zip(constants, kept, strict=True):
+                slot.value = value
             new_values = [
                 jax.lax.convert_element_type(value, value.dtype) for value in map(jnp.asarray, values[:count])
             ]

@@ -1,11 +1,13 @@
 """Run a compiled function on the variables: keep their values on the devices, and the workers in agreement."""
 
+import itertools
 import zlib
 from collections.abc import Sequence
 from typing import Any
 
 from instep.adapters import jax_tracing, keras_state
-from instep.compiler.executables import OneProgram, Staged
+from instep.compiler.executables import OneProgram, Outcome, Staged
+from instep.compiler.uniformity import check_programs, differing_constants
 from instep.compiler.variation import COLLECTIVES, constant_key, sources_of_state
 from instep.compiler.views import Site, View
 from instep.errors import ClusterError, InputError
@@ -17,6 +19,9 @@ from instep.sharding.checks import check_variables
 import jax
 import jax.numpy as jnp
 import keras
+import numpy as np
+
+_numbers = itertools.count()
 
 
 class Resident(keras_state.Held):
@@ -45,7 +50,7 @@ class Program:
     """A view, compiled. Without a site it runs where JAX puts it."""
 
     def __init__(self, view: View, site: Site | None, name: str, notes: Any = None) -> None:
-        self._plan, self._site, self._name = view.plan, site, name
+        self._view, self._plan, self._site, self._name = view, view.plan, site, name
         self._is_staged = site is not None and site.home is not None
         self._placement = None if site is None else site.placement
         self.executable = Staged(view, site) if site and self._is_staged else OneProgram(view, site, name)
@@ -54,13 +59,17 @@ class Program:
         check_variables(self._variables, None if site is None else site.placement.mesh)
         if site is not None and site.peers.count > 1:
             self._outline, self._constants, self._decisive = _signature(view, notes)
+            self._number = next(_numbers)
+            # For each set of the workers' programs, what this worker runs, and its further arguments.
+            self._joint: dict[tuple[int, ...], tuple[Any, list[Any]]] = {}
 
     def __call__(self, steps: Sequence[list[Any]]) -> list[Any]:
         """Run once for each list of arguments, which are on the devices, and return the last run's results."""
         plan, placement = self._plan, self._placement
         if self._site is not None and self._site.peers.count > 1:
-            self._agree(self._site, steps)
-        written, results = self.executable(*self.state(), steps)
+            written, results = self._run_jointly(self._site, steps)
+        else:
+            written, results = self.executable(*self.state(), steps)
         for variable, value in zip(plan.written, written, strict=True):
             if self._is_staged or keras_state.home_of(variable) is not None:
                 keras_state.set_own_value(variable, as_local(value, None if self._is_staged else placement))
@@ -94,8 +103,24 @@ class Program:
         held = keras_state.held(variable)
         return type(held) is Resident and (held.placement is self._placement or id(variable) in self._laid_out)
 
-    def _agree(self, site: Site, steps: Sequence[list[Any]]) -> None:
-        """Meet the other workers before the devices do, since a collective that lacks one cannot be interrupted."""
+    def _run_jointly(self, site: Site, steps: Sequence[list[Any]]) -> Outcome:
+        numbers, state = self._agree(site, steps), self.state()
+        if numbers not in self._joint:
+            with site.peers.joint_work():
+                slots = differing_constants(self._plan, site.peers, self._name)
+                constants = [site.placement.replicate(np.asarray(slot.value, slot.dtype)) for slot in slots]
+                program: Any = OneProgram(self._view, site, self._name, slots) if slots else self.executable
+                arguments = [*steps[0], *constants]
+                check_programs(site.peers, site.placement.platform, self._name, program.jitted, *state, arguments)
+            self._joint[numbers] = program, constants
+        program, constants = self._joint[numbers]
+        return program(*state, [[*arguments, *constants] for arguments in steps])  # type: ignore[no-any-return]
+
+    def _agree(self, site: Site, steps: Sequence[list[Any]]) -> tuple[int, ...]:
+        """Meet the other workers before the devices do, since a collective that lacks one cannot be interrupted.
+
+        Returns the number of each worker's program.
+        """
         peers, place, variables = site.peers, f"a call of {self._name}", self._variables
         values = {
             index: keras_state.own_value(variable)
@@ -108,9 +133,10 @@ class Program:
             [self._outline, len(steps)],
             [self._constants, decisive],
             {str(i): checksum(v) for i, v in values.items()},
+            self._number,
         ]
         with peers.joint_work():
-            outlines, inputs, changes = zip(*peers.gather(place, own), strict=True)
+            outlines, inputs, changes, numbers = zip(*peers.gather(place, own), strict=True)
             if any(outline != outlines[0] for outline in outlines):
                 raise ClusterError(
                     f"The workers traced {self._name} differently, so their collectives would not match. Every worker "
@@ -126,6 +152,7 @@ class Program:
             chiefs = settle_disputes(peers, place, changes, lambda index: keras_state.own_value(variables[index]))
         for index, value in chiefs.items():
             keras_state.set_own_value(variables[index], jnp.asarray(value))
+        return numbers
 
 
 def _signature(view: View, notes: Any) -> tuple[int, int, list[int]]:

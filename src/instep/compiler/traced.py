@@ -57,7 +57,10 @@ class Traced(Medium):
             if position not in collected:
                 by_group = [(group, jax.tree.leaves(value)[position]) for group, value in parts]
                 collected[position] = self.collect("strategy.local_results", [by_group])[0]
-            return collected[position][replica]
+            pieces = collected[position]
+            if len(self.team.local) == self.team.size or len({piece.shape for piece in pieces}) > 1:
+                return pieces[replica]
+            return jax.lax.select_n(np.int32(replica), *pieces)  # The workers' traces differ in a constant alone.
 
         collected: dict[int, list[Any]] = {}
         (by_replica,) = self.tell("", [parts])

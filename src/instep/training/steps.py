@@ -8,6 +8,7 @@ from typing import Any
 
 from instep.cluster import progress
 from instep.compiler.packing import call_packed
+from instep.compiler.uniformity import check_programs
 from instep.data.feed import Batches, Placed
 from instep.sharding.arrangement import sharding_of
 from instep.sharding.shards import split_dimension
@@ -31,6 +32,7 @@ class Step:
         self._compiled = model.jit_compile and not model.run_eagerly
         self._shardings: Any = replication.placement.replicated  # of the state
         self._dimensions: list[int | None] = []
+        self._compared: set[tuple[int, ...]] = set()  # the rows for which the workers' programs are known to match
         self._make_programs()
 
     def lay_out(self, groups: Sequence[Sequence[keras.Variable]]) -> None:
@@ -67,6 +69,10 @@ class Step:
 
     def _run(self, state: Any, batch: Placed) -> Any:
         if self._compiled:
+            if self._replication.peers.count > 1 and batch.rows not in self._compared:
+                peers, platform = self._replication.peers, self._replication.placement.platform
+                check_programs(peers, platform, f"the model's {self._kind}_step", self.jitted, state, *batch)
+                self._compared.add(batch.rows)
             return self.jitted(state, *batch)
         return self._replicate(self._step(state, *batch))
 
