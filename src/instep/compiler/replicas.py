@@ -1,7 +1,7 @@
 """Run a trace of one device's work on every device, with the sums that are ready together in one collective."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from instep.adapters.jaxprs import Operation, Slot
@@ -83,19 +83,26 @@ class EachReplica(View):
     ) -> list[Any]:
         uses = collections.Counter([*outputs, *(slot for operation in operations for slot in operation.inputs)])
 
+        # No empty array enters or leaves, since one can crash the partitioner of JAX 0.11.
+        given = {slot: value for slot, value in zip(inputs, values, strict=True) if 0 not in slot.shape}
+        wanted = [slot for slot in outputs if 0 not in slot.shape]
+
         def on_device(*blocks: Any) -> list[Any]:
-            for slot, block in zip(inputs, blocks, strict=True):
+            for slot in (slot for slot in inputs if slot not in given):
+                slot.value = jnp.zeros(slot.shape, slot.dtype)
+            for slot, block in zip(given, blocks, strict=True):
                 slot.value = block if slot in self._sharded else block.reshape(slot.shape)
             for runs, collectives in self._phases(operations):
                 for replicas, work in runs:
                     self._run_on(replicas, work, uses)
                 self._exchange(collectives)
-            return [jnp.asarray(s.value)[None] if self.is_spread(s) and not s.shape else s.value for s in outputs]
+            return [jnp.asarray(s.value)[None] if self.is_spread(s) and not s.shape else s.value for s in wanted]
 
-        def specs(slots: Sequence[Slot]) -> list[PartitionSpec]:
+        def specs(slots: Iterable[Slot]) -> list[PartitionSpec]:
             return [spec_for(0 if self.is_spread(slot) else self._sharded.get(slot)) for slot in slots]
 
-        return self._team.placement.map_replicas(on_device, specs(inputs), specs(outputs))(*values)
+        results = iter(self._team.placement.map_replicas(on_device, specs(given), specs(wanted))(*given.values()))
+        return [jnp.zeros(slot.shape, slot.dtype) if 0 in slot.shape else next(results) for slot in outputs]
 
     def _assign_replicas(self) -> None:
         """Where pieces differ in shape, each shape has operations of its own, which only its replicas need to run."""
