@@ -5,6 +5,7 @@ from unittest import mock
 
 import instep
 from instep.kernels import onednn, products
+from instep.kernels.statistics import cheaper_statistics
 
 import jax
 import keras
@@ -69,6 +70,27 @@ def test_any_convolution(case):
         return case[0](x, kernel, padding="VALID", lhs_dilation=None)
 
     assert_as_stock(*case, reference=padded_first, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation"), [((3, 3), 1, 1), ((1, 1), 1, 1), ((2, 3), 2, 1), ((3, 3), 1, 2)]
+)
+def test_a_convolution_between_16_channels(kernel, stride, dilation):
+    convolve = functools.partial(keras.ops.conv, strides=stride, padding="same", dilation_rate=dilation)
+    assert_as_stock(convolve, normal(3, 7, 6, 16), normal(*kernel, 16, 16), atol=2e-4)
+
+
+@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@given(st.sampled_from([0, -1, [0, 1], (2, 0), (0, -2)]), st.booleans(), st.integers(1, 4), st.sampled_from([0, 300]))
+def test_statistics_and_softmax(axes, keepdims, pieces, offset):
+    def statistics(x):
+        mean, variance = keras.ops.moments(x, axes, keepdims)
+        return mean - offset + variance * keras.ops.softmax(x).max()
+
+    x = normal(6, 5, 4) + offset
+    with cheaper_statistics(pieces):
+        found = jax.jit(with_gradients(statistics))(x)
+    assert_same(found, jax.jit(with_gradients(statistics))(x), atol=2e-5 + offset * 1e-6)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -13,7 +13,9 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
+import jax
 import keras
+import numpy as np
 from keras.src.backend.jax import trainer as jax_trainer
 from keras.src.legacy.saving import legacy_h5_format
 from keras.src.saving import saving_lib
@@ -236,7 +238,16 @@ def _make_function(kind: str, driver: Driver, _: Any, model: keras.Model, force:
 def _symbolic_build(
     driver: Driver, stock: Any, model: keras.Model, iterator: Any = None, data_batch: Any = None
 ) -> None:
-    driver.build(data_batch, functools.partial(stock, model, iterator=iterator, data_batch=data_batch))
+    def build() -> None:
+        stock(model, iterator=iterator, data_batch=jax.tree.map(_as_a_step_sees, data_batch))
+
+    driver.build(data_batch, build)
+
+
+def _as_a_step_sees(array: Any) -> Any:
+    """Keras would build for 64-bit types that JAX does not have, and JAX would warn of it."""
+    array = jax_trainer._keep_64bit_dtypes(array)
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False) if type(array) is np.ndarray else array
 
 
 def _get_state(driver: Driver, _: Any, model: keras.Model, **wanted: bool) -> tuple[list[Any], ...]:

@@ -16,6 +16,7 @@ from instep.compiler.gathers import GATHER, Dimensions, Sharder, spec_for
 from instep.compiler.loops import Sums, Work, divide
 from instep.compiler.rows import map_blocks
 from instep.kernels.rewriting import with_kernels
+from instep.kernels.statistics import cheaper_statistics
 from instep.replica.options import Packing
 from instep.replica.placement import Placement
 
@@ -35,7 +36,8 @@ def call_packed(
     `has_rows` says, for each array in `args`, whether rows lead it. `dimensions` has, for each array of the state, the
     dimension along which it is sharded.
     """
-    closed, result_shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    with cheaper_statistics(1 if placement.is_automatic else placement.replicas):
+        closed, result_shapes = jax.make_jaxpr(function, return_shape=True)(*args)
     inputs = [Slot(leaf.shape, leaf.dtype, leaf) for leaf in jax.tree.leaves(args)]
     rows = {slot: 0 for slot, flag in zip(inputs, jax.tree.leaves(has_rows), strict=True) if flag}
     operations, outputs = flatten(with_kernels(closed), inputs)

@@ -10,6 +10,7 @@ from instep.adapters import jax_tracing, keras_state
 from instep.adapters.jaxprs import Operation, Slot, flatten, prune
 from instep.compiler.traced import Traced, from_first_replica
 from instep.kernels.rewriting import with_kernels
+from instep.kernels.statistics import cheaper_statistics
 from instep.replica import context
 from instep.replica.medium import Medium
 from instep.replica.stores import Store
@@ -110,7 +111,7 @@ class Recording:
         def body(outer_trace: Any, *arrays: Any) -> Any:
             recorder = self.recorder = Recorder(outer_trace)
             try:
-                with keras_state.use_store(recorder):
+                with keras_state.use_store(recorder), cheaper_statistics():
                     results = function(recorder, *arrays)
             finally:
                 for layer in recorder.layers.values():

@@ -68,7 +68,7 @@ class Batches:
         return self
 
     def __next__(self) -> Any:
-        return jax.tree.map(_as_placed, read_whole(next(self._batches)))
+        return read_whole(next(self._batches))
 
     def take(self, split: bool) -> Placed | None:
         """The next batch, spread over the replicas if `split`. None is the end of the data."""
@@ -101,7 +101,7 @@ class OwnPieces(Batches):
         self._peers = peers
 
     def __next__(self) -> Any:
-        return jax.tree.map(_as_placed, example_of(next(self._batches)))
+        return example_of(next(self._batches))
 
     def _place(self, batch: Step, split: bool) -> Placed:
         counts = {tuple(shape[0] if shape else -1 for shape in shapes) for shapes in batch.shapes}
@@ -232,14 +232,6 @@ def _on_host(leaf: Any) -> Any:
 
 def _reader(leaf: Rows | np.ndarray) -> Callable[[int, int], Any]:
     return lambda start, stop: _checked(read_rows(leaf, start, stop))
-
-
-def _as_placed(array: Any) -> Any:
-    """In the type that a step would see. JAX warns if Keras builds a model for 64-bit types."""
-    array = _checked(np.asarray(array))
-    return (
-        array if isinstance(array, jax.Array) else array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
-    )
 
 
 def _checked(array: np.ndarray) -> Any:

@@ -22,7 +22,8 @@ _DISTRIBUTION = "onednn-cpu-gomp"
 _CPU = _IN_ORDER = _ANY_LAYOUT = _DIRECT = _OWN_SCRATCH = 1
 _FLOAT32, _TRAINING, _NAME, _ARGUMENT = 3, 64, 8, 255
 _SOURCE, _DESTINATION, _WEIGHTS, _SCRATCH, _GRADIENT = 1, 17, 33, 80, 128
-_ALIGNMENT = 64
+_ALIGNMENT, _AVX512 = 64, 0x27
+_BLOCK, _IN_BLOCKS = 16, 78  # channels, and the layout nChw16c
 TARGET = "instep_onednn"
 FORWARD, TO_INPUTS, TO_KERNEL, PRODUCT = "forward", "inputs", "kernel", "product"
 # For each kind, the two arrays that it reads and the one that it writes. 0 is the inputs, 1 the kernel, 2 the outputs.
@@ -90,6 +91,8 @@ class Prepared:
         self._places: list[tuple[c_void_p, int, int]] = []  # a memory, which address it follows, and how far
         self._steps: list[tuple[c_void_p, Any]] = []
         given = [_layout(*pair) for pair in zip(problem.sizes, problem.steps, strict=True)]
+        if _is_one_block(problem):  # The same bytes under another name, for which oneDNN has faster code.
+            given[0], given[2] = (_tagged(problem.sizes[array], _IN_BLOCKS) for array in (0, 2))
         description = self._describe_product(given) if problem.kind == PRODUCT else self._describe(problem, given)
         arguments, copies_back = {}, []
         for position, (array, role) in enumerate(_ROLES[problem.kind]):
@@ -111,7 +114,7 @@ class Prepared:
             _call("primitive_execute", primitive, self._stream, len(arguments), arguments)
 
     def _describe(self, problem: Problem, given: list[c_void_p]) -> c_void_p:
-        free = [_layout(sizes, None) for sizes in problem.sizes]
+        free = [_tagged(sizes, _ANY_LAYOUT) for sizes in problem.sizes]
         window = [_numbers(own) for own in (problem.strides, [n - 1 for n in problem.dilations], *problem[-2:])]
         choices = [(given[0], given[2]), (free[0], free[2])]
         # With few channels, a kernel's gradient is faster in oneDNN's own layout, even with the copies.
@@ -208,6 +211,15 @@ def _prepared(problem: bytes) -> Prepared:
     return _ready[key]
 
 
+def _is_one_block(problem: Problem) -> bool:
+    """Whether it is a gradient between images whose channels come last and just fill one of AVX-512's registers."""
+    if problem.kind not in (TO_INPUTS, TO_KERNEL) or len(problem.sizes[1]) != 4 or len(problem.sizes[0]) != 4:
+        return False
+    images = [(problem.sizes[array], list(problem.steps[array])) for array in (0, 2)]
+    is_dense = all(c == _BLOCK and steps == [h * w * c, 1, w * c, c] for (_, c, h, w), steps in images)
+    return is_dense and library().dnnl_get_effective_cpu_isa() & _AVX512 == _AVX512
+
+
 def _is_fast(description: c_void_p) -> bool:
     _call("primitive_desc_query", description, _NAME, 0, byref(name := ctypes.c_char_p()))
     return not (name.value or b"").startswith(b"ref")
@@ -231,10 +243,11 @@ def _numbers(values: Sequence[int]) -> Any:
     return (c_int64 * 12)(*values)
 
 
-def _layout(sizes: Sequence[int], steps: Sequence[int] | None) -> c_void_p:
-    """Without steps, oneDNN chooses."""
-    if steps is None:
-        return _make("memory_desc_create_with_tag", len(sizes), _numbers(sizes), _FLOAT32, _ANY_LAYOUT)
+def _tagged(sizes: Sequence[int], tag: int) -> c_void_p:
+    return _make("memory_desc_create_with_tag", len(sizes), _numbers(sizes), _FLOAT32, tag)
+
+
+def _layout(sizes: Sequence[int], steps: Sequence[int]) -> c_void_p:
     return _make("memory_desc_create_with_strides", len(sizes), _numbers(sizes), _FLOAT32, _numbers(steps))
 
 

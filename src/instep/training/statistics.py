@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from instep.adapters import keras_seam
+from instep.kernels.statistics import cheaper_statistics
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +40,7 @@ def _call_in_pieces(
     moving = layer.non_trainable_variables
 
     def on_piece(piece: Any, extras: dict[str, Any]) -> Any:
-        with keras.StatelessScope(before) as scope:
+        with keras.StatelessScope(before) as scope, cheaper_statistics():
             outputs = call(piece, *args, **kwargs, **extras)
         return outputs, [scope.get_current_value(variable) for variable in moving]
 
