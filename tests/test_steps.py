@@ -126,6 +126,12 @@ def test_replica_statistics_add_no_collective(programs):
     assert collectives(programs[0]) == ["all-reduce"]
 
 
+def test_global_statistics_add_one_collective_each_way(programs):
+    model = classifier(mirrored(4), layers.BatchNormalization())
+    model.train_on_batch(normal(20, 6, 6, 1), labels(4, 20))
+    assert collectives(programs[0]) == ["all-reduce"] * 3
+
+
 @pytest.mark.parametrize(("ops", "buffers"), [(instep.NcclAllReduce(2), 2), (instep.ReductionToOneDevice(), 5)])
 def test_cross_device_ops_set_the_packing(monkeypatch, ops, buffers):
     sums, psum = [], jax.lax.psum

@@ -12,19 +12,13 @@ from typing import Any
 from instep.adapters.jaxprs import Operation, Slot
 from instep.compiler.buffers import BUCKET_BYTES, gather_in_buffers
 from instep.replica.options import Packing
-from instep.replica.placement import AXIS, Placement
+from instep.replica.placement import Placement, spec_for
 from instep.sharding.shards import pad_to_divide
 
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 
 GATHER = "instep_gather"
 Dimensions = Mapping[Slot, int]  # for each sharded value, the dimension that is cut
-
-
-def spec_for(dimension: int | None) -> PartitionSpec:
-    """The spec of a value that is cut along `dimension`, or whole."""
-    return PartitionSpec() if dimension is None else PartitionSpec(*[None] * dimension, AXIS)
 
 
 @dataclass(eq=False, slots=True)

@@ -12,13 +12,13 @@ from typing import Any
 
 from instep.adapters.jaxprs import Operation, Slot, flatten
 from instep.compiler.buffers import sum_in_buffers
-from instep.compiler.gathers import GATHER, Dimensions, Sharder, spec_for
+from instep.compiler.gathers import GATHER, Dimensions, Sharder
 from instep.compiler.loops import Sums, Work, divide
 from instep.compiler.rows import map_blocks
 from instep.kernels.rewriting import with_kernels
 from instep.kernels.statistics import cheaper_statistics
 from instep.replica.options import Packing
-from instep.replica.placement import Placement
+from instep.replica.placement import Placement, spec_for
 
 import jax
 

@@ -7,13 +7,13 @@ from typing import Any
 from instep.adapters.jaxprs import Operation, Slot
 from instep.compiler import stages
 from instep.compiler.buffers import sum_in_buffers
-from instep.compiler.gathers import GATHER, Gather, Sharder, spec_for
+from instep.compiler.gathers import GATHER, Gather, Sharder
 from instep.compiler.traced import AGREE, CHOOSE, ID, STACK, SUM
 from instep.compiler.tracing import Plan
 from instep.compiler.variation import COLLECTIVES, settle
 from instep.compiler.views import View, replay
 from instep.replica.medium import accumulator
-from instep.replica.placement import AXIS
+from instep.replica.placement import AXIS, spec_for
 from instep.replica.team import Team
 
 import jax

@@ -12,7 +12,7 @@ from typing import Any
 from instep.adapters.jaxprs import Operation, Slot
 from instep.kernels.products import is_large
 from instep.replica.medium import accumulator
-from instep.replica.placement import AXIS, Placement
+from instep.replica.placement import Placement, spec_for
 from instep.sharding.shards import pad_to_divide
 
 import jax
@@ -60,7 +60,7 @@ def map_blocks(
         ]
         for row_sum in sums
     ]
-    specs = [[PartitionSpec(*[None] * d, AXIS) for d in row_sum.dimensions] for row_sum in sums]
+    specs = [list(map(spec_for, row_sum.dimensions)) for row_sum in sums]
     return jax.shard_map(on_replica, mesh=placement.mesh, in_specs=(specs,), out_specs=spec, check_vma=False)(blocks)
 
 
@@ -77,9 +77,7 @@ def on_own_rows(operation: Operation, rows: RowDimensions, placement: Placement)
         next((d for d in range(len(shape)) if _follow(operation, position, d, output) == dimension), None)
         for position, shape in enumerate(shapes)
     ]
-    *inputs, result = (
-        PartitionSpec() if d is None else PartitionSpec(*[None] * d, AXIS) for d in (*sources, dimension)
-    )
+    *inputs, result = map(spec_for, (*sources, dimension))
 
     def run() -> None:
         (output.value,) = placement.map_replicas(operation.apply, inputs, [result])(

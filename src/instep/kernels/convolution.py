@@ -7,11 +7,10 @@ from typing import Any
 
 from instep.adapters.jax_twins import Devices
 from instep.kernels import onednn
-from instep.replica.placement import AXIS
+from instep.replica.placement import AXIS, spec_for
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 
 _TYPES = ("float32", "bfloat16", "float16")  # XLA too computes the last two in the first.
 
@@ -82,7 +81,7 @@ def convolve(devices: Devices, stock: Callable[..., Any], lhs: Any, rhs: Any, **
 
     if not devices.is_partitioned:
         return call(lhs, rhs)
-    rows, out_rows = (PartitionSpec(*[None] * spec[0], AXIS) for spec in (lhs_spec, out_spec))
-    return jax.shard_map(call, mesh=mesh, in_specs=(rows, PartitionSpec()), out_specs=out_rows, check_vma=False)(
+    rows, out_rows = spec_for(lhs_spec[0]), spec_for(out_spec[0])
+    return jax.shard_map(call, mesh=mesh, in_specs=(rows, spec_for(None)), out_specs=out_rows, check_vma=False)(
         lhs, rhs
     )

@@ -33,14 +33,13 @@ def multiply(
 ) -> Any:
     """With oneDNN where that pays, and otherwise with `stock`. `order` is a transposition that follows."""
     result, numbers = jax.eval_shape(stock, lhs, rhs), parameters["dimension_numbers"]
-    if result.dtype == "float32" and _is_plain(parameters["precision"]):
-        # XLA lacks some products of bfloat16 that sum in float32, such as a replica's part of a kernel's gradient.
-        lhs, rhs = (own.astype("float32") if own.dtype == "bfloat16" else own for own in (lhs, rhs))
+    if result.dtype != "float32" or not _is_plain(parameters["precision"]):
+        return stock(lhs, rhs)
+    # XLA lacks some products of bfloat16 that sum in float32, such as a replica's part of a kernel's gradient.
+    lhs, rhs = (own.astype("float32") if own.dtype == "bfloat16" else own for own in (lhs, rhs))
     threads = onednn.threads_for(devices.local)
-    is_plain = all(own.dtype == "float32" for own in (lhs, rhs, result)) and _is_plain(parameters["precision"])
-    if devices.is_partitioned or not (
-        is_plain and is_large(lhs.shape, rhs.shape, numbers, threads) and onednn.library()
-    ):
+    pays = lhs.dtype == rhs.dtype == "float32" and is_large(lhs.shape, rhs.shape, numbers, threads)
+    if devices.is_partitioned or not (pays and onednn.library()):
         return stock(lhs, rhs)
     groups = _groups(lhs.ndim, rhs.ndim, numbers)
     for in_place in (True, False):
