@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from instep.adapters import keras_state
 from instep.errors import InputError
-from instep.replica.placement import AXIS, Placement
+from instep.replica.placement import Placement, spec_for
 from instep.sharding import safe_forms
 from instep.sharding.arrangement import Arrangement
 
 import jax.numpy as jnp
 import keras
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 SHARDS = ("none", "optimizer", "parameters")
 _FROZEN = 2**16  # bytes. Smaller state that is not trained, such as seeds and moving statistics, stays whole.
@@ -61,7 +61,7 @@ class ShardedState(Arrangement):
     def sharding_for_slots(self, variable: keras.Variable) -> NamedSharding | None:
         replicas, shape = self._placement.replicas, variable.shape
         if (dimension := dimension_for(shape, replicas)) is not None:
-            return NamedSharding(self._placement.mesh, PartitionSpec(*[None] * dimension, AXIS))
+            return NamedSharding(self._placement.mesh, spec_for(dimension))
         if size_in_bytes(variable) > _WORTH_A_WARNING:
             longest = shape.index(max(shape))
             counts = [str(n) for n in range(2, 2 * replicas + 1) if dimension_for(shape, n) is not None][-3:]
