@@ -13,10 +13,6 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 AXIS = "replica"
-# By default XLA orders a CPU's work to offer the most at once, which takes far more memory.
-_CPU_OPTIONS: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-if jax.__version_info__ < (0, 11):  # Its newer emitters take more memory to compile code that is no faster.
-    _CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
 def spec_for(dimension: int | None) -> PartitionSpec:
@@ -68,8 +64,8 @@ class Placement:
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        """For a step."""
-        return dict(_CPU_OPTIONS) if self.platform == "cpu" else {}
+        """For a step. By default XLA orders a CPU's work to offer the most at once, which takes far more memory."""
+        return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if self.platform == "cpu" else {}
 
     def replicate(self, value: Any) -> jax.Array:
         """`value` on every replica. Unless it is sharded over the workers, none waits for another."""
