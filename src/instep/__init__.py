@@ -88,6 +88,8 @@ if TYPE_CHECKING:
     from instep.variables.variable import MirroredVariable as MirroredVariable
     from instep.variables.variable import SyncOnReadVariable as SyncOnReadVariable
     from instep.variables.variable import Variable as Variable
+    from instep.verification.report import VerificationError as VerificationError
+    from instep.verification.runs import verify as verify
 
 select_jax_backend()
 
@@ -165,6 +167,8 @@ _EXPORTS = {
     "variables.scopes": ("AUTO_REUSE", "get_variable", "variable_scope"),
     "variables.settings": ("VariableAggregation", "VariableSynchronization"),
     "variables.variable": ("MirroredVariable", "SyncOnReadVariable", "Variable"),
+    "verification.report": ("VerificationError",),
+    "verification.runs": ("verify",),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 _WITHOUT_KERAS = (
@@ -176,6 +180,8 @@ _WITHOUT_KERAS = (
     "partitioners",
     "replica.options",
     "testing",
+    "verification.report",
+    "verification.runs",
 )
 
 __all__ = sorted([*_SUBMODULES, *_HOMES])

@@ -30,6 +30,7 @@ POINTS = {
     "moments": [(backend.ops.nn, "moments")],
     "new_batch_normalization": [(keras.layers.BatchNormalization, "__init__")],
     "new_layer": [(keras.Layer, "__init__")],
+    "new_variable": [(keras.Variable, "_validate_shape")],
     "next_seed": [(keras.random.SeedGenerator, "next")],
     "reduce_loss": [(loss, "reduce_weighted_values")],
     "scale_loss": [(keras.optimizers.LossScaleOptimizer, "scale_loss")],

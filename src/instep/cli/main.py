@@ -16,6 +16,7 @@ from instep.launch.environment import MAX_WORKERS
 from instep.launch.hosts import Hosts
 from instep.launch.ray_hosts import RayPlacement
 from instep.launch.supervisor import Supervision, launch, launch_coordinator, launch_on_ray
+from instep.verification import runs
 from instep.zoo import flags as zoo_flags
 from instep.zoo.config import RECIPES
 
@@ -67,6 +68,15 @@ def _launch(program: list[str], workers: int, flags: dict[str, Any]) -> None:
     sys.exit(launch(program, workers, supervision, Hosts.find(given.get("hosts"), given.get("host_index"))))
 
 
+def _program(command: str, script: str, args: tuple[str, ...]) -> list[str]:
+    if not Path(script).is_file():
+        found = "is a folder" if Path(script).is_dir() else "does not exist"
+        raise InputError(
+            f"The script {script} {found}. Give a Python file, as in: instep {command} --workers 2 train.py"
+        )
+    return [script if script != "-m" else "./-m", *args]
+
+
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -101,10 +111,29 @@ def launch_command(workers: int, script: str, args: tuple[str, ...], **flags: An
     Each worker gets its own cores and GPUs, and a TF_CONFIG. Everything after SCRIPT goes to the script. If one worker
     fails or stalls, the job restarts, or else ends with that worker's error and exit code.
     """
-    if not Path(script).is_file():
-        found = "is a folder" if Path(script).is_dir() else "does not exist"
-        raise InputError(f"The script {script} {found}. Give a Python file, as in: instep launch --workers 2 train.py")
-    _launch([script if script != "-m" else "./-m", *args], workers, flags)
+    _launch(_program("launch", script, args), workers, flags)
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@click.option("--replicas", type=int, metavar="N", help="Compare with N logical CPUs in one process. [default: 2]")
+@click.option("--workers", type=int, metavar="N", help="Compare with N processes.")
+@click.option("--steps", default=runs.STEPS, metavar="N", help="Batches from each dataset's first pass. [default: 3]")
+@click.option("--tolerance", default=runs.TOLERANCE, metavar="X", help="A loss's relative gap. [default: 5e-5]")
+@click.option("--seed", default=0, metavar="N", help="Unless the script sets its own. [default: 0]")
+@click.option("--timeout", default=runs.TIMEOUT_SECONDS, metavar="SECONDS", help="For each run. [default: 1800]")
+@click.argument("script")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def verify(script: str, args: tuple[str, ...], timeout: float, **settings: Any) -> None:
+    """Check that a script trains on several replicas as it does on one device.
+
+    It runs the script twice for a few steps, on the CPU, and compares batches, losses, gradients, weights and metrics.
+    What the script writes is thrown away. Everything after SCRIPT goes to the script.
+
+    Exit codes: 0 if the runs agree, 1 if they differ, 2 if there was nothing to compare.
+    """
+    report = runs.compare(runs.settings_for(_program("verify", script, args), **settings), timeout)
+    click.echo(report)
+    sys.exit(int(bool(report.differences)))
 
 
 @main.command(cls=zoo_flags.Command, params=zoo_flags.options())

@@ -119,6 +119,7 @@ class OwnBatches(DistributedDataset):
                 "the workers divide."
             )
         count, ids = (team.size, team.local) if per_replica else (team.peers.count, [team.peers.rank])
+        self.pipelines = count
         self._sources = [dataset_fn(InputContext(count, pipeline, team.size)) for pipeline in ids]
         for source in self._sources:
             if not callable(source):

@@ -38,7 +38,7 @@ def main() -> None:
     own_process = os.getpid()
     atexit.register(_succeed, heartbeat, own_process)  # It runs last, after the other workers have finished too.
     try:
-        _run(program)
+        run_program(program)
     except BaseException as error:
         if os.getpid() != own_process or (isinstance(error, SystemExit) and error.code in (None, 0)):
             raise
@@ -62,7 +62,8 @@ def _succeed(heartbeat: Heartbeat, own_process: int) -> None:
             action()
 
 
-def _run(program: list[str]) -> None:
+def run_program(program: list[str]) -> None:
+    """Run `python PROGRAM` in this process."""
     if program[0] == "-m":
         sys.argv = program[1:]
         runpy.run_module(program[1], run_name="__main__", alter_sys=True)

@@ -3,7 +3,6 @@
 import atexit
 import collections
 import contextlib
-import io
 import os
 import pickle
 import signal
@@ -12,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -20,6 +18,7 @@ from typing import Any
 
 from instep.errors import InputError
 from instep.launch.environment import MAX_WORKERS, reserved_address, worker_environment
+from instep.launch.parcel import pickle_call
 
 _KEPT_CLUSTERS = 2
 _SECONDS_AFTER_A_FAILURE = 20.0
@@ -135,7 +134,7 @@ def run_workers(
         raise InputError(
             f"run_workers got {workers!r} workers of {cpus!r} CPUs. Give 1 to {MAX_WORKERS}, of 1 or more."
         )
-    task = _pickled(fn, tuple(args), dict(kwargs or {}))
+    task = pickle_call(fn, tuple(args), dict(kwargs or {}))
     # JAX and Keras read their variables once, so another environment needs other processes.
     key = (workers, cpus, frozenset(item for item in os.environ.items() if not item[0].startswith("PYTEST_")))
     cluster = _clusters.pop(key, None)
@@ -160,25 +159,3 @@ def stop_workers() -> None:
     """End the processes that `run_workers` has kept. That also happens when this process ends."""
     while _clusters:
         _clusters.popitem()[1].stop()
-
-
-def _pickled(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-    """A test's own module goes by value, since pytest may have imported it in a way that a worker cannot repeat."""
-    import cloudpickle
-
-    functions = [value for value in (fn, *args) if isinstance(value, types.FunctionType)]
-    names = {
-        f.__module__ for f in functions if f.__module__ in sys.modules
-    } - cloudpickle.list_registry_pickle_by_value()
-    with contextlib.ExitStack() as stack, io.BytesIO() as buffer:
-        for module in (sys.modules[name] for name in names if not name.startswith("instep.")):
-            cloudpickle.register_pickle_by_value(module)
-            stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        try:
-            cloudpickle.dump((fn, args, kwargs), buffer)
-        except (TypeError, pickle.PicklingError) as error:
-            raise InputError(
-                f"The function cannot be sent to the workers: {error}. Make strategies, models and open files inside "
-                "it, and give it only arguments and fixtures that can be pickled."
-            ) from None
-        return buffer.getvalue()

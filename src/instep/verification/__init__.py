@@ -1,0 +1,1 @@
+"""`instep verify`: run a program on several replicas and then on one device, and compare the two."""

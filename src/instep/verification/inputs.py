@@ -1,0 +1,183 @@
+"""Shorten each pass over the program's data, and find out which rows the whole pass has."""
+
+import collections
+import contextlib
+import hashlib
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from instep.cluster import job, progress
+from instep.cluster.peers import Peers
+from instep.data import feed, pieces, randomness
+from instep.data.keras_input import read_whole
+from instep.data.sources import OwnBatches, SplitBatches
+from instep.replica.medium import is_array
+from instep.replica.team import Team
+from instep.replica.values import PerReplica, Spread, flatten
+from instep.verification.probes import own_line, wrap
+from instep.verification.side import Batch, Rows, Side, Step
+
+import jax
+import numpy as np
+
+_MOST_ROWS, _MOST_SECONDS = 200_000, 10
+_ONE_PIPELINE = "The input function ran once. Verify with several workers to check how they divide the rows."
+
+
+class Inputs:
+    """A dataset's first pass gives a few batches, of which the second is cut short. Each later pass gives one."""
+
+    def __init__(self, side: Side) -> None:
+        self._is_whole = False
+        self._side = side
+        self._served: collections.Counter[Any] = collections.Counter()  # batches, by source
+        self._passes = 0
+        wrap(SplitBatches, "steps", self._of_a_loop)
+        wrap(OwnBatches, "steps", self._of_a_loop)
+        wrap(feed.Batches, "__init__", self._of_fit)
+
+    @contextlib.contextmanager
+    def whole(self, is_whole: bool) -> Iterator[None]:
+        """A block whose passes are left as they are, or not."""
+        outer, self._is_whole = self._is_whole, is_whole
+        try:
+            yield
+        finally:
+            self._is_whole = outer
+
+    def by_hand(self, step: Step, arguments: Any, team: Team | None) -> Any:
+        """The arguments of a step whose rows come from no distributed dataset, with the other run's in their place."""
+        leaves, structure = flatten(arguments)
+        own = {n: found for n, leaf in enumerate(leaves) if not self._served and (found := _own_pieces(leaf))}
+        if team is None or not own:
+            return arguments
+        told = {n: _all_pieces(team, found * (len(team.local) // len(found))) for n, found in own.items()}
+        is_spread = [any(not np.array_equal(piece, found[0]) for piece in found) for found in told.values()]
+        chosen = [n for n, flag in zip(told, is_spread, strict=True) if flag or not any(is_spread)]
+        largest = told[max(chosen, key=lambda n: told[n][0].size)]
+        rows = Rows(first=sum(map(len, largest)), is_per_replica=True)
+        _add(rows, [_hashes([piece]) for piece in largest], range(team.size))
+        batch = [np.concatenate(told[n]) if n in chosen else np.zeros(0) for n in told]
+        (served,) = self._side.serve(("arguments", step.key), str(step), [batch], rows, None)
+        for n, array, mine in zip(told, served, batch, strict=True):
+            if array is not mine and array.shape == mine.shape and not isinstance(leaves[n], PerReplica):
+                leaves[n] = jax.numpy.asarray(array)
+        return structure.unflatten(leaves)
+
+    def _of_fit(
+        self, stock: Any, own: feed.Batches, batches: Iterator[Any], placement: Any, cursor: Any = None
+    ) -> None:
+        if type(own) is feed.Batches and not self._is_whole:
+            peers = Peers() if placement.local is placement else job.peers()
+            batches = self._global(cursor and cursor.source, batches, peers)
+        stock(own, batches, placement, cursor)
+
+    def _global(self, source: Any, batches: Iterator[Any], peers: Peers) -> Iterator[Any]:
+        def look(batch: Any) -> Any:
+            leaves, structure = jax.tree.flatten(read_whole(batch))
+            return structure, [np.array(leaf) for leaf in leaves]
+
+        def hashes(seen: Any) -> list[list[int]]:
+            return [_hashes(seen[1])]
+
+        kept, rows = self._survey(source, map(look, batches), hashes, [0], peers)
+        for batch in self._serve(source, [leaves for _, leaves in kept], rows):
+            yield kept[0][0].unflatten(batch)
+
+    def _of_a_loop(self, stock: Any, dataset: Any, cursor: Any) -> Iterator[pieces.Step]:
+        team, is_own = dataset.team, isinstance(dataset, OwnBatches)
+        if self._is_whole:
+            yield from stock(dataset, cursor)
+            return
+
+        def hashes(step: pieces.Step) -> list[list[int]]:
+            own = [_hashes(piece) for piece in zip(*step.pieces, strict=True)]
+            return team.by_replica(team.peers.gather("the rows of a batch", own))  # type: ignore[no-any-return]
+
+        by_worker = [device.process_index for device in team.devices]
+        readers = [0] * team.size if not is_own else range(team.size) if dataset.pipelines == team.size else by_worker
+        kept, rows = self._survey(dataset, stock(dataset, cursor), hashes, readers, team.peers)
+        rows.is_per_replica = is_own
+        if is_own and dataset.pipelines == 1 < team.size:
+            self._side.outcome.note(_ONE_PIPELINE)
+        if not all(piece.ndim for step in kept for piece, *_ in step.pieces):  # Single numbers cannot be split anew.
+            yield from kept
+            return
+        batches = [[np.concatenate(_all_pieces(team, own)) for own in step.pieces] for step in kept]
+        for position, batch in enumerate(self._serve(dataset, batches, rows)):
+            is_as_read = position < len(kept) and batch is batches[position]
+            yield kept[position] if is_as_read else pieces.split(kept[0].structure.unflatten(batch), team)
+
+    def _survey(
+        self, source: Any, items: Iterator[Any], hashes: Any, readers: Sequence[int], peers: Peers
+    ) -> tuple[list[Any], Rows]:
+        """The items to keep, and the rows of as much of a first pass as can be read in a short time."""
+        is_first, rows = source is not None and not self._served[source], Rows(is_whole=False)
+        kept = [item for _, item in zip(range(self._side.settings.steps if is_first else 1), items, strict=False)]
+        for item in kept:
+            _add(rows, hashes(item), readers)
+            rows.first = rows.first or len(rows.hashes)
+        if not is_first:
+            return kept, Rows(is_whole=False) if self._served[source] else rows
+        deadline = time.monotonic() + _MOST_SECONDS
+        with randomness.unchanged(), progress.slow_work():
+            for item in items:
+                _add(rows, hashes(item), readers)
+                if len(rows.hashes) >= _MOST_ROWS or any(
+                    peers.gather("a look at the data", time.monotonic() > deadline)
+                ):
+                    return kept, rows
+        rows.is_whole = True
+        return kept, rows
+
+    def _serve(self, source: Any, batches: list[Batch], rows: Rows) -> list[Batch]:
+        if not batches:
+            return []
+        uneven = 1 - self._served[source] if self._side.settings.tries_uneven else None
+        self._passes += 1
+        served = self._side.serve(("pass", self._passes), f"step 1 ({own_line()})", batches, rows, uneven)
+        self._served[source] += len(served)
+        return served
+
+
+def _own_pieces(leaf: Any) -> list[Any]:
+    """Those of an argument that may be part of a batch."""
+    if isinstance(leaf, Spread) and not leaf.is_input:
+        return []
+    found = list(leaf.values) if isinstance(leaf, PerReplica) else [leaf]
+    are_rows = (
+        is_array(own) and own.ndim and not jax.numpy.issubdtype(own.dtype, jax.dtypes.prng_key) for own in found
+    )
+    return found if all(are_rows) else []
+
+
+def _all_pieces(team: Team, own: Sequence[Any]) -> list[np.ndarray]:
+    """Each replica's piece, from this worker's."""
+    arrays = [np.asarray(piece) for piece in own]
+    if team.peers.count == 1:
+        return arrays
+
+    def of_all_workers(array: np.ndarray) -> list[np.ndarray]:
+        if array.dtype.kind in "OUS":
+            told = team.peers.gather("a batch", array.astype(str).tolist())
+            return [np.array(text, str).reshape(-1, *array.shape[1:]).astype(array.dtype.kind) for text in told]
+        offers = team.peers.exchange("a batch", [str(array.dtype), array.shape], array.tobytes())
+        return [np.frombuffer(data, dtype).reshape(shape) for (dtype, shape), data in offers]
+
+    return team.by_replica(list(zip(*map(of_all_workers, arrays), strict=True)))
+
+
+def _hashes(arrays: Sequence[np.ndarray]) -> list[int]:
+    def digest(row: Sequence[np.ndarray]) -> int:
+        parts = (repr(part.tolist()).encode() if part.dtype.kind in "OUS" else part.tobytes() for part in row)
+        return int.from_bytes(hashlib.blake2b(b"".join(parts), digest_size=7).digest())
+
+    with_rows = [array[:, None] for array in arrays if array.ndim]
+    return list(map(digest, zip(*(array for array in with_rows if len(array) == len(with_rows[0])), strict=True)))
+
+
+def _add(rows: Rows, by_reader: Sequence[list[int]], readers: Sequence[int]) -> None:
+    for hashes, reader in zip(by_reader, readers, strict=True):
+        rows.hashes += hashes
+        rows.readers += [reader] * len(hashes)

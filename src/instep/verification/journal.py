@@ -1,0 +1,74 @@
+"""What the command and the two runs tell each other, through files in a private folder."""
+
+import hashlib
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from instep.verification.report import Difference
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Those of both runs."""
+
+    program: list[str]  # a script and its arguments, or nothing for the journal's function
+    count: int  # of the replicas or the workers
+    has_workers: bool
+    steps: int
+    tolerance: float
+    seed: int
+    tries_uneven: bool = True
+
+    @property
+    def spread(self) -> str:
+        return f"{self.count} {'workers' if self.has_workers else 'replicas'}"
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error that ended a run."""
+
+    kind: str
+    message: str
+    where: str
+    step: str | None  # that was running
+    was_uneven: bool
+    traceback: str
+
+
+@dataclass
+class Outcome:
+    """How one run went."""
+
+    steps: int = 0  # that trained
+    devices: int = 0  # the most that one of those used
+    was_uneven: bool = False
+    failure: Failure | None = None
+    compared: list[str] = field(default_factory=list)
+    differences: list[Difference] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+@dataclass(frozen=True)
+class Journal:
+    """Values by key. Only the processes of one verification ever write them."""
+
+    folder: Path
+
+    def put(self, key: Any, value: Any) -> None:
+        with self._path_of(key).open("wb") as file:
+            pickle.dump(value, file)
+
+    def get(self, key: Any) -> Any:
+        """None if there is none."""
+        path = self._path_of(key)
+        return pickle.loads(path.read_bytes()) if path.exists() else None
+
+    def _path_of(self, key: Any) -> Path:
+        return self.folder / hashlib.sha256(repr(key).encode(errors="backslashreplace")).hexdigest()

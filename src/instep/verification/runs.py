@@ -1,0 +1,173 @@
+"""Start the two runs, and draw the conclusion. It needs neither JAX nor Keras."""
+
+import dataclasses
+import math
+import numbers
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from instep.errors import InputError
+from instep.launch.environment import MAX_WORKERS
+from instep.launch.parcel import pickle_call
+from instep.verification.causes import Cause
+from instep.verification.journal import Failure, Journal, Outcome, Settings
+from instep.verification.report import Difference, Report, VerificationError
+
+STEPS, TOLERANCE, TIMEOUT_SECONDS = 3, 5e-5, 1800.0
+_STARTER = "from instep.verification.subject import main\n\nif __name__ == '__main__':\n    main()\n"
+_LOG_LINES = 20
+_OWN_DEVICES = (
+    "Let it take what it is started on: use instep.create_strategy(), name no devices, and leave out set_logical_cpus."
+)
+
+
+def verify(
+    fn: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    replicas: int | None = None,
+    workers: int | None = None,
+    steps: int = STEPS,
+    tolerance: float = TOLERANCE,
+    seed: int = 0,
+    timeout: float = TIMEOUT_SECONDS,
+) -> Report:
+    """Check that `fn(*args, **kwargs)` trains on several replicas as it does on one device.
+
+    `fn` travels by pickle to new processes, where it makes its own strategy with `instep.create_strategy()`.
+
+    Args:
+        fn: The training program.
+        args: Its arguments.
+        kwargs: Its keyword arguments.
+        replicas: The logical CPUs to compare with. The default is 2.
+        workers: The processes to compare with, in place of `replicas`.
+        steps: The batches to take from each dataset's first pass.
+        tolerance: The relative gap that a loss may have. Metrics may have 10 times that, and gradients 100 times.
+        seed: For the global random generators, unless `fn` sets its own.
+        timeout: The seconds that each of the two runs may take.
+
+    Returns:
+        The report, if the runs agree.
+
+    Raises:
+        VerificationError: They differ.
+        InputError: There was nothing to compare.
+    """
+    if not callable(fn):
+        raise InputError(f"instep.verify got {fn!r}. Give the function itself, without calling it.")
+    settings = settings_for([], replicas, workers, steps, tolerance, seed)
+    report = compare(settings, timeout, pickle_call(fn, tuple(args), dict(kwargs or {})))
+    if report.differences:
+        raise VerificationError(report)
+    return report
+
+
+def settings_for(
+    program: list[str], replicas: int | None, workers: int | None, steps: int, tolerance: float, seed: int
+) -> Settings:
+    """The checked arguments."""
+    if replicas is not None and workers is not None:
+        raise InputError("Give replicas or workers, and not both.")
+    name, count = ("replicas", 2 if replicas is None else replicas) if workers is None else ("workers", workers)
+    for own, value, least, most in ((name, count, 2, MAX_WORKERS), ("steps", steps, 2, 1000), ("seed", seed, 0, 2**30)):
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+            raise InputError(f"{own} is {value!r}. Give a whole number from {least} to {most}.")
+    if not (isinstance(tolerance, numbers.Real) and 0 < float(tolerance) <= 1e-3):
+        raise InputError(f"tolerance is {tolerance!r}. Give a number above 0, and at most 0.001.")
+    return Settings(program, int(count), workers is not None, int(steps), float(tolerance), int(seed))
+
+
+def compare(settings: Settings, timeout: float, call: bytes = b"") -> Report:
+    """Both runs. It raises InputError if there is nothing to compare."""
+    if not (isinstance(timeout, numbers.Real) and 0 < float(timeout) < math.inf):
+        raise InputError(f"timeout is {timeout!r}. Give a number of seconds.")
+    spread = settings.spread
+    with tempfile.TemporaryDirectory(prefix="instep-verify-") as folder:
+        journal = Journal(Path(folder))
+        journal.put("settings", (settings, sys.path, call))
+        together = _run(journal, settings, "spread", timeout)
+        if together.failure is None:
+            _check_spread(together, settings)
+        alone = _run(journal, settings, "alone", timeout)
+    theirs, own = together.failure, alone.failure
+    if own and own.was_uneven and settings.tries_uneven:
+        report = compare(dataclasses.replace(settings, tries_uneven=False), timeout, call)
+        reason = f"The program takes no short batch, even on one device ({_summary(own)}), so verify tried none."
+        return dataclasses.replace(report, notes=[*report.notes, reason])
+    if alone.devices > 1:
+        raise InputError(f"Nothing to compare: the program uses {alone.devices} devices in both runs. {_OWN_DEVICES}")
+    differences, notes = alone.differences, list(dict.fromkeys([*together.notes, *alone.notes]))
+    fails_alike = bool(theirs and own and (theirs.kind, theirs.where) == (own.kind, own.where))
+    if theirs and ((cause := Cause.of_error(theirs.message)) or own is None or (not fails_alike and alone.steps)):
+        where = theirs.step or theirs.where
+        differences.append(Difference(where, f"it stops on {spread}", _summary(theirs), *(cause or Cause.FAILS).value))
+    elif own and not differences:
+        if own.step or not (fails_alike and alone.steps):
+            repair = _OWN_DEVICES if "does not exist; this process has" in own.message else "Repair that first."
+            raise InputError(f"Nothing to compare: the program fails on one device.\n{own.traceback}\n{repair}")
+        _check_spread(together, settings)
+        if own.kind != "OutOfRangeError":
+            notes.append(f"Both runs ended early, perhaps because verify shortens the data: {_summary(own)}")
+    if not (differences or alone.steps):
+        raise InputError(
+            "Nothing to compare: the runs have no training step in common. Have them take the same path on any number "
+            "of replicas."
+        )
+    if together.was_uneven:
+        notes.append("One batch was cut short, so that the replicas did not divide it.")
+    elif settings.tries_uneven and not differences:
+        notes.append("No batch that the replicas do not divide was tried. That needs two batches of one dataset.")
+    return Report(spread, alone.steps, alone.compared, differences, notes)
+
+
+def _check_spread(together: Outcome, settings: Settings) -> None:
+    if not together.steps:
+        raise InputError(
+            "Nothing to compare: the program takes no training step under a strategy. Make the model in "
+            "strategy.scope() and call fit, or update its variables in strategy.run."
+        )
+    if together.devices < 2:
+        alone = " MirroredStrategy does not span workers." if settings.has_workers else ""
+        raise InputError(f"Nothing to compare: the program trains on one device in both runs.{alone} {_OWN_DEVICES}")
+
+
+def _run(journal: Journal, settings: Settings, side: str, timeout: float) -> Outcome:
+    folder, workers = journal.folder / side, settings.count if settings.has_workers and side == "spread" else 0
+    (folder / "tmp").mkdir(parents=True)
+    (starter := folder / "start.py").write_text(_STARTER, encoding="utf-8")
+    launcher = ["-m", "instep", "launch", "--workers", str(workers)] if workers else []
+    own = {"JAX_PLATFORMS": "cpu", "TF_CONFIG": "{}", "TMPDIR": str(folder / "tmp"), "MPLBACKEND": "agg"}
+    with (log := folder / "log").open("wb") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-P", *launcher, starter, folder],
+            env={**os.environ, **own, "PYTHONHASHSEED": str(settings.seed)},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+    try:
+        process.wait(timeout)
+    except subprocess.TimeoutExpired:
+        raise InputError(
+            f"A run has not finished in {timeout:g} s. Give it a longer timeout, or smaller data or batches."
+        ) from None
+    finally:
+        (process.terminate if workers else process.kill)()  # The launcher ends its workers.
+        process.wait()
+    outcomes: list[Outcome] = [found for n in range(workers or 1) if (found := journal.get((side, "outcome", n)))]
+    failures = sorted(filter(None, (own.failure for own in outcomes)), key=lambda own: own.kind == "PeerError")
+    if len(outcomes) < (workers or 1) and not (failures and failures[0].kind != "PeerError"):
+        lines = "\n".join(log.read_text(encoding="utf-8", errors="replace").splitlines()[-_LOG_LINES:])
+        failures.insert(0, Failure("exit", f"A process ended with code {process.returncode}.", "", None, False, lines))
+    return dataclasses.replace(next(iter(outcomes), Outcome()), failure=next(iter(failures), None))
+
+
+def _summary(failure: Failure) -> str:
+    return f"{failure.kind}{failure.where and ' at '}{failure.where}: {failure.message}"

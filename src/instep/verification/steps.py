@@ -1,0 +1,165 @@
+"""Watch each step that the program takes: its variables before and after, and its results."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from instep.adapters import jax_tracing, keras_hooks, keras_seam, keras_state
+from instep.cluster import job
+from instep.compiler.function import Function
+from instep.data.feed import Placed
+from instep.replica.medium import is_array
+from instep.replica.placement import Placement
+from instep.replica.team import Team
+from instep.replica.values import Spread, flatten
+from instep.strategies.base import Strategy
+from instep.training import stateful, steps
+from instep.training.driver import ModelDriver
+from instep.verification.inputs import Inputs
+from instep.verification.probes import own_line, wrap
+from instep.verification.side import Side, Step, Values
+from instep.verification.taps import Taps
+
+import jax
+import numpy as np
+
+_TRAINING_STEPS, _CALLS = 4, 100  # The run ends after so many times the steps of a first pass.
+_METHODS = {"train": "fit", "test": "evaluate"}
+_Carried = dict[int, Any]  # by the id of its variable, each value that Keras's loop holds
+
+
+class Enough(BaseException):
+    """Ends the program. Its own handlers of errors let this pass."""
+
+
+class Steps:
+    """A step is a call from outside all others: of a compiled function, a strategy, an optimizer or a Keras loop."""
+
+    def __init__(self, side: Side) -> None:
+        self.running: Step | None = None
+        self.pieces: Sequence[int] = ()  # each replica's rows, in the latest step that had any
+        self._side, self._inputs, self._taps = side, Inputs(side), Taps(side.variables)
+        self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._calls = 0
+        self._team: Team | None = None  # of the latest scope or run
+        self._placements: dict[str, Placement] = {}  # by a step's name, the replicas that it uses
+        wrap(Strategy, "scope", self._scope)
+        wrap(Strategy, "run", self._run)
+        wrap(Strategy, "reduce", functools.partial(self._combine, "strategy.reduce"))
+        wrap(Strategy, "gather", functools.partial(self._combine, "strategy.gather"))
+        wrap(Function, "_run_calls", self._call)
+        wrap(steps.Step, "_run", self._step_of_keras)
+        wrap(stateful.StatefulStep, "_run", self._step_of_keras)
+        wrap(ModelDriver, "run", self._loop_of_keras)
+        keras_hooks.intercept("apply_gradients")(self._apply)
+
+    def _watch(self, name: str, call: Callable[[Any], Any], arguments: Any = None, carried: Any = None) -> Any:
+        """`call(arguments)` as a step. It updates `carried`."""
+        if self.running or jax_tracing.current_trace() is not jax_tracing.EAGER or keras_state.current_store():
+            return call(arguments)
+        side, line = self._side, own_line()
+        self._counts[name, line] += 1
+        step = Step(name, line, self._counts[name, line])
+        is_joint = job.peers().all_came(f"a step of {name} at {line}")
+        self._calls += is_joint
+        if side.outcome.steps >= _TRAINING_STEPS * side.settings.steps or self._calls > _CALLS * side.settings.steps:
+            raise Enough
+        if is_joint:
+            arguments = self._inputs.by_hand(step, arguments, self._team)
+            self.pieces = _pieces_in(arguments) or self.pieces
+            step.is_uneven, step.rows = len(set(self.pieces)) > 1, sum(self.pieces)
+            before = self._settle(step, carried or {}, is_over=False)
+        self.running = step
+        result = call(arguments)
+        self._taps.empty_into(step)
+        self.running = None
+        if is_joint:
+            placement = self._placements.get(name) or self._placements.get("strategy.run")
+            step.replicas = placement.replicas if placement else 1
+            step.results = self._results(result, is_of_keras=carried is not None)
+            after = self._settle(step, carried or {}, is_over=True)
+            weights = (key for key in before.keys() & after.keys() if side.variables.by_key[key].trainable)
+            if step.gradients or any(before[key].tobytes() != after[key].tobytes() for key in weights):
+                side.has_trained(step, max(placement.mesh.size if placement else 1, side.variables.devices))
+        return result
+
+    def _settle(self, step: Step, carried: _Carried, is_over: bool) -> Values:
+        values = self._side.variables.read(carried)
+        assigned = self._side.settle(step, values, is_over)
+        for key, value in assigned.items():
+            variable = self._side.variables.by_key[key]
+            if id(variable) in carried:
+                carried[id(variable)] = jax.device_put(value.copy(), carried[id(variable)].sharding)
+            else:
+                keras_state.set_own_value(variable, jax.numpy.array(value))
+        return values | assigned
+
+    def _results(self, result: Any, is_of_keras: bool) -> dict[tuple[int, str], np.ndarray]:
+        """Those that are the same on all replicas. A metric has a number, which tells it from others of its name."""
+        if is_of_keras and isinstance(result, dict):
+            named = {(0, f"the metric {name}"): value for name, value in result.items()}
+        else:
+            named = {(0, "the result"): result, **self._side.variables.results()}
+        return {
+            (number, name + jax.tree_util.keystr(path)): np.array(leaf)
+            for (number, name), value in named.items()
+            for path, leaf in jax.tree.flatten_with_path(value)[0]
+            if is_array(leaf) and not jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        }
+
+    def _scope(self, stock: Any, strategy: Strategy) -> Any:
+        self._team = self._team if self.running else strategy._team
+        return stock(strategy)
+
+    def _run(self, stock: Any, strategy: Strategy, fn: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (self.running and self.running.name in _METHODS.values()):
+            self._team = strategy._team
+            self._placements[self.running.name if self.running else "strategy.run"] = strategy._team.placement
+        return self._watch("strategy.run", lambda own: stock(strategy, fn, *own), (args, kwargs))
+
+    def _combine(self, name: str, stock: Any, strategy: Strategy, *args: Any, **kwargs: Any) -> Any:
+        self._placements[name] = strategy._team.placement
+        return self._watch(name, lambda _: stock(strategy, *args, **kwargs))
+
+    def _call(self, stock: Any, function: Function, calls: list[Any]) -> Any:
+        name = getattr(function, "__name__", "instep.function")
+        return [self._watch(name, lambda own: stock(function, [own]), call) for call in calls][-1]
+
+    def _apply(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._watch("optimizer.apply", lambda _: stock(*args, **kwargs))
+
+    def _loop_of_keras(self, stock: Any, driver: ModelDriver, method: str, loop: Any, arguments: Any) -> Any:
+        if method == "fit":
+            arguments["epochs"] = min(arguments["epochs"], arguments["initial_epoch"] + 2)
+        # Training may be about to use the predictions.
+        with self._inputs.whole(method == "predict_on_batch" or (method == "predict" and not self._side.outcome.steps)):
+            return stock(driver, method, loop, arguments)
+
+    def _step_of_keras(self, stock: Any, step: steps.Step, state: Any, batch: Placed) -> Any:
+        if step._kind not in _METHODS:
+            return stock(step, state, batch)
+        groups = [list(map(id, own)) for own in keras_seam.step_groups(step._model, step._kind)] if any(state) else []
+        carried = dict(zip(itertools.chain(*groups), itertools.chain(*state), strict=True))
+
+        def current() -> Any:
+            return tuple([carried[key] for key in group] for group in groups) if groups else state
+
+        def call(_: Any) -> Any:
+            logs, after = stock(step, current(), batch)
+            carried.update(zip(itertools.chain(*groups), itertools.chain(*after), strict=True))
+            return logs
+
+        placement = self._placements[_METHODS[step._kind]] = step._replication.placement
+        each, extra = divmod(sum(batch.rows), placement.replicas)
+        self.pieces = [each + (replica < extra) for replica in range(placement.replicas)]
+        return self._watch(_METHODS[step._kind], call, carried=carried), current()
+
+
+def _pieces_in(arguments: Any) -> list[int]:
+    """Each replica's rows, where the arguments hold a batch."""
+    for leaf in flatten(arguments)[0]:
+        if isinstance(leaf, Spread) and leaf.is_input and leaf.stackable() and all(shapes := leaf.outline()[0]):
+            return [shape[0] for shape in shapes]
+    return []

@@ -1,0 +1,236 @@
+"""Right programs, and edits that each plant one mistake in them."""
+
+START = """
+import instep
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+from instep.data import Dataset
+from keras import layers
+
+strategy = instep.create_strategy()
+N, BATCH = strategy.num_replicas_in_sync, 24
+generator = np.random.default_rng(0)
+x = generator.normal(size=(120, 5)).astype("float32")
+y = (x[:, :2] * x[:, 2:4]).astype("float32")
+rows = Dataset.from_tensor_slices((x, y))
+
+
+def own_rows(context):
+    own = rows.shard(context.num_input_pipelines, context.input_pipeline_id)
+    return own.shuffle(120).batch(context.get_per_replica_batch_size(BATCH))
+
+
+with strategy.scope():
+    hidden = [layers.Dense(8, "tanh", kernel_regularizer=keras.regularizers.L2(0.001))]
+    model = keras.Sequential([keras.Input((5,)), *hidden, layers.Dense(2)])
+    optimizer = keras.optimizers.Adam(0.01)
+    error = keras.metrics.Mean(name="error")
+"""
+LOOP = (
+    START
+    + """
+batches = strategy.distribute_dataset(rows.shuffle(120).batch(BATCH))
+
+
+def loss_fn(x, y):
+    losses = keras.losses.mean_squared_error(y, model(x, training=True))
+    error.update_state(losses)
+    return instep.compute_average_loss(losses) + instep.scale_regularization_loss(model.losses)
+
+
+def replica_step(x, y):
+    context = instep.get_replica_context()
+    loss, grads = instep.value_and_grad(loss_fn, model.trainable_variables)(x, y)
+    optimizer.apply(grads, model.trainable_variables)
+    return loss
+
+
+@instep.function
+def step(batch):
+    return strategy.reduce("sum", strategy.run(replica_step, args=batch), axis=None)
+
+
+def errors(x, y):
+    return jnp.abs(model(x) - y).sum(axis=1)
+
+
+for epoch in range(2):
+    for batch in batches:
+        loss = step(batch)
+for batch in strategy.distribute_dataset(rows.batch(BATCH)):
+    score = strategy.reduce("mean", strategy.run(errors, args=batch), axis=0)
+"""
+)
+FIT = (
+    START
+    + """
+    model.compile(optimizer, "mse", metrics=["mae"])
+model.fit(x, y, batch_size=BATCH, epochs=50, validation_data=(x, y))
+"""
+)
+
+AVERAGE, PENALTY = "instep.compute_average_loss(losses)", "instep.scale_regularization_loss(model.losses)"
+APPLY, GRADIENT = "    optimizer.apply(grads", "model.trainable_variables)(x, y)"
+SHARD = "rows.shard(context.num_input_pipelines, context.input_pipeline_id)"
+EAGER = {"@instep.function\n": ""}
+OWN_GRADIENTS = {GRADIENT: "model.trainable_variables, reduce=False)(x, y)"}
+FROM_FUNCTION = {"distribute_dataset(rows.shuffle(120).batch(BATCH))": "distribute_datasets_from_function(own_rows)"}
+FIT_FROM_FUNCTION = {"x, y, batch_size=BATCH": "strategy.distribute_datasets_from_function(own_rows)"}
+NOISY = {
+    "*hidden,": "*hidden, layers.Dense(6), layers.BatchNormalization(), layers.Dropout(0.3), layers.GaussianNoise(0.1),"
+}
+BY_HAND = {
+    "    for batch in batches:\n": """    for start in range(0, 120, BATCH):
+        batch = strategy.distribute_values_from_function(
+            lambda c: tuple(np.array_split(own[start : start + BATCH], N)[c.replica_id_in_sync_group] for own in (x, y))
+        )
+"""
+}
+
+
+def before_apply(line):
+    return {APPLY: f"    {line}\n{APPLY}"}
+
+
+def edited(program, *edits):
+    for old, new in (pair for edit in edits for pair in edit.items()):
+        assert program.count(old) == 1, old
+        program = program.replace(old, new)
+    return program
+
+
+REPLICAS, WORKERS = ["--replicas", 3], ["--workers", 2]
+# For each: the flags, the program, the quantity that differs first, and words of the cause and of the repair.
+MISTAKES = {
+    "a loss averaged per replica": (
+        REPLICAS, edited(LOOP, {AVERAGE: "losses.mean()"}),
+        "the loss", "averages the loss over its own rows", "compute_average_loss",
+    ),
+    "the same, eager and behind dropout": (
+        REPLICAS, edited(LOOP, {AVERAGE: "losses.mean()"}, EAGER, NOISY),
+        "the loss", "averages the loss over its own rows", "compute_average_loss",
+    ),
+    "a mean divided by the replicas": (
+        REPLICAS, edited(LOOP, {AVERAGE: "losses.mean() / N"}),
+        "do not divide: the loss", "short piece", "compute_average_loss",
+    ),
+    "means of losses and of gradients": (
+        WORKERS,
+        edited(LOOP, {AVERAGE: "losses.mean()", PENALTY: "sum(model.losses)", '"sum", s': '"mean", s'}, OWN_GRADIENTS,
+               before_apply('grads = context.all_reduce("mean", grads)')),
+        "do not divide: the loss", "short piece", "compute_average_loss",
+    ),
+    "a loss divided twice": (
+        REPLICAS, edited(LOOP, {AVERAGE: f"{AVERAGE} / N"}), "the loss", "once too often", "Leave out that division",
+    ),
+    "a regulariser on each replica": (
+        REPLICAS, edited(LOOP, {PENALTY: "sum(model.losses)"}, NOISY),
+        "the loss", "regulariser is counted once for each", "scale_regularization_loss",
+    ),
+    "a tiny penalty of one's own": (
+        REPLICAS, edited(LOOP, {PENALTY: "1e-5 * sum(jnp.sum(w.value**2) for w in model.trainable_variables)"}),
+        "the ", "regulariser is counted once for each", "scale_regularization_loss",
+    ),
+    "gradients summed twice": (
+        REPLICAS, edited(LOOP, before_apply('grads = context.all_reduce("sum", grads)')),
+        "it stops", "reduced twice", "reduce=False",
+    ),
+    "the same, after clipping": (
+        REPLICAS, edited(LOOP, before_apply('grads = context.all_reduce("sum", [jnp.clip(g, -9, 9) for g in grads])')),
+        "the gradient of", "reduced twice", "reduce=False",
+    ),
+    "gradients never summed": (REPLICAS, edited(LOOP, OWN_GRADIENTS), "it stops", "never summed", "Leave reduce=False"),
+    "gradients averaged": (
+        REPLICAS, edited(LOOP, OWN_GRADIENTS, before_apply('grads = context.all_reduce("mean", grads)')),
+        "the gradient of", "never summed", "Leave reduce=False",
+    ),
+    "gradients clipped on each replica": (
+        REPLICAS,
+        edited(LOOP, OWN_GRADIENTS,
+               before_apply('grads = context.all_reduce("sum", [jnp.clip(g, -0.02, 0.02) for g in grads])')),
+        "the gradient of", "clips", "clip what it returns",
+    ),
+    "a per-replica divisor": (
+        REPLICAS, edited(LOOP, {AVERAGE: "instep.compute_average_loss(losses, global_batch_size=BATCH // N)"}),
+        "the loss", "per-replica batch size is used as the global", "Leave global_batch_size out",
+    ),
+    "a per-replica batch in fit": (
+        REPLICAS, edited(FIT, {"batch_size=BATCH": "batch_size=BATCH // N"}),
+        "the batch", "per-replica batch size is used as the global", "Give the global batch size",
+    ),
+    "a global batch on each replica": (
+        REPLICAS, edited(LOOP, FROM_FUNCTION, {"context.get_per_replica_batch_size(BATCH)": "BATCH"}),
+        "the batch", "global batch size is used as the per-replica", "get_per_replica_batch_size",
+    ),
+    "workers that do not shard": (
+        WORKERS, edited(FIT, FIT_FROM_FUNCTION, {SHARD: "rows"}), "the rows", "read the same rows", "dataset.shard(",
+    ),
+    "the same, without end": (
+        WORKERS, edited(LOOP, FROM_FUNCTION, {SHARD: "rows", ".batch(context": ".repeat().batch(context"}),
+        "the rows", "read the same rows", "dataset.shard(",
+    ),
+    "workers that shuffle and then shard": (
+        WORKERS, edited(LOOP, FROM_FUNCTION, {SHARD: SHARD.replace("rows.", "rows.shuffle(120).")}),
+        "the rows", "read the same rows", "before any shuffle",
+    ),
+    "workers that shard by replicas": (
+        WORKERS, edited(LOOP, FROM_FUNCTION, {"shard(context.num_input_pipelines": "shard(2 * N - 1"}),
+        "the rows", "drop some rows", "shard once",
+    ),
+    "workers with a shard each for distribute_dataset": (
+        WORKERS, edited(LOOP, {"(rows.shuffle(120)": "(rows.shard(N, strategy.cluster_resolver.task_id or 0)"}),
+        "it stops", "give different data", "distribute_datasets_from_function",
+    ),
+    "a whole batch on each replica": (
+        REPLICAS, edited(LOOP, BY_HAND, {", N)[c.replica_id_in_sync_group]": ", 1)[0]"}),
+        "the rows", "read the same rows", "distribute_dataset",
+    ),
+    "a metric of each piece's mean": (
+        REPLICAS, edited(LOOP, {"update_state(losses)": "update_state(losses.mean())"}),
+        "do not divide: the metric error", "unequal pieces", "one value for each row",
+    ),
+    "a mean of means in evaluation": (
+        REPLICAS, edited(LOOP, {".sum(axis=1)": ".sum(axis=1).mean()", "axis=0)": "axis=None)"}),
+        "do not divide: the result", "unequal pieces", "axis=0",
+    ),
+    "a mean of scaled losses": (
+        REPLICAS, edited(LOOP, {'"sum", s': '"mean", s'}), "the result", "shares of a total", 'reduce("sum"',
+    ),
+    "a loss that compares rows": (
+        REPLICAS, edited(LOOP, {"squared_error(y, ": "squared_error(y - y.mean(axis=0), "}),
+        "the loss", "compare rows with each other", "all_gather",
+    ),
+    "a learning rate for each count": (
+        REPLICAS, edited(FIT, {"Adam(0.01)": "Adam(0.01 * N)"}), "the learning rate", "learning rate", "Use the same",
+    ),
+}  # fmt: skip
+
+RIGHT = {
+    "a loop with dropout": (REPLICAS, edited(LOOP, NOISY)),
+    "an eager loop with dropout on workers": (WORKERS, edited(LOOP, NOISY, EAGER, FROM_FUNCTION)),
+    "a compiled one": (WORKERS, edited(LOOP, NOISY, FROM_FUNCTION)),
+    "a loop that sums its own gradients": (
+        REPLICAS, edited(LOOP, OWN_GRADIENTS, before_apply('grads = context.all_reduce("sum", grads)')),
+    ),
+    "pieces cut by hand": (REPLICAS, edited(LOOP, BY_HAND)),
+    "sharded state": (WORKERS, edited(LOOP, {"create_strategy()": 'create_strategy(shard="parameters")'})),
+    "central storage": (REPLICAS, edited(LOOP, {"create_strategy()": "CentralStorageStrategy()"})),
+    "a mesh": (
+        REPLICAS, edited(LOOP, {"create_strategy()": 'MeshStrategy(instep.dtensor.create_mesh({"batch": -1}))'}),
+    ),
+    "several steps in a call": (
+        REPLICAS,
+        edited(LOOP, {"@instep.function": "@instep.function(steps=2)",
+                      "for batch in batches:\n        loss = step(batch)": "step(iter(batches))"}),
+    ),
+    "full batches alone": (REPLICAS, edited(LOOP, {"model(x, t": "model(x.reshape(BATCH // N, 5), t"})),
+    "fit with statistics per replica": (
+        REPLICAS, edited(FIT, NOISY, {"create_strategy()": 'create_strategy(batch_statistics="replica")'}),
+    ),
+    "fit on workers' own rows": (WORKERS, edited(FIT, NOISY, FIT_FROM_FUNCTION)),
+    "fit in half precision": (
+        WORKERS, edited(FIT, {"N, BATCH =": 'keras.config.set_dtype_policy("mixed_float16")\nN, BATCH ='}),
+    ),
+}  # fmt: skip

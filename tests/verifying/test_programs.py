@@ -1,0 +1,45 @@
+"""`instep verify` names each planted mistake, and passes right programs."""
+
+import re
+from pathlib import Path
+
+from verifying.programs import MISTAKES, RIGHT
+
+import pytest
+from helpers import INSTEP, run, script
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+USUAL = ("a regulariser on each replica",)
+
+
+def cases(names):
+    return [pytest.param(name, marks=[pytest.mark.every_count] * (name not in USUAL)) for name in names]
+
+
+def verify(*arguments, code):
+    done = run([*INSTEP, "verify", *arguments], code)
+    print(done.stdout, done.stderr)
+    return " ".join((done.stdout + done.stderr).split())
+
+
+@pytest.mark.parametrize("name", cases(MISTAKES))
+def test_a_planted_mistake_gets_its_repair(name):
+    flags, program, quantity, cause, repair = MISTAKES[name]
+    text = verify(*flags, script(program), code=1)
+    ((where, found_cause, found_repair),) = re.findall(
+        r"At (.*?) Gap: .*? Cause: (.*?) Repair: (.*?)(?= At | Note:|$)", text
+    )
+    assert quantity in where and cause in found_cause and repair in found_repair
+    assert (
+        ("Expected: inside strategy.run" in text)
+        == ("Expected: each replica normalises" in text)
+        == ("Dropout" in program)
+    )
+
+
+@pytest.mark.parametrize("name", cases(RIGHT))
+def test_a_right_program_passes(name):
+    flags, program = RIGHT[name]
+    text = verify(*flags, script(program), code=0)
+    assert all(kind in text for kind in ("batches", "gradients", "weights", "metrics")) and "ended early" not in text
+    assert ("One batch was cut short" in text) == (name not in ("pieces cut by hand", "full batches alone"))
