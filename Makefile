@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 FOREIGN := $(VENV)-foreign
 
-.PHONY: train test test-all test-gpu test-foreign lint benchmark
+.PHONY: train test test-all test-gpu test-foreign lint docs benchmark
 
 # Train the digits recipe on two workers.
 train: $(VENV)/.installed
@@ -30,6 +30,11 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+# The manual as a site, in site/.
+docs: $(VENV)/.installed
+	$(VENV)/bin/python -m pip install --quiet --editable ".[docs]"
+	$(VENV)/bin/mkdocs build
 
 benchmark: $(VENV)/.installed
 	$(VENV)/bin/python benchmarks/run.py

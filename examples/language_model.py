@@ -1,13 +1,13 @@
-"""A small transformer learns English, byte by byte, on a 2x2 mesh: with hand-written layouts, and with the planner's.
+"""A small transformer learns English, byte by byte, on a mesh: with hand-written layouts, and with the planner's.
 
-python examples/language_model.py                      # on 4 accelerators, or else on 4 logical CPUs
+python examples/language_model.py                      # on this machine's devices
+python examples/language_model.py --logical-cpus 4     # on a 2x2 mesh, without accelerators
 instep launch --workers 4 examples/language_model.py   # on 4 processes
 
 The text is the Python language reference, which comes with Python. --text takes any other file.
 """
 
 import argparse
-import os
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -43,9 +43,8 @@ class Positions(layers.Layer):
         return x + self.table
 
 
-def by_hand():
+def by_hand(mesh):
     """Each device of a pair has half of the heads, and half of each hidden layer."""
-    mesh = dtensor.create_mesh({"batch": 2, "model": 2})
     layout_map = dtensor.LayoutMap(mesh)
     layout_map["(query|key|value)/kernel"] = (None, "model", None)
     layout_map["(query|key|value)/bias"] = ("model", None)
@@ -56,10 +55,10 @@ def by_hand():
     return instep.MeshStrategy(mesh, layout_map)
 
 
-def by_the_planner():
-    """So small a model fits anywhere, and `plan.strategy()` would replicate it. This takes the plan's 2x2 mesh."""
-    plan = instep.plan(make_model, BATCH, devices=4, memory="1GiB")
-    return next(option for option in plan.options if option.name == "mesh 2x2").strategy()
+def by_the_planner(mesh):
+    """So small a model fits anywhere, and `plan.strategy()` would replicate it. This takes the plan for the mesh."""
+    plan, name = instep.plan(make_model, BATCH, devices=mesh.size, memory="1GiB"), "mesh {}x{}".format(*mesh.shape())
+    return next((option for option in plan.options if option.name == name), plan).strategy()
 
 
 def train(name, strategy, text, steps):
@@ -80,11 +79,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, help="A file of at least 5 kB.")
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--logical-cpus", type=int)
     arguments = parser.parse_args()
-    if "TF_CONFIG" not in os.environ:
-        instep.set_logical_cpus(4)
+    if arguments.logical_cpus:
+        instep.set_logical_cpus(arguments.logical_cpus)
     text = arguments.text.read_bytes() if arguments.text else "\n".join(topics.values()).encode()
     if len(text) < 5000:
         parser.error(f"--text has {len(text)} bytes. Give a file of at least 5 kB.")
-    train("by hand", by_hand(), text, arguments.steps)
-    train("by the planner", by_the_planner(), text, arguments.steps)
+    pairs = 1 if dtensor.create_mesh({"all": -1}).size % 2 else 2
+    mesh = dtensor.create_mesh({"batch": -1, "model": pairs})
+    train("by hand", by_hand(mesh), text, arguments.steps)
+    train("by the planner", by_the_planner(mesh), text, arguments.steps)

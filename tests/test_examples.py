@@ -1,13 +1,20 @@
-"""The examples run, and print the same figures however they are spread."""
+"""The examples and the tutorials run, print the same however they are spread, and pass `instep verify`."""
 
+import difflib
+import importlib.util
 import re
 import sys
 from pathlib import Path
 
-import pytest
-from helpers import launch, run
+import instep
+from instep import tf
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+import pytest
+from helpers import INSTEP, launch, run
+
+ROOT = Path(__file__).parents[1]
+EXAMPLES = ROOT / "examples"
+TUTORIALS = sorted(path.stem.removesuffix("_tensorflow") for path in EXAMPLES.glob("tutorials/*_tensorflow.py"))
 
 
 @pytest.mark.every_count
@@ -21,3 +28,59 @@ def test_an_example_prints_the_same_on_one_device_and_three_workers(name):
 
 def figures(text):
     return [float(number) for number in re.search(r"loss ([\d.]+), accuracy ([\d.]+)", text).groups()]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.every_count] * (n != "custom_loop")) for n in TUTORIALS]
+)
+def test_a_tutorial_learns(name, monkeypatch):
+    path = EXAMPLES / "tutorials" / f"{name}.py"
+    if name.startswith("multi_worker"):
+        done = launch(2, path)
+    elif name == "parameter_servers":
+        done = launch(2, "--ps", 2, path)
+    else:
+        monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "2")
+        done = run([sys.executable, path])
+    assert float(re.findall(r"accuracy ([\d.]+)", done.stdout)[-1]) > 0.9 and not done.stderr
+
+
+@pytest.mark.parametrize("name", TUTORIALS)
+def test_the_migration_page_counts_the_changed_lines(name):
+    before, after = (
+        list(filter(None, (EXAMPLES / "tutorials" / f"{name}{end}.py").read_text().splitlines()))
+        for end in ("_tensorflow", "")
+    )
+    changes = difflib.SequenceMatcher(None, *(sorted(own, key="import bars".__eq__) for own in (before, after)))
+    count = sum(max(b - a, d - c) for kind, a, b, c, d in changes.get_opcodes() if kind != "equal")
+    assert re.search(rf"/{name}\.py\).*\| {count} of {len(before)} \|", (ROOT / "docs/migration.md").read_text()), count
+
+
+@pytest.mark.every_count
+@pytest.mark.parametrize(
+    "path",
+    [
+        *sorted(EXAMPLES.glob("*.py")),
+        *(EXAMPLES / "tutorials" / f"{n}.py" for n in TUTORIALS if n != "parameter_servers"),
+    ],
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
+)
+def test_an_example_passes_verify(path):
+    if "keras_hub" in path.read_text() and importlib.util.find_spec("keras_hub") is None:
+        pytest.skip("keras-hub is not installed")
+    flag = "--workers" if path.name.startswith(("multi_worker", "resumable")) else "--replicas"
+    assert run([*INSTEP, "verify", flag, 2, path]).stdout.startswith("SAME")
+
+
+def test_tensorflows_places_hold_insteps_names_or_say_what_to_use():
+    assert (tf.distribute.MirroredStrategy, tf.nn.compute_average_loss) == (
+        instep.MirroredStrategy,
+        instep.compute_average_loss,
+    )
+    for owner, name, repair in (
+        (tf, "GradientTape", "value_and_grad"),
+        (tf.train, "Checkpoint", "instep.Checkpoint"),
+        (tf.nn, "relu", "keras.ops"),
+    ):
+        with pytest.raises(AttributeError, match=repair):
+            getattr(owner, name)

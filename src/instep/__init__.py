@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from instep import layers as layers
     from instep import partitioners as partitioners
     from instep import testing as testing
+    from instep import tf as tf
     from instep import zoo as zoo
     from instep.checkpoint.checkpoint import Checkpoint as Checkpoint
     from instep.cluster.devices import set_logical_cpus as set_logical_cpus
@@ -106,6 +107,7 @@ _SUBMODULES = (
     "layers",
     "partitioners",
     "testing",
+    "tf",
     "zoo",
 )
 _EXPORTS = {

@@ -172,7 +172,7 @@ MISTAKES = {
         "the rows", "read the same rows", "dataset.shard(",
     ),
     "workers that shuffle and then shard": (
-        WORKERS, edited(LOOP, FROM_FUNCTION, {SHARD: SHARD.replace("rows.", "rows.shuffle(120).")}),
+        WORKERS, edited(LOOP, FROM_FUNCTION, {"rows.shard(": "rows.shuffle(120, context.input_pipeline_id).shard("}),
         "the rows", "read the same rows", "before any shuffle",
     ),
     "workers that shard by replicas": (

@@ -1,0 +1,61 @@
+site_name: instep
+site_description: Write a training program once. Run it on one device or many machines, with the same numbers.
+strict: true
+validation:
+  anchors: warn
+  omitted_files: warn
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: {permalink: true}
+hooks: [docs/hooks.py]
+exclude_docs: |
+  *.py
+  __pycache__
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            heading_level: 3
+            filters: ["!^_"]
+            docstring_options: {warn_missing_types: false}
+nav:
+  - Start: index.md
+  - Training:
+      - Choosing a strategy: strategies.md
+      - Keras: keras.md
+      - Custom loops: loops.md
+      - Variables: variables.md
+      - Datasets: datasets.md
+      - Verifying a program: verify.md
+      - Testing: testing.md
+  - Layouts:
+      - Sharding: sharding.md
+      - Meshes and layouts: layouts.md
+      - Planning: plan.md
+  - Clusters:
+      - Launching: launch.md
+      - Several machines: clusters.md
+      - Failure and checkpoints: checkpoints.md
+      - Parameter servers: servers.md
+      - Ray: ray.md
+  - Runners:
+      - Training recipes: train.md
+      - Image data: images.md
+      - Predicting: predict.md
+      - Estimators: estimators.md
+  - Migration: migration.md
+  - Performance: performance.md
+  - Limits: limits.md
+  - Reference: reference.md
+  - Architecture: architecture.md
