@@ -28,7 +28,7 @@ plugins:
             merge_init_into_class: true
             heading_level: 3
             filters: ["!^_"]
-            docstring_options: {warn_missing_types: false}
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
 nav:
   - Start: index.md
   - Training:
