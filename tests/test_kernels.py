@@ -27,9 +27,22 @@ def with_gradients(function):
     return both
 
 
-def assert_as_stock(function, *arrays, reference=None, **tolerance):
-    expected = jax.jit(with_gradients(reference or function))(*arrays)
-    assert_same(instep.function(with_gradients(function))(*arrays), expected, **tolerance)
+def assert_as_stock(function, *arrays, reference=None, dtype="float32", **tolerance):
+    """In another `dtype`, the stock operation works in float32 on the same values, and rounds once."""
+
+    def narrow(*arrays):
+        return function(*(array.astype(dtype) for array in arrays)).astype("float32")
+
+    def wide(*arrays):
+        rounded = [array.astype(dtype).astype("float32") for array in arrays]
+        return (reference or function)(*rounded).astype(dtype).astype("float32")
+
+    expected = jax.jit(with_gradients(wide), compiler_options={"xla_allow_excess_precision": False})(*arrays)
+    tolerance |= {} if dtype == "float32" else {"rtol": 2**-7}
+    assert_same(instep.function(with_gradients(narrow))(*arrays), expected, **tolerance)
+
+
+types = st.sampled_from(["float32", "float32", "bfloat16"])
 
 
 @st.composite
@@ -58,8 +71,8 @@ def convolutions(draw):
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
-@given(convolutions())
-def test_any_convolution(case):
+@given(convolutions(), types)
+def test_any_convolution(case, dtype):
     settings = case[0].keywords
 
     def padded_first(x, kernel):
@@ -69,7 +82,7 @@ def test_any_convolution(case):
         x = jax.lax.pad(x, 0.0, [(*padding, spread - 1) for padding, spread in sides])
         return case[0](x, kernel, padding="VALID", lhs_dilation=None)
 
-    assert_as_stock(*case, reference=padded_first, atol=2e-4)
+    assert_as_stock(*case, reference=padded_first, dtype=dtype, atol=2e-4)
 
 
 @pytest.mark.parametrize(
@@ -94,17 +107,12 @@ def test_statistics_and_softmax(axes, keepdims, pieces, offset):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_a_convolution_in_half_precision(dtype):
-    x, kernel = (jax.numpy.asarray(normal(*shape), dtype) for shape in ((2, 6, 6, 4), (3, 3, 4, 5)))
+def test_a_convolution_and_its_bias_in_half_precision(dtype):
+    def convolve(x, kernel, bias):
+        result = keras.ops.conv(x, kernel, 2, "same")
+        return jax.numpy.stack([result, jax.numpy.broadcast_to(bias, result.shape)])
 
-    def convolve(x, kernel):
-        return keras.ops.conv(x, kernel, 2, "same").astype("float32")
-
-    def in_full(arrays):
-        return jax.tree.map(lambda array: array.astype("float32"), arrays)
-
-    both = with_gradients(convolve)
-    assert_same(in_full(instep.function(both)(x, kernel)), in_full(jax.jit(both)(x, kernel)), rtol=2**-7)
+    assert_as_stock(convolve, normal(8, 12, 12, 4), normal(3, 3, 4, 5), normal(5), dtype=dtype)
 
 
 @settings(max_examples=12, derandomize=True, deadline=None, database=None)
@@ -135,10 +143,10 @@ def for_any_size():
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
-@given(contractions())
-def test_any_product(case):
+@given(contractions(), types)
+def test_any_product(case, dtype):
     with for_any_size():
-        assert_as_stock(*case, atol=1e-3)
+        assert_as_stock(*case, dtype=dtype, atol=1e-3)
 
 
 @needs_onednn

@@ -12,7 +12,7 @@ from instep.replica.placement import AXIS, spec_for
 import jax
 import jax.numpy as jnp
 
-_TYPES = ("float32", "bfloat16", "float16")  # XLA too computes the last two in the first.
+_TYPES = ("float32", "bfloat16", "float16")
 
 
 def problem_for(shapes: Sequence[Sequence[int]], threads: int, **parameters: Any) -> onednn.Problem | None:
@@ -72,16 +72,14 @@ def convolve(devices: Devices, stock: Callable[..., Any], lhs: Any, rhs: Any, **
             return stock(lhs, rhs)
         shapes[0][lhs_spec[0]] = shapes[2][out_spec[0]] = lhs.shape[lhs_spec[0]] // mesh.size
     problem = problem_for(shapes, onednn.threads_for(devices.local), **parameters)
-    if problem is None or (compute := onednn.call(problem, shapes[2])) is None:
+    if problem is None or (compute := onednn.call(problem, shapes[2], lhs.dtype, result.dtype)) is None:
         return stock(lhs, rhs)
 
     def call(lhs: Any, rhs: Any) -> Any:
         rhs = jnp.flip(rhs, rhs_spec[2:]) if problem.kind == onednn.TO_INPUTS else rhs
-        return compute(lhs.astype("float32"), rhs.astype("float32")).astype(result.dtype)
+        return compute(lhs, rhs)
 
     if not devices.is_partitioned:
         return call(lhs, rhs)
-    rows, out_rows = spec_for(lhs_spec[0]), spec_for(out_spec[0])
-    return jax.shard_map(call, mesh=mesh, in_specs=(rows, spec_for(None)), out_specs=out_rows, check_vma=False)(
-        lhs, rhs
-    )
+    in_specs, out_specs = (spec_for(lhs_spec[0]), spec_for(None)), spec_for(out_spec[0])
+    return jax.shard_map(call, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)(lhs, rhs)

@@ -1,5 +1,6 @@
-"""oneDNN's convolutions and matrix products in float32, through its C interface."""
+"""oneDNN's convolutions and matrix products, through its C interface."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.metadata
@@ -20,9 +21,10 @@ import jax
 T = TypeVar("T")
 _DISTRIBUTION = "onednn-cpu-gomp"
 _CPU = _IN_ORDER = _ANY_LAYOUT = _DIRECT = _OWN_SCRATCH = 1
-_FLOAT32, _TRAINING, _NAME, _ARGUMENT = 3, 64, 8, 255
+_TRAINING, _NAME, _ARGUMENT = 64, 8, 255
+_TYPES = {"bfloat16": 2, "float32": 3}
 _SOURCE, _DESTINATION, _WEIGHTS, _SCRATCH, _GRADIENT = 1, 17, 33, 80, 128
-_ALIGNMENT, _AVX512 = 64, 0x27
+_ALIGNMENT, _AVX512, _AVX512_WITH_BFLOAT16 = 64, 0x27, 0xE7
 _BLOCK, _IN_BLOCKS = 16, 78  # channels, and the layout nChw16c
 TARGET = "instep_onednn"
 FORWARD, TO_INPUTS, TO_KERNEL, PRODUCT = "forward", "inputs", "kernel", "product"
@@ -49,6 +51,13 @@ class Problem(NamedTuple):
     dilations: Sequence[int] = ()
     before: Sequence[int] = ()  # padding
     after: Sequence[int] = ()
+    reads: str = "float32"  # the type of both operands
+    writes: str = "float32"
+
+    @property
+    def types(self) -> list[int]:
+        """Of the inputs, kernel and outputs."""
+        return [_TYPES[self.writes if array == _ROLES[self.kind][2][0] else self.reads] for array in range(3)]
 
     def encode(self) -> str:
         return json.dumps(self)
@@ -90,9 +99,9 @@ class Prepared:
         self.scratch_bytes = _ALIGNMENT
         self._places: list[tuple[c_void_p, int, int]] = []  # a memory, which address it follows, and how far
         self._steps: list[tuple[c_void_p, Any]] = []
-        given = [_layout(*pair) for pair in zip(problem.sizes, problem.steps, strict=True)]
+        given = list(map(_layout, problem.sizes, problem.types, problem.steps))
         if _is_one_block(problem):  # The same bytes under another name, for which oneDNN has faster code.
-            given[0], given[2] = (_tagged(problem.sizes[array], _IN_BLOCKS) for array in (0, 2))
+            given[0], given[2] = (_tagged(problem.sizes[array], problem.types[array], _IN_BLOCKS) for array in (0, 2))
         description = self._describe_product(given) if problem.kind == PRODUCT else self._describe(problem, given)
         arguments, copies_back = {}, []
         for position, (array, role) in enumerate(_ROLES[problem.kind]):
@@ -114,16 +123,20 @@ class Prepared:
             _call("primitive_execute", primitive, self._stream, len(arguments), arguments)
 
     def _describe(self, problem: Problem, given: list[c_void_p]) -> c_void_p:
-        free = [_tagged(sizes, _ANY_LAYOUT) for sizes in problem.sizes]
-        window = [_numbers(own) for own in (problem.strides, [n - 1 for n in problem.dilations], *problem[-2:])]
+        free = [_tagged(*array, _ANY_LAYOUT) for array in zip(problem.sizes, problem.types, strict=True)]
+        gaps = [n - 1 for n in problem.dilations]
+        window = list(map(_numbers, (problem.strides, gaps, problem.before, problem.after)))
+        hint = [_tagged(sizes, _TYPES[problem.reads], _ANY_LAYOUT) for sizes in problem.sizes]
+        hint.insert(2, c_void_p())
         choices = [(given[0], given[2]), (free[0], free[2])]
         # With few channels, a kernel's gradient is faster in oneDNN's own layout, even with the copies.
         inputs_size, kernel_size, _ = problem.sizes
         is_narrow = len(kernel_size) == len(inputs_size) and 8 <= kernel_size[1] <= 16 and max(kernel_size[2:]) > 1
-        prefers_free = problem.kind == TO_KERNEL and is_narrow
+        prefers_free = problem.kind == TO_KERNEL and is_narrow and problem.reads == "float32"
         for inputs, outputs in choices[prefers_free and max(problem.strides) == 1 :]:
             start, arrays = (self._engine, _DIRECT), (inputs, free[1], None, outputs, *window)
-            found = _make(_creator("forward"), self._engine, _TRAINING, _DIRECT, *arrays, self._settings)
+            forward = arrays if problem.kind == FORWARD or problem.reads == problem.writes else (*hint, *window)
+            found = _make(_creator("forward"), self._engine, _TRAINING, _DIRECT, *forward, self._settings)
             if problem.kind == TO_INPUTS:
                 found = _make(_creator("backward_data"), *start, *arrays[:2], *arrays[3:], found, self._settings)
             elif problem.kind == TO_KERNEL:
@@ -167,15 +180,28 @@ def threads_for(devices: int) -> int:
     return max(1, len(usable_cores()) // devices)
 
 
-def call(problem: Problem, shape: Sequence[int]) -> Callable[[Any, Any], Any] | None:
-    """A function of the two operands, for a traced program. None if oneDNN cannot do the problem well."""
-    text = problem.encode()
-    try:
-        scratch = _in_a_runner(problem.threads, lambda: _prepared(text.encode()).scratch_bytes)
-    except Unsupported:
-        return None
-    results = (jax.ShapeDtypeStruct(shape, "float32"), jax.ShapeDtypeStruct((scratch,), "uint8"))
-    return lambda *operands: jax.ffi.ffi_call(TARGET, results)(*operands, problem=text)[0]
+def has_bfloat16() -> bool:
+    """Whether the processor multiplies that type itself."""
+    return bool(library()) and _has(_AVX512_WITH_BFLOAT16)
+
+
+def call(problem: Problem, shape: Sequence[int], reads: Any, writes: Any) -> Callable[[Any, Any], Any] | None:
+    """A function from two operands of one type to a result of another. None if oneDNN cannot do the problem well.
+
+    Sums are taken in float32. So is the rest, unless the operands are bfloat16 and the processor has that.
+    """
+    narrow = [problem._replace(reads="bfloat16", writes="bfloat16" if writes == "bfloat16" else "float32")]
+    for own in [*narrow * (reads == "bfloat16" and has_bfloat16()), problem]:
+        with contextlib.suppress(Unsupported):
+            scratch = _in_a_runner(own.threads, functools.partial(_prepared, own.encode().encode())).scratch_bytes
+            return functools.partial(_bind, own, shape, scratch, writes)
+    return None
+
+
+def _bind(problem: Problem, shape: Sequence[int], scratch: int, dtype: Any, *operands: Any) -> Any:
+    results = (jax.ShapeDtypeStruct(shape, problem.writes), jax.ShapeDtypeStruct((scratch,), "uint8"))
+    cast = [operand.astype(problem.reads) for operand in operands]
+    return jax.ffi.ffi_call(TARGET, results)(*cast, problem=problem.encode())[0].astype(dtype)
 
 
 def _run(problem: bytes, addresses: Sequence[int]) -> None:
@@ -217,7 +243,11 @@ def _is_one_block(problem: Problem) -> bool:
         return False
     images = [(problem.sizes[array], list(problem.steps[array])) for array in (0, 2)]
     is_dense = all(c == _BLOCK and steps == [h * w * c, 1, w * c, c] for (_, c, h, w), steps in images)
-    return is_dense and library().dnnl_get_effective_cpu_isa() & _AVX512 == _AVX512
+    return is_dense and problem.reads == "float32" and _has(_AVX512)
+
+
+def _has(instructions: int) -> bool:
+    return bool(library().dnnl_get_effective_cpu_isa() & instructions == instructions)
 
 
 def _is_fast(description: c_void_p) -> bool:
@@ -243,12 +273,12 @@ def _numbers(values: Sequence[int]) -> Any:
     return (c_int64 * 12)(*values)
 
 
-def _tagged(sizes: Sequence[int], tag: int) -> c_void_p:
-    return _make("memory_desc_create_with_tag", len(sizes), _numbers(sizes), _FLOAT32, tag)
+def _tagged(sizes: Sequence[int], dtype: int, tag: int) -> c_void_p:
+    return _make("memory_desc_create_with_tag", len(sizes), _numbers(sizes), dtype, tag)
 
 
-def _layout(sizes: Sequence[int], steps: Sequence[int]) -> c_void_p:
-    return _make("memory_desc_create_with_strides", len(sizes), _numbers(sizes), _FLOAT32, _numbers(steps))
+def _layout(sizes: Sequence[int], dtype: int, steps: Sequence[int]) -> c_void_p:
+    return _make("memory_desc_create_with_strides", len(sizes), _numbers(sizes), dtype, _numbers(steps))
 
 
 def _wanted(description: c_void_p, role: int) -> c_void_p:

@@ -33,32 +33,32 @@ def multiply(
 ) -> Any:
     """With oneDNN where that pays, and otherwise with `stock`. `order` is a transposition that follows."""
     result, numbers = jax.eval_shape(stock, lhs, rhs), parameters["dimension_numbers"]
-    if result.dtype != "float32" or not _is_plain(parameters["precision"]):
+    if not _is_plain(parameters["precision"]):
         return stock(lhs, rhs)
-    # XLA lacks some products of bfloat16 that sum in float32, such as a replica's part of a kernel's gradient.
-    lhs, rhs = (own.astype("float32") if own.dtype == "bfloat16" else own for own in (lhs, rhs))
-    threads = onednn.threads_for(devices.local)
-    pays = lhs.dtype == rhs.dtype == "float32" and is_large(lhs.shape, rhs.shape, numbers, threads)
-    if devices.is_partitioned or not (pays and onednn.library()):
-        return stock(lhs, rhs)
-    groups = _groups(lhs.ndim, rhs.ndim, numbers)
-    for in_place in (True, False):
-        if (product := _product(lhs, rhs, result.shape, groups, order, threads, in_place)) is not None:
-            return product
+    threads, types = onednn.threads_for(devices.local), {own.dtype.name for own in (lhs, rhs, result)}
+    fits = types <= {"float32", "bfloat16"} and (result.dtype == "float32" or onednn.has_bfloat16())
+    if fits and not devices.is_partitioned and is_large(lhs.shape, rhs.shape, numbers, threads) and onednn.library():
+        groups = _groups(lhs.ndim, rhs.ndim, numbers)
+        for in_place in (True, False):
+            if (product := _product(lhs, rhs, result, groups, order, threads, in_place)) is not None:
+                return product
+    if result.dtype == "float32":
+        # XLA lacks some products of bfloat16 that sum in float32, such as a replica's part of a kernel's gradient.
+        lhs, rhs = (own.astype("float32") if own.dtype == "bfloat16" else own for own in (lhs, rhs))
     return stock(lhs, rhs)
 
 
 def _product(
     lhs: Any,
     rhs: Any,
-    shape: Sequence[int],
+    result: jax.ShapeDtypeStruct,
     groups: Sequence[_Groups],
     order: Sequence[int],
     threads: int,
     in_place: bool,
 ) -> Any:
     """None if oneDNN has no fast code for the arrays as they lie, or with `in_place` false, for copies in order."""
-    left, right, out = groups
+    (left, right, out), shape = groups, result.shape
     sizes = [_sizes(lhs.shape, left), _sizes(rhs.shape, right), _sizes(shape, out)]
     (lhs, lhs_steps), (rhs, rhs_steps) = _as_matrices(lhs, left, in_place), _as_matrices(rhs, right, in_place)
     out_steps = order and _steps([shape[d] for d in order], [[order.index(d) for d in group] for group in out])
@@ -68,7 +68,8 @@ def _product(
     if out_steps[-1] != 1:  # oneDNN writes along rows, so it computes the transpose.
         lhs, rhs = rhs, lhs
         sizes, steps = ([[*own[n][:-2], own[n][-1], own[n][-2]] for n in (1, 0, 2)] for own in (sizes, steps))
-    compute = onednn.call(onednn.Problem(onednn.PRODUCT, sizes, steps, threads), [shape[d] for d in order])
+    problem, reads = onednn.Problem(onednn.PRODUCT, sizes, steps, threads), jax.numpy.result_type(lhs, rhs)
+    compute = onednn.call(problem, [shape[d] for d in order], reads, result.dtype)
     return compute and compute(lhs, rhs).transpose(np.argsort(order).tolist())
 
 

@@ -13,6 +13,8 @@ from jax import lax
 
 _FORMS: dict[Any, Any] = {lax.conv_general_dilated_p: convolve, lax.select_and_scatter_add_p: scatter_to_largest}
 _TWINS = {primitive: twin_of(primitive, form) for primitive, form in _FORMS.items()}
+# XLA has fast sums only for float32.
+_WIDE_SUM = twin_of(lax.reduce_sum_p, lambda _, stock, x, **__: stock(x.astype("float32")).astype(x.dtype))
 
 
 def with_kernels(traced: Any) -> Any:
@@ -30,6 +32,8 @@ def with_kernels(traced: Any) -> Any:
             lhs, rhs = (operand.aval for operand in equation.invars)
             if lhs.dtype == "bfloat16" or is_large(lhs.shape, rhs.shape, equation.params["dimension_numbers"]):
                 twin = _product_twin(orders.get(id(equation.outvars[0]), ()))
+        elif equation.primitive is lax.reduce_sum_p and equation.invars[0].aval.dtype in ("bfloat16", "float16"):
+            twin = _WIDE_SUM
         return [equation if twin is None else equation.replace(primitive=twin)]
 
     return map_equations(map_equations(traced, note), change)
