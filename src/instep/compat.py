@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from instep.adapters import jax_tracing
 from instep.adapters.keras_hooks import intercept
+from instep.adapters.patching import wrap
+from instep.checks import whole_number
 from instep.cluster.devices import resolve_device, resolve_devices
 from instep.cluster.resolvers import ClusterResolver
 from instep.compiler.function import function
@@ -146,39 +148,26 @@ def _run_on_next(strategy: Strategy, fn: Callable[..., Any], input_iterator: Ite
     return strategy.run(fn, () if input_iterator is None else (next(input_iterator),))
 
 
-def _taking_options(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock, assigned=("__name__", "__qualname__", "__doc__"))
-    def run(strategy: Strategy, fn: Any, args: Any = (), kwargs: Any = None, options: RunOptions | None = None) -> Any:
-        if not isinstance(options, RunOptions | None):
-            raise InputError(f"options is {options!r}. Give instep.RunOptions(...), or None.")
-        return stock(strategy, fn, args, kwargs)
-
-    return run
+def _run(stock: Any, strategy: Strategy, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
+    if not isinstance(options, RunOptions | None):
+        raise InputError(f"options is {options!r}. Give instep.RunOptions(...), or None.")
+    return stock(strategy, fn, args, kwargs)
 
 
-def _taking_a_function(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def distribute_dataset(strategy: Strategy, dataset: Any, options: InputOptions | None = None) -> Any:
-        if callable(dataset) and not hasattr(dataset, "__iter__"):
-            return strategy.distribute_datasets_from_function(lambda _: dataset(), options)
-        return stock(strategy, dataset, options)
-
-    return distribute_dataset
+def _distribute_dataset(stock: Any, strategy: Strategy, dataset: Any, options: InputOptions | None = None) -> Any:
+    if callable(dataset) and not hasattr(dataset, "__iter__"):
+        return strategy.distribute_datasets_from_function(lambda _: dataset(), options)
+    return stock(strategy, dataset, options)
 
 
 def _gpu_names(count: Any) -> list[str]:
-    if isinstance(count, bool) or not isinstance(count, int) or count < 0:
-        raise InputError(f"The number of GPUs is {count!r}. Give a whole number; 0 means the CPU.")
-    return [f"GPU:{index}" for index in range(count)] or ["CPU:0"]
+    return [f"GPU:{index}" for index in range(whole_number("The number of GPUs", count, 0))] or ["CPU:0"]
 
 
 def _rename_arguments(
     cls: type[Any], renamed: dict[str, str], convert: Callable[[Any], Any] = lambda value: value
 ) -> None:
-    stock = cls.__init__
-
-    @functools.wraps(stock)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+    def init(stock: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         for old, new in renamed.items():
             if (value := kwargs.pop(old, None)) is not None:
                 if kwargs.get(new) is not None:
@@ -186,22 +175,18 @@ def _rename_arguments(
                 kwargs[new] = convert(value)
         stock(self, *args, **kwargs)
 
-    cls.__init__ = init
+    wrap(cls, "__init__", init)
 
 
-def _with_gpus_per_worker(stock: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(stock)
-    def init(
-        self: MultiWorkerMirroredStrategy, *args: Any, num_gpus_per_worker: int | None = None, **kwargs: Any
-    ) -> None:
-        names = None if num_gpus_per_worker is None else _gpu_names(num_gpus_per_worker)
-        stock(self, *args, **kwargs)
-        if names is not None:
-            platform = resolve_devices(names)[0].platform
-            by_worker = [jax.local_devices(worker, backend=platform) for worker in range(self.num_workers)]
-            self._replica_devices = [device for devices in by_worker for device in devices[: len(names)]]
-
-    return init
+def _with_gpus_per_worker(
+    stock: Any, strategy: Strategy, *args: Any, num_gpus_per_worker: int | None = None, **kwargs: Any
+) -> None:
+    names = None if num_gpus_per_worker is None else _gpu_names(num_gpus_per_worker)
+    stock(strategy, *args, **kwargs)
+    if names is not None:
+        platform = resolve_devices(names)[0].platform
+        by_worker = [jax.local_devices(worker, backend=platform) for worker in range(strategy.num_workers)]
+        strategy._devices = [device for devices in by_worker for device in devices[: len(names)]]
 
 
 @intercept("compile")
@@ -219,13 +204,11 @@ def _add(classes: Sequence[type], **members: Any) -> None:
 
 _add(
     [Strategy],
-    distribute_dataset=_taking_a_function(Strategy.distribute_dataset),
     experimental_distribute_dataset=Strategy.distribute_dataset,
     experimental_distribute_datasets_from_function=Strategy.distribute_datasets_from_function,
     experimental_distribute_values_from_function=Strategy.distribute_values_from_function,
     experimental_local_results=Strategy.local_results,
-    run=_taking_options(Strategy.run),
-    experimental_run_v2=_taking_options(Strategy.run),
+    experimental_run_v2=lambda strategy, *args, **kwargs: strategy.run(*args, **kwargs),
     experimental_run=_run_on_next,
     call_for_each_replica=_call_for_each,
     call_for_each_tower=_call_for_each,
@@ -246,7 +229,9 @@ _add(
     experimental_require_static_shapes=False,
 )
 _add([DistributedDataset], make_one_shot_iterator=DistributedDataset.__iter__)
-_add([MultiWorkerMirroredStrategy], __init__=_with_gpus_per_worker(MultiWorkerMirroredStrategy.__init__))
+wrap(Strategy, "run", _run)
+wrap(Strategy, "distribute_dataset", _distribute_dataset)
+wrap(MultiWorkerMirroredStrategy, "__init__", _with_gpus_per_worker)
 _rename_arguments(MirroredStrategy, {"num_gpus": "devices", "num_gpus_per_worker": "devices"}, _gpu_names)
 _rename_arguments(CentralStorageStrategy, {"num_gpus_per_worker": "compute_devices"}, _gpu_names)
 _rename_arguments(TPUStrategy, {"experimental_device_assignment": "device_assignment"})

@@ -2,10 +2,10 @@
 
 import abc
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
+from instep.checks import whole_number
 from instep.errors import InputError
 
 import ml_dtypes  # noqa: F401 - It teaches NumPy the name bfloat16.
@@ -32,7 +32,7 @@ class FixedShardsPartitioner(Partitioner):
     """`num_shards` shards, or one for each row if there are fewer rows."""
 
     def __init__(self, num_shards: int) -> None:
-        self._count = _positive("num_shards", num_shards)
+        self._count = whole_number("num_shards", num_shards, 1)
 
     def _shards(self, rows: int, size: int, dtype: np.dtype[Any]) -> int:
         return self._count
@@ -45,8 +45,11 @@ class MinSizePartitioner(Partitioner):
     """
 
     def __init__(self, min_shard_bytes: int = 256 << 10, max_shards: int = 1, bytes_per_string: int = 16) -> None:
-        self._bytes, self._most = _positive("min_shard_bytes", min_shard_bytes), _positive("max_shards", max_shards)
-        self._text = _positive("bytes_per_string", bytes_per_string)
+        self._bytes, self._most = (
+            whole_number("min_shard_bytes", min_shard_bytes, 1),
+            whole_number("max_shards", max_shards, 1),
+        )
+        self._text = whole_number("bytes_per_string", bytes_per_string, 1)
 
     def _shards(self, rows: int, size: int, dtype: np.dtype[Any]) -> int:
         return min(self._most, math.ceil(size * _item_bytes(dtype, self._text) / self._bytes))
@@ -59,9 +62,9 @@ class MaxSizePartitioner(Partitioner):
     """
 
     def __init__(self, max_shard_bytes: int, max_shards: int | None = None, bytes_per_string: int = 16) -> None:
-        self._bytes = _positive("max_shard_bytes", max_shard_bytes)
-        self._most = None if max_shards is None else _positive("max_shards", max_shards)
-        self._text = _positive("bytes_per_string", bytes_per_string)
+        self._bytes = whole_number("max_shard_bytes", max_shard_bytes, 1)
+        self._most = None if max_shards is None else whole_number("max_shards", max_shards, 1)
+        self._text = whole_number("bytes_per_string", bytes_per_string, 1)
 
     def _shards(self, rows: int, size: int, dtype: np.dtype[Any]) -> int:
         row_bytes = size // max(rows, 1) * _item_bytes(dtype, self._text)
@@ -70,9 +73,3 @@ class MaxSizePartitioner(Partitioner):
 
 def _item_bytes(dtype: np.dtype[Any], text: int) -> int:
     return text if dtype.kind in "OUS" else dtype.itemsize
-
-
-def _positive(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise InputError(f"{name} is {value!r}. Give a whole number, 1 or more.")
-    return int(value)

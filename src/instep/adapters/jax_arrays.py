@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from instep.adapters.patching import wrap
+
 import jax
 import numpy as np
 from jax._src import array, pjit, sharding_impls
@@ -33,14 +35,12 @@ def read_remote_shards_with(read: Callable[[jax.Array], np.ndarray]) -> None:
 
 def check_operands_with(check: Callable[[list[tuple[tuple[int, ...], Any]]], None]) -> None:
     """Patch JAX, once. Before it compiles an operation, `check` sees the shape and the sharding of each operand."""
-    stock = pjit._resolve_in_shardings
 
-    @functools.wraps(stock)
-    def resolve(operands: Any, *others: Any) -> Any:
+    def resolve(stock: Any, operands: Any, *others: Any) -> Any:
         check([(getattr(o.aval, "shape", ()), o.sharding) for o in operands if hasattr(o, "aval")])
         return stock(operands, *others)
 
-    pjit._resolve_in_shardings = resolve  # type: ignore[assignment]
+    wrap(pjit, "_resolve_in_shardings", resolve)
 
 
 def lower_with(primitive: Any, function: Callable[..., Any], applies: Callable[[Any], bool]) -> None:

@@ -1,5 +1,6 @@
 """A traced function as a flat list of operations that can be replayed in another order."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,10 @@ class Slot:
     shape: tuple[int, ...]
     dtype: Any
     value: Any = None
+
+    @property
+    def nbytes(self) -> int:
+        return int(math.prod(self.shape) * getattr(self.dtype, "itemsize", 0))
 
 
 @dataclass(eq=False, slots=True)

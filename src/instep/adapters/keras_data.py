@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from instep.adapters.patching import wrap
+
 import numpy as np
 from keras.src import tree
 from keras.src.backend.common import global_state
@@ -132,10 +134,8 @@ def get_adapter(x: Any, **arguments: Any) -> DataAdapter:
 
 def accept_input(input_type: type, make_adapter: Callable[..., DataAdapter]) -> None:
     """Let every Keras model take `input_type`. `make_adapter` gets the arguments of Keras's `get_data_adapter`."""
-    stock = data_adapters.get_data_adapter
 
-    @functools.wraps(stock)
-    def get_data_adapter(x: Any, **arguments: Any) -> DataAdapter:
+    def get_data_adapter(stock: Any, /, x: Any, **arguments: Any) -> DataAdapter:
         return make_adapter(x, **arguments) if isinstance(x, input_type) else stock(x, **arguments)
 
-    data_adapters.get_data_adapter = get_data_adapter
+    wrap(data_adapters, "get_data_adapter", get_data_adapter)

@@ -1,9 +1,10 @@
 """The places at which instep steps into Keras's own code, mostly to tell it that it runs in a replica."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
+
+from instep.adapters.patching import wrap
 
 import keras
 from keras.src import backend
@@ -41,19 +42,11 @@ POINTS = {
 def intercept(point: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """A decorator: Keras calls `replacement(stock, ...)` in place of `stock(...)` at one of POINTS."""
 
-    def patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-        stock = getattr(owner, name)
-
-        @functools.wraps(stock)
-        def function(*args: Any, **kwargs: Any) -> Any:
-            return replacement(stock, *args, **kwargs)
-
-        vars(function)["__signature__"] = inspect.signature(stock)  # Keras reads a layer's to make its config.
-        setattr(owner, name, function)
-
     def decorate(replacement: Callable[..., Any]) -> Callable[..., Any]:
         for owner, name in POINTS[point]:
-            patch(owner, name, replacement)
+            wrap(owner, name, replacement)
+            function = getattr(owner, name)
+            function.__signature__ = inspect.signature(function)  # Keras reads a layer's to make its config.
         return replacement
 
     return decorate

@@ -42,6 +42,11 @@ def has_generated_name(layer: keras.Layer) -> bool:
     return bool(re.fullmatch(rf"{to_snake_case(type(layer).__name__)}(_\d+)?", layer.name))
 
 
+def stem_of(path: str) -> str:
+    """A path without the counts that Keras adds to make names unique."""
+    return re.sub(r"_\d+", "", path)
+
+
 def save_as(subclass: type, cls: type) -> None:
     """Have Keras write `cls` wherever it would write `subclass`."""
     for names in (api_export.REGISTERED_OBJS_TO_NAMES, object_registration.GLOBAL_CUSTOM_NAMES):

@@ -13,6 +13,8 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
+from instep.adapters.patching import wrap
+
 import jax
 import keras
 import numpy as np
@@ -107,17 +109,13 @@ def build_for(model: keras.Model, kind: str, data: Any) -> None:
 def accept_steps_without_state(call: Callable[[keras.Model, str, Callable[..., Any], Any], Any]) -> None:
     """Turn `super().train_step(data)` and its like into `call(model, kind, stock_step, data)`."""
 
-    def accepting(kind: str, stock: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(stock)
-        def step(self: keras.Model, *args: Any, **kwargs: Any) -> Any:
-            if len(args) + len(kwargs) == 1:
-                return call(self, kind, functools.partial(stock, self), *args, *kwargs.values())
-            return stock(self, *args, **kwargs)
-
-        return step
+    def step(kind: str, stock: Callable[..., Any], model: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) + len(kwargs) == 1:
+            return call(model, kind, functools.partial(stock, model), *args, *kwargs.values())
+        return stock(model, *args, **kwargs)
 
     for kind in set(METHODS.values()):
-        setattr(jax_trainer.Trainer, f"{kind}_step", accepting(kind, getattr(jax_trainer.Trainer, f"{kind}_step")))
+        wrap(jax_trainer.Trainer, f"{kind}_step", functools.partial(step, kind))
 
 
 def variables_are_current(model: keras.Model) -> bool:
@@ -156,20 +154,16 @@ def install(claim: Callable[[keras.Model], None], check_stock: _Check, on_step: 
     """
     trainer = jax_trainer.Trainer
 
-    def claiming(stock: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(stock)
-        def method(self: keras.Model, *args: Any, **kwargs: Any) -> None:
-            stock(self, *args, **kwargs)
-            claim(self)
+    def claiming(stock: Callable[..., None], model: keras.Model, /, *args: Any, **kwargs: Any) -> None:
+        stock(model, *args, **kwargs)
+        claim(model)
 
-        return method
-
-    trainer.__init__ = claiming(trainer.__init__)
+    wrap(trainer, "__init__", claiming)
     # Keras takes a `compile` that differs from the base class's for a user's override, and then skips it on loading.
-    BaseTrainer.compile = claiming(BaseTrainer.compile)
+    wrap(BaseTrainer, "compile", claiming)
     old_fit, trainer.fit = trainer.fit, filter_traceback(trainer.fit.__wrapped__)
     for name in METHODS:
-        setattr(trainer, name, _entry(getattr(trainer, name), name, check_stock))
+        wrap(trainer, name, functools.partial(_enter, name, inspect.signature(getattr(trainer, name)), check_stock))
     # In `model.fit(callbacks=[instep.callbacks.X()])`, Python has found the old `fit` before the argument gets here.
     old_fit.__closure__[old_fit.__code__.co_freevars.index("fn")].cell_contents = trainer.fit
     for kind in set(METHODS.values()):
@@ -184,39 +178,28 @@ def install(claim: Callable[[keras.Model], None], check_stock: _Check, on_step: 
     StepCounter.on_step = staticmethod(on_step)
 
 
-def _entry(stock: Callable[..., Any], name: str, check_stock: _Check) -> Callable[..., Any]:
-    signature = inspect.signature(stock)
-
-    @functools.wraps(stock)
-    def method(self: keras.Model, *args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(self, *args, **kwargs)
-        bound.apply_defaults()
-        arguments = dict(bound.arguments)
-        arguments.update(arguments.pop("kwargs", {}))
-        if driver_of(self) is None:
-            check_stock(self, name, arguments)
-        driver = driver_of(self)
-        token = _running.set(driver)
-        try:
-            if driver is None:
-                return stock(self, *args, **kwargs)
-            return driver.run(name, functools.partial(stock, arguments.pop("self")), arguments)
-        finally:
-            _running.reset(token)
-
-    return method
+def _enter(name: str, signature: inspect.Signature, check: _Check, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    bound = signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    arguments = dict(bound.arguments)
+    arguments.update(arguments.pop("kwargs", {}))
+    if driver_of(model := arguments.pop("self")) is None:
+        check(model, name, arguments)
+    token = _running.set(driver := driver_of(model))
+    try:
+        return driver.run(name, functools.partial(stock, model), arguments) if driver else stock(*args, **kwargs)
+    finally:
+        _running.reset(token)
 
 
 def _divert(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     """For a model with a driver, call `replacement(driver, stock, model, ...)` in place of `owner.name(model, ...)`."""
-    stock = getattr(owner, name)
 
-    @functools.wraps(stock)
-    def function(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
+    def function(stock: Any, /, model: keras.Model, *args: Any, **kwargs: Any) -> Any:
         driver = driver_of(model)
         return stock(model, *args, **kwargs) if driver is None else replacement(driver, stock, model, *args, **kwargs)
 
-    setattr(owner, name, function)
+    wrap(owner, name, function)
 
 
 def _variables(model: keras.Model, group: str) -> list[keras.Variable]:

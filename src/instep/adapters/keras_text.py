@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from instep.adapters import keras_data, keras_seam
+from instep.adapters.patching import wrap
 
 import keras
 import numpy as np
@@ -35,9 +36,6 @@ def take_inputs_as_given(layer: keras.Layer) -> None:
 
 def install(converter_for: Callable[[keras.Model], Convert | None], has_text: Callable[[Any], bool]) -> None:
     """Patch Keras, once. `converter_for` gives None for a model that takes no text."""
-    for name in keras_seam.METHODS:
-        setattr(jax_trainer.Trainer, name, _converting(getattr(jax_trainer.Trainer, name), converter_for))
-    stock_adapter, stock_inputs = data_adapters.get_data_adapter, Functional._convert_inputs_to_tensors
 
     @functools.wraps(keras.Layer.__call__)
     def call(model: keras.Model, *args: Any, **kwargs: Any) -> Any:
@@ -45,44 +43,37 @@ def install(converter_for: Callable[[keras.Model], Convert | None], has_text: Ca
             args = (convert(args[0]), *args[1:])
         return super(keras.Model, model).__call__(*args, **kwargs)
 
-    def get_data_adapter(x: Any, **arguments: Any) -> Any:
-        convert = _running.get()
-        if convert is None:
-            return stock_adapter(x, **arguments)
-        adapter = stock_adapter(convert(x), **arguments)
-        if keras_data.Arrays.inside(adapter) is None:
-            _convert_batches(adapter, convert)
-        return adapter
-
-    def convert_inputs(model: Functional, inputs: list[Any]) -> list[Any]:
-        """An input that is declared as text arrives as numbers."""
-        if all(declared.dtype != "string" for declared in model._inputs):
-            return stock_inputs(model, inputs)  # type: ignore[no-any-return]
-        return [
-            keras.ops.convert_to_tensor(x)
-            if d.dtype == "string"
-            else stock_inputs(types.SimpleNamespace(_inputs=[d]), [x])[0]
-            for x, d in zip(inputs, model._inputs, strict=False)
-        ]
-
-    keras.Model.__call__ = call
-    data_adapters.get_data_adapter = get_data_adapter
-    Functional._convert_inputs_to_tensors = convert_inputs
-
-
-def _converting(
-    stock: Callable[..., Any], converter_for: Callable[[keras.Model], Convert | None]
-) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def method(self: keras.Model, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        convert = converter_for(self)
-        token = _running.set(convert)
+    def method(stock: Any, model: keras.Model, /, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        token = _running.set(convert := converter_for(model))
         try:
-            return stock(self, x if convert is None else convert(x), *args, **kwargs)
+            return stock(model, x if convert is None else convert(x), *args, **kwargs)
         finally:
             _running.reset(token)
 
-    return method
+    keras.Model.__call__ = call
+    for name in keras_seam.METHODS:
+        wrap(jax_trainer.Trainer, name, method)
+    wrap(data_adapters, "get_data_adapter", _get_data_adapter)
+    wrap(Functional, "_convert_inputs_to_tensors", _convert_inputs)
+
+
+def _get_data_adapter(stock: Any, /, x: Any, **arguments: Any) -> Any:
+    if (convert := _running.get()) is None:
+        return stock(x, **arguments)
+    adapter = stock(convert(x), **arguments)
+    if keras_data.Arrays.inside(adapter) is None:
+        _convert_batches(adapter, convert)
+    return adapter
+
+
+def _convert_inputs(stock: Any, model: Functional, inputs: list[Any]) -> Any:
+    """An input that is declared as text arrives as numbers."""
+    if all(declared.dtype != "string" for declared in model._inputs):
+        return stock(model, inputs)
+    return [
+        keras.ops.convert_to_tensor(x) if d.dtype == "string" else stock(types.SimpleNamespace(_inputs=[d]), [x])[0]
+        for x, d in zip(inputs, model._inputs, strict=False)
+    ]
 
 
 def _convert_batches(adapter: Any, convert: Convert) -> None:

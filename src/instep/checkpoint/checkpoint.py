@@ -5,7 +5,8 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from instep.checkpoint.store import Store, whole_number
+from instep.checkpoint.store import Store
+from instep.checks import whole_number
 from instep.cluster import progress
 from instep.cluster.preemption import StopWatch
 from instep.errors import InputError, Preempted

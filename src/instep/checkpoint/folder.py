@@ -9,7 +9,6 @@ import re
 import shutil
 import socket
 import tempfile
-import warnings
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -18,6 +17,7 @@ from typing import NamedTuple
 
 from instep.checkpoint import manifest
 from instep.errors import InputError
+from instep.frames import warn
 
 _LOCK = "instep.lock"
 _STAGING = ".instep-partial-"
@@ -69,7 +69,7 @@ class Folder:
                 raise InputError(
                     f"Another job ({holder}) saves its checkpoints in {self.path}. Stop it, or use another folder."
                 ) from None
-            warnings.warn(f"{self.path} cannot be locked, so a second job in it would go unnoticed.", stacklevel=2)
+            warn(f"{self.path} cannot be locked, so a second job in it would go unnoticed.")
         self._unlock = weakref.finalize(self, os.close, lock)
         os.ftruncate(lock, 0)
         os.write(lock, f"process {os.getpid()} on {socket.gethostname()}".encode())

@@ -1,10 +1,8 @@
 """The workers' joint saves and restores in one folder."""
 
 import contextlib
-import numbers
 import os
 import shutil
-import warnings
 from typing import Any
 
 from instep.adapters import keras_state
@@ -12,12 +10,12 @@ from instep.checkpoint import arrays, manifest, saving
 from instep.checkpoint.capture import Capture
 from instep.checkpoint.folder import explained, open_folder
 from instep.checkpoint.restoring import Restoration
+from instep.checks import whole_number
 from instep.cluster import job, progress
 from instep.cluster.peers import Peers
 from instep.errors import InputError
+from instep.frames import warn
 from instep.sharding import requests
-
-import numpy as np
 
 
 class Store:
@@ -135,9 +133,7 @@ class Store:
             raise InputError(f"{text} No other is left. Put back a copy, or start anew in another folder.")
         self.folder.damaged |= {self.folder.path / name for name in faults}
         if faults and peers.is_chief:
-            warnings.warn(
-                f"{text} Going back to {restored}. The next save renames what is damaged, and keeps it.", stacklevel=4
-            )
+            warn(f"{text} Going back to {restored}. The next save renames what is damaged, and keeps it.")
 
     def _check_alone(self, is_shared_work: bool) -> None:
         if is_shared_work:
@@ -156,13 +152,3 @@ class Store:
                 f"{self.folder.path} has a checkpoint of step {newest} already, so step {step} would not be the "
                 f"newest. {repair}, or save in another folder."
             )
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    """`value` as an int. It may be an array or a variable that holds one."""
-    number = (
-        value if isinstance(value, numbers.Number) or getattr(value, "shape", None) != () else np.asarray(value).item()
-    )
-    if isinstance(number, bool) or not isinstance(number, numbers.Integral) or int(number) < least:
-        raise InputError(f"{name} is {value!r}. Give a whole number, {least} or more.")
-    return int(number)

@@ -211,8 +211,8 @@ def doctor(workers: int | None, timeout: float) -> None:
     In a cluster, start it as you would start your script: on every task at once.
     """
     if workers is not None:
-        _launch(["-m", "instep.insight.doctor", str(timeout)], workers, {})
-    from instep.insight.doctor import examine
+        _launch(["-m", "instep.cli.doctor", str(timeout)], workers, {})
+    from instep.cli.doctor import examine
 
     sys.exit(examine(timeout))
 

@@ -1,7 +1,6 @@
 """Find out from the environment what started this process. Nothing here asks a metadata server."""
 
 import os
-import warnings
 
 from instep.cluster import links
 from instep.cluster.kubernetes import IndexedJobClusterResolver
@@ -9,6 +8,7 @@ from instep.cluster.membership import Membership
 from instep.cluster.mpi import OpenMPIClusterResolver
 from instep.cluster.resolvers import ClusterResolver, TFConfigClusterResolver, number_in
 from instep.cluster.slurm import SlurmClusterResolver
+from instep.frames import warn
 
 _SRUN = "Start the program with srun, and do not clear its variables."
 
@@ -19,10 +19,9 @@ def find_cluster() -> ClusterResolver:
         return TFConfigClusterResolver()
     resolver = scheduled_cluster()
     if resolver is None and not _is_slurm_step() and number_in("SLURM_NTASKS", _SRUN, 1) > 1:
-        warnings.warn(
+        warn(
             f"The Slurm job has {os.environ['SLURM_NTASKS']} tasks, but srun did not start this process, so it trains "
-            "alone. Put srun before the command to use them all.",
-            stacklevel=3,
+            "alone. Put srun before the command to use them all."
         )
     return resolver or TFConfigClusterResolver()
 

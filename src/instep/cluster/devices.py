@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from instep.adapters import jax_runtime
+from instep.checks import whole_number
 from instep.cluster.detection import find_cluster
 from instep.errors import InputError
 
@@ -20,8 +21,7 @@ _NAME = re.compile(
 
 def set_logical_cpus(n: int) -> None:
     """Split this process's CPU into `n` devices, to try several replicas without accelerators."""
-    if isinstance(n, bool) or not isinstance(n, int) or n < 1:
-        raise InputError(f"set_logical_cpus got {n!r}. Give a whole number, 1 or more.")
+    n = whole_number("The number of logical CPUs", n, 1)
     if not jax_runtime.devices_are_in_use():
         jax.config.update("jax_num_cpu_devices", n)
     elif len(_local("cpu")) != n:

@@ -9,6 +9,7 @@ from instep.adapters import jax_runtime
 from instep.cluster import heap, links, program_cache, progress, resources
 from instep.cluster.membership import Membership
 from instep.cluster.peers import ConnectedPeers, Peers
+from instep.cluster.resolvers import ClusterResolver
 from instep.cluster.shared_memory import SharedMemory, share_memory
 from instep.cluster.spec import Address
 from instep.errors import ClusterError
@@ -20,8 +21,10 @@ _memory: SharedMemory | None = None
 jax_runtime.follow_compilations(progress.change_slow_work)
 
 
-def join(members: Membership, timeout: float | None) -> ConnectedPeers:
-    """Connect to the other workers and start JAX across them. `timeout` bounds each wait on another worker's host."""
+def join(resolver: ClusterResolver, timeout: float | None = None) -> Peers:
+    """Connect to any other workers and start JAX across them. `timeout` bounds each wait on another worker's host."""
+    if (members := Membership.resolve(resolver)) is None:
+        return Peers()
     if members not in _joined:
         if _joined:
             raise ClusterError("This process already belongs to another cluster. Start a new process for each cluster.")

@@ -5,7 +5,6 @@ gives its error instead, so the others raise at once and the next round starts l
 """
 
 import contextlib
-import inspect
 import os
 import socket
 import sys
@@ -48,10 +47,6 @@ class Peers:
         """As `gather`, with raw bytes beside each value."""
         return [(value, data)]
 
-    def broadcast(self, place: str, data: bytes) -> bytes:
-        """The chief's `data`."""
-        return self.exchange(place, None, data if self.is_chief else b"")[0][1]
-
     @contextlib.contextmanager
     def waiting_at_most(self, seconds: float | None) -> Iterator[None]:
         """A block with a timeout of its own. None or 0 keeps the job's."""
@@ -85,7 +80,6 @@ class ConnectedPeers(Peers):
     def __init__(self, names: Sequence[str], rank: int, links: Mapping[int, socket.socket]) -> None:
         self.names = names
         self.rank = rank
-        self._others = sorted(links)
         self._round = 0
         self._depth = 0
         self._told: BaseException | None = None  # the error that needs no further announcement
@@ -235,17 +229,6 @@ class ConnectedPeers(Peers):
         timer = threading.Timer(_GRACE_SECONDS, end_if_stuck)
         timer.daemon = True
         timer.start()
-
-
-def call_site() -> str:
-    """The lines of the user's program that led here. Workers that come from different lines want different things."""
-    lines = []
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("instep", "keras", "jax", "numpy", "runpy"):
-            lines.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
-        frame = frame.f_back
-    return " from ".join(lines)
 
 
 def exit_now(code: int = 1) -> NoReturn:

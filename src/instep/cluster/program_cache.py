@@ -6,11 +6,11 @@ import hashlib
 import os
 import platform
 import tempfile
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 from instep.cluster.resources import usable_cores
+from instep.frames import warn
 
 VARIABLE = "INSTEP_CACHE_DIR"
 MAX_BYTES, MAX_FILES = 1 << 30, 10_000
@@ -71,13 +71,12 @@ def own_folder() -> Path | None:
         status = folder.stat()
     except OSError as error:
         if VARIABLE in os.environ:
-            warnings.warn(f"{VARIABLE} cannot be used ({error}), so each run compiles anew.", stacklevel=2)
+            warn(f"{VARIABLE} cannot be used ({error}), so each run compiles anew.")
         return None
     if status.st_uid != os.getuid() or status.st_mode & 0o022:
-        warnings.warn(
+        warn(
             f"Other users can write to {folder}, and a compiled program is code, so instep keeps none there. Set "
-            f"{VARIABLE} to a folder of your own with mode 700.",
-            stacklevel=2,
+            f"{VARIABLE} to a folder of your own with mode 700."
         )
         return None
     return folder

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from instep.adapters.jax_tracing import is_traced
 from instep.compiler.program import as_local
+from instep.compiler.site import Site
 from instep.compiler.traced import Traced, choose, cut_up
 from instep.compiler.tracing import Recorder
-from instep.compiler.views import Site
 from instep.errors import InputError
 from instep.replica.collectives import is_summed, mark_summed
 from instep.replica.medium import is_array

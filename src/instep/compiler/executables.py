@@ -7,7 +7,8 @@ from typing import Any
 from instep.adapters.jax_tracing import on_device
 from instep.adapters.jaxprs import Slot
 from instep.compiler import stages
-from instep.compiler.views import MeshSite, Site, View, replay
+from instep.compiler.site import Site
+from instep.compiler.views import View, replay
 from instep.sharding.arrangement import sharding_of
 
 import jax
@@ -46,13 +47,10 @@ class OneProgram:
         shardings = options = None
         if site is not None:
             placement, options = site.placement, site.placement.compiler_options
-            spread = [view.results_are_stacked and view.is_spread(slot) for slot in plan.outputs[count:]]
+            spread = [view.results_are_stacked and view.is_spread(slot) for slot in plan.results]
             shardings = (
                 [sharding_of(variable) or placement.replicated for variable in plan.written],
-                # Without replicas, results lie as they come.
-                None
-                if isinstance(site, MeshSite)
-                else [placement.by_rows if s else placement.replicated for s in spread],
+                [placement.by_rows if s else placement.replicated for s in spread] if site.has_replicas else None,
             )
         self._jit = functools.partial(jax.jit, donate_argnums=0, out_shardings=shardings, compiler_options=options)
         self._loop = loop
@@ -116,7 +114,7 @@ class Staged:
 def _split(view: View) -> list[stages.Stage]:
     plan = view.plan
     # Home does the work that leads from variables to variables without the replicas' help.
-    from_state = set(plan.inputs[: len(plan.written) + len(plan.read)])
+    from_state = set(plan.variables)
     for operation in plan.operations:
         if not view.needs_replicas(operation) and not from_state.isdisjoint(operation.inputs):
             from_state.update(operation.outputs)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import re
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from instep.adapters import jax_tracing, keras_state
+from instep.adapters.keras_names import stem_of
+from instep.checks import whole_number
 from instep.cluster import job, progress
 from instep.cluster.peers import Peers
 from instep.compiler import boundary
@@ -20,10 +20,12 @@ from instep.compiler.escapes import find_escape
 from instep.compiler.executables import OneProgram
 from instep.compiler.program import Program
 from instep.compiler.replicas import EachReplica
+from instep.compiler.site import Site
 from instep.compiler.taps import Tapping, has_taps
 from instep.compiler.tracing import Plan, Recorder, Recording
-from instep.compiler.views import MeshSite, Site, WholeBatch
+from instep.compiler.views import WholeBatch
 from instep.errors import InputError, OutOfRangeError
+from instep.frames import warn
 from instep.replica import context
 from instep.replica.meshes import one_replica_on
 from instep.replica.team import Team
@@ -52,8 +54,7 @@ def function(fn: Callable[..., Any] | None = None, steps: int | None = None) -> 
             argument that is an iterator, `fn` gets the next element. If the iterator ends, the call runs the steps that
             are left; with none left it raises StopIteration.
     """
-    if steps is not None and (isinstance(steps, bool) or not isinstance(steps, int) or steps < 1):
-        raise InputError(f"steps is {steps!r}. Give a whole number, 1 or more.")
+    steps = None if steps is None else whole_number("steps", steps, 1)
     if fn is None:
         return functools.partial(function, steps=steps)
     if not callable(fn):
@@ -179,10 +180,9 @@ class Function:
                     raise
             self._compiled.setdefault(key, []).append(compiled)
             if self.trace_count == _TRACES_BEFORE_A_WARNING:
-                warnings.warn(
+                warn(
                     f"{self._name} has been compiled {self.trace_count} times. Each new shape and each new Python "
-                    "value costs a compilation: pass a changing number as an array, and pad batches to a few lengths.",
-                    stacklevel=5,
+                    "value costs a compilation: pass a changing number as an array, and pad batches to a few lengths."
                 )
         return compiled
 
@@ -207,17 +207,17 @@ class Function:
         assert recorder is not None
         self._refuse_dropped_effects(recording, recorder, outline)
         team, variables = recorder.team, [variable for variable, _ in recorder.placeholders.values()]
-        site: Site | None = team
+        site = None if team is None else Site.of(team)
         mesh = one_mesh([*meshes_of(variables), *outline.meshes])
         if team is None and mesh is not None:
-            site = MeshSite(one_replica_on(mesh), job.peers() if mesh.is_multi_process else Peers())
+            site = Site(one_replica_on(mesh), job.peers() if mesh.is_multi_process else Peers(), has_replicas=False)
 
         def program(plan: Plan, stacked_results: list[bool]) -> Program:
             if make_program_elsewhere is not None and any(map(keras_state.is_elsewhere, variables)):
                 return make_program_elsewhere(plan)  # type: ignore[no-any-return]
             if team is None or team.size == 1:
                 return Program(WholeBatch(plan, site), site, self._name)
-            return Program(EachReplica(plan, team, outline.stacked, stacked_results), team, self._name, recorder.notes)
+            return Program(EachReplica(plan, team, outline.stacked, stacked_results), site, self._name, recorder.notes)
 
         main = program(recording.plan, results[-1].stacked)
         for plan in recording.initializers:
@@ -231,7 +231,7 @@ class Function:
                 f"{self._name} stores an array in {escape}. Python code runs only while the function is traced, so "
                 "later calls would not do that. Return the array, or assign it to an instep.Variable or a Keras metric."
             )
-        names = tuple(re.sub(r"_\d+", "", variable.path) for variable in recording.births)
+        names = tuple(stem_of(variable.path) for variable in recording.births)
         key = (outline.structure, outline.fixed, context.here().team, context.here().variable_prefix, names)
         if names and key in self._births:
             raise RuntimeError(

@@ -156,15 +156,11 @@ class Sharder:
 def _bucket(needs: Iterator[list[Slot]], made_at: Mapping[Slot, int], now: int) -> list[Slot]:
     """What the first operation needs, and as much for the next ones as exists by now and fits. A bias always does."""
     bucket = dict.fromkeys(next(needs))
-    size = sum(map(_bytes, bucket))
+    size = sum(slot.nbytes for slot in bucket)
     for needed in needs:
         new = [slot for slot in dict.fromkeys(needed) if slot not in bucket]
-        size += (more := sum(map(_bytes, new)))
+        size += (more := sum(slot.nbytes for slot in new))
         if any(made_at.get(slot, -1) >= now for slot in new) or (size > BUCKET_BYTES and more > BUCKET_BYTES // 256):
             break
         bucket.update(dict.fromkeys(new))
     return list(bucket)
-
-
-def _bytes(slot: Slot) -> int:
-    return int(math.prod(slot.shape) * slot.dtype.itemsize)

@@ -7,11 +7,12 @@ from typing import Any
 
 from instep.adapters import jax_tracing, keras_state
 from instep.compiler.executables import OneProgram, Outcome, Staged
+from instep.compiler.site import Site
 from instep.compiler.uniformity import check_programs, differing_constants
 from instep.compiler.variation import COLLECTIVES, constant_key, sources_of_state
-from instep.compiler.views import Site, View
+from instep.compiler.views import View
 from instep.errors import ClusterError, InputError
-from instep.replica.chief import checksum, settle_disputes
+from instep.replica.exchange import checksum, settle_disputes
 from instep.replica.placement import Placement
 from instep.sharding.arrangement import is_joint, sharding_of
 from instep.sharding.checks import check_variables

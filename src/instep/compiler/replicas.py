@@ -35,7 +35,7 @@ class EachReplica(View):
         self._team = team
         stacked = [slot for slot, flag in zip(plan.arguments, spread_arguments, strict=True) if flag]
         self.plan, self._varying = settle(plan, stacked)
-        for slot, flag in zip(self.plan.outputs[len(plan.written) :], spread_results, strict=False):
+        for slot, flag in zip(self.plan.results, spread_results, strict=False):
             if slot in self._varying and not flag:
                 raise RuntimeError(
                     "The function returns an array that a replica made and did not return. Return it from the "

@@ -5,7 +5,7 @@ runs over, and XLA moves the data to wherever the parts need it.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,6 +122,16 @@ def _scatter_sum(operation: Operation, rows: RowDimensions) -> RowSum | None:
         return operation.apply(zeros, some_indices, some_updates, unique_indices=False, indices_are_sorted=False)[0]
 
     return RowSum([indices, updates], [scattered.index(rows[updates]), rows[updates]], part, base=table)
+
+
+def follow_rows(operations: Sequence[Operation], inputs: Iterable[Slot]) -> dict[Slot, int]:
+    """The dimension of each value that runs over rows, where those lead each of `inputs`."""
+    rows = dict.fromkeys(inputs, 0)
+    for operation in operations if rows else ():
+        for output in () if as_row_sum(operation, rows) else operation.outputs:
+            if (dimension := row_dimension(operation, output, rows)) is not None:
+                rows[output] = dimension
+    return rows
 
 
 def row_dimension(operation: Operation, output: Slot, rows: RowDimensions) -> int | None:

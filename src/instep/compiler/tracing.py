@@ -38,10 +38,24 @@ class Plan:
         return self.inputs[len(self.written) + len(self.read) :]
 
     @property
+    def results(self) -> list[Slot]:
+        """The outputs that are no variables."""
+        return self.outputs[len(self.written) :]
+
+    @property
+    def variables(self) -> dict[Slot, keras.Variable]:
+        """By their inputs."""
+        return dict(zip(self.inputs, (*self.written, *self.read), strict=False))
+
+    @property
+    def changes(self) -> list[tuple[Slot, Slot]]:
+        """The old and the new value of each written variable."""
+        return list(zip(self.inputs, self.outputs[: len(self.written)], strict=False))
+
+    @property
     def sharded(self) -> dict[Slot, int]:
         """For each variable that is sharded, its input and the dimension that is cut."""
-        dimensions = (split_dimension(sharding_of(variable)) for variable in (*self.written, *self.read))
-        return {slot: d for slot, d in zip(self.inputs, dimensions, strict=False) if d is not None}
+        return {s: d for s, v in self.variables.items() if (d := split_dimension(sharding_of(v))) is not None}
 
     @property
     def whole(self) -> set[int]:

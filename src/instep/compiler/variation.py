@@ -7,7 +7,7 @@ from instep.adapters.jaxprs import Operation, Slot
 from instep.compiler.traced import AGREE, CHOOSE, ID, STACK, SUM
 from instep.compiler.tracing import Plan
 from instep.errors import InputError
-from instep.replica.chief import checksum
+from instep.replica.exchange import checksum
 from instep.replica.merging import would_differ
 
 import numpy as np

@@ -1,45 +1,15 @@
 """The two ways in which a traced function is spread over devices."""
 
 import abc
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from instep.adapters.jaxprs import Operation, Slot
-from instep.cluster.devices import Device
-from instep.cluster.peers import Peers
 from instep.compiler.packing import run_packed
-from instep.compiler.rows import as_row_sum, row_dimension
+from instep.compiler.rows import follow_rows
+from instep.compiler.site import Site
 from instep.compiler.tracing import Plan
-from instep.replica.options import Packing
-from instep.replica.placement import Placement
-
-
-class Site(Protocol):
-    """Where a compiled function runs."""
-
-    @property
-    def placement(self) -> Placement: ...
-
-    @property
-    def peers(self) -> Peers: ...
-
-    @property
-    def packing(self) -> Packing: ...
-
-    @property
-    def home(self) -> Device | None:
-        """The device of the variables, unless every replica has a copy."""
-
-
-@dataclass(frozen=True)
-class MeshSite:
-    """The site of a function that uses a mesh and no strategy."""
-
-    placement: Placement
-    peers: Peers
-    packing: Packing = field(default_factory=Packing)
-    home: Device | None = None
 
 
 class View(abc.ABC):
@@ -68,11 +38,7 @@ class WholeBatch(View):
 
     def __init__(self, plan: Plan, site: Site | None, has_rows: Sequence[bool] = ()) -> None:
         self.plan, self._site = plan, site
-        self._rows = {slot: 0 for slot, flag in zip(plan.arguments, has_rows, strict=False) if flag}
-        for operation in plan.operations if self._rows else ():
-            for output in () if as_row_sum(operation, self._rows) else operation.outputs:
-                if (dimension := row_dimension(operation, output, self._rows)) is not None:
-                    self._rows[output] = dimension
+        self._rows = follow_rows(plan.operations, itertools.compress(plan.arguments, has_rows))
 
     def is_spread(self, slot: Slot) -> bool:
         return slot in self._rows

@@ -13,6 +13,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from instep.checks import whole_number
 from instep.compiler.function import ITERATION
 from instep.data import elements, stages
 from instep.data.columns import Column
@@ -267,6 +268,4 @@ def passes_of(dataset: Dataset) -> PipelineSource:
 
 
 def _count(name: str, value: Any, least: int, special: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or (int(value) < least and value != special):
-        raise InputError(f"{name} is {value!r}. Give a whole number, {least} or more.")
-    return int(value)
+    return -1 if isinstance(value, numbers.Integral) and value == special else whole_number(name, value, least)

@@ -24,6 +24,7 @@ from instep.data.pieces import Step, read_rows
 from instep.data.position import Cursor, Source
 from instep.data.sameness import compare, compared, share_shuffles
 from instep.errors import InputError
+from instep.replica.exchange import share_arrays
 from instep.replica.placement import Placement
 
 import jax
@@ -123,9 +124,8 @@ class OwnPieces(Batches):
 
     def _joined(self, batch: Step) -> Any:
         def join(pieces: list[np.ndarray]) -> np.ndarray:
-            own = _numeric(np.concatenate(pieces))
-            offers = self._peers.exchange("the rows of a batch", [str(own.dtype), len(own)], own.tobytes())
-            return np.concatenate([np.frombuffer(data, t).reshape(n, *own.shape[1:]) for (t, n), data in offers])
+            offers = share_arrays(self._peers, "the rows of a batch", [_numeric(np.concatenate(pieces))])
+            return np.concatenate([array for (array,), _ in offers])
 
         return batch.structure.unflatten(map(join, batch.pieces))
 

@@ -2,7 +2,6 @@
 
 import abc
 import itertools
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +10,7 @@ from instep.cluster import progress
 from instep.data import randomness
 from instep.data.columns import Rows, fingerprint
 from instep.errors import InputError
+from instep.frames import warn
 
 import jax
 import numpy as np
@@ -129,10 +129,9 @@ class Cursor:
         """Go to a position. The way there is made when the next item is asked for."""
         self.source.check(state["outline"])
         if state["sample"] != self.source.sample():
-            warnings.warn(
+            warn(
                 "The arrays hold other values than when the checkpoint was saved. Training goes on with these. If they "
-                "should be the same, seed whatever makes or splits them; if this is other work, use another folder.",
-                stacklevel=2,
+                "should be the same, seed whatever makes or splits them; if this is other work, use another folder."
             )
         self._pass, self._items, self.ahead, self.has_ended = state["pass"], None, 0, False
         with randomness.unchanged():
@@ -164,11 +163,10 @@ class Cursor:
         if then != now:
             raise InputError(f"Batch {self._count} was {then} when the checkpoint was saved, and is {now}. {_REPAIR}")
         if saved != found:
-            warnings.warn(
+            warn(
                 f"Batch {self._count} is not the one that the checkpoint was saved after, so training goes on, but not "
                 "as the saved run would have. Either the data has changed, or its order comes from a generator without "
-                "a seed or with a state of its own.",
-                stacklevel=2,
+                "a seed or with a state of its own."
             )
 
 

@@ -2,7 +2,6 @@
 
 import enum
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from instep.data.pipeline import PipelineSource
 from instep.data.position import Cursor, Source
 from instep.data.sameness import compared, share_shuffles
 from instep.errors import InputError
+from instep.frames import warn
 from instep.replica.team import Team
 
 
@@ -174,10 +174,9 @@ class _OwnPasses(Source):
         if outline.startswith(self._division) or "pipeline(s)" not in outline:
             super().check(outline)
         else:
-            warnings.warn(
+            warn(
                 f"The checkpoint was saved on {outline}, and this run has {self.outline}. It goes on at the same step, "
-                "but the input function may give it other rows. distribute_dataset gives the same on any workers.",
-                stacklevel=2,
+                "but the input function may give it other rows. distribute_dataset gives the same on any workers."
             )
 
     def recognise(self, item: Any) -> None:

@@ -7,7 +7,7 @@ from instep.adapters import jax_tracing, keras_state
 from instep.cluster import job
 from instep.dtensor.layout import MATCH, UNSHARDED, Layout, check_is_layout
 from instep.errors import InputError
-from instep.replica.chief import checksum
+from instep.replica.exchange import checksum
 from instep.sharding import requests
 from instep.sharding.arrangement import sharding_of
 from instep.sharding.births import Birth

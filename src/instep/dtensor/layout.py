@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from instep.checks import in_words
 from instep.dtensor.mesh import MATCH, UNSHARDED, Mesh
 from instep.errors import InputError
-from instep.sharding.state import either
 
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -119,7 +119,7 @@ class Layout:
         for dimension, size in enumerate(shape):
             if size % (count := self.num_shards(dimension)):
                 counts = [str(n) for n in range(2, min(size, 4 * count) + 1) if not size % n][-3:]
-                other = f", or {either(counts)} devices on that axis" if counts else ""
+                other = f", or {in_words(counts, 'or')} devices on that axis" if counts else ""
                 raise InputError(
                     f'{name} has shape {shape}; axis "{specs[dimension]}" ({count} devices) does not divide dimension '
                     f"{dimension}. Use the layout {self._that_fits(shape)}{other}."

@@ -10,7 +10,6 @@ from instep.adapters import jax_arrays
 from instep.cluster import job
 from instep.cluster.detection import find_cluster
 from instep.cluster.devices import Device, full_device_name, resolve_devices
-from instep.cluster.membership import Membership
 from instep.errors import InputError
 from instep.sharding import safe_forms
 from instep.sharding.checks import one_mesh
@@ -281,8 +280,8 @@ def job_devices(device_type: str | None) -> list[Device]:
 def _devices_or_none(device_type: str | None) -> list[Device]:
     if device_type is not None and str(device_type).lower() not in ("cpu", "gpu", "tpu"):
         raise InputError(f'device_type is {device_type!r}. Use "CPU", "GPU" or "TPU".')
-    if job.peers().count == 1 and (members := Membership.resolve(find_cluster())) is not None:
-        job.join(members, None)
+    if job.peers().count == 1:
+        job.join(find_cluster())
     try:
         return sorted(jax.devices(device_type and device_type.lower()), key=lambda d: (d.process_index, d.id))
     except RuntimeError:  # JAX has no such backend here.

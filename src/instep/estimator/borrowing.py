@@ -38,7 +38,7 @@ class Loan:
         finally:
             self._attachments[strategy] = keras_seam.exchange(model, earlier)
             driver = keras_seam.driver_of(model)
-            adopt(model, driver.replication.arrangement if isinstance(driver, ModelDriver) else PLAIN)
+            adopt(model, driver.site.arrangement if isinstance(driver, ModelDriver) else PLAIN)
             for variable, value in values:
                 variable.assign(value)
             kinds.refresh(model)

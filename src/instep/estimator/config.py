@@ -1,11 +1,10 @@
 """An estimator's settings, and this process's place in the cluster."""
 
 import dataclasses
-import numbers
 import os
 from typing import Any
 
-from instep.checkpoint.store import whole_number
+from instep.checks import check_seconds, whole_number
 from instep.cluster.detection import find_cluster
 from instep.cluster.resolvers import ClusterResolver
 from instep.cluster.spec import ClusterSpec
@@ -132,9 +131,3 @@ class RunConfig:
 
     def _count(self, job: str) -> int:
         return len(self.cluster_spec.as_dict().get(job, ()))
-
-
-def check_seconds(name: str, value: Any) -> None:
-    """Refuse what is no length of time."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
-        raise InputError(f"{name} is {value!r}. Give a number of seconds, 0 or more.")

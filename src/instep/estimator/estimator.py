@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from instep.adapters import keras_seam
-from instep.checkpoint.store import Store, whole_number
+from instep.checkpoint.store import Store
+from instep.checks import whole_number
 from instep.cluster.peers import Peers
 from instep.data import randomness
 from instep.data.distributed import DistributedDataset
@@ -19,6 +20,7 @@ from instep.estimator import inputs
 from instep.estimator.borrowing import Loan
 from instep.estimator.config import RunConfig
 from instep.estimator.reports import Progress
+from instep.frames import warn
 from instep.strategies.base import Strategy, peers_of
 from instep.strategies.default import DEFAULT
 from instep.strategies.multi_worker import MultiWorkerMirroredStrategy
@@ -56,7 +58,7 @@ def model_to_estimator(
         if config.has_task and sum(map(len, config.cluster_spec.as_dict().values())) > 1:
             raise InputError("The tasks of a cluster need one folder. Give a model_dir that they all share.")
         folder = tempfile.mkdtemp(prefix="instep-estimator-")
-        warnings.warn(f"The estimator has no model_dir, so its checkpoints go to {folder}.", stacklevel=2)
+        warn(f"The estimator has no model_dir, so its checkpoints go to {folder}.")
     if keras_model_path is not None:
         keras_model = keras.saving.load_model(keras_model_path, custom_objects=custom_objects)
     if not isinstance(keras_model, keras.Model) or not keras_model.compiled or keras_model.optimizer is None:

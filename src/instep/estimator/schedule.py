@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from instep.checkpoint.store import whole_number
+from instep.checks import check_seconds, whole_number
 from instep.cluster import progress
 from instep.cluster.peers import Peers
 from instep.errors import ClusterError, InputError
-from instep.estimator.config import check_seconds
 from instep.estimator.estimator import Estimator, InputFn, latest_call, train
 from instep.estimator.reports import describe
 from instep.strategies.base import peers_of

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from instep.checks import whole_number
 from instep.cluster import ray_session
 from instep.cluster.preemption import STOP_SECONDS
 from instep.errors import ClusterError, InputError, Preempted
@@ -55,8 +56,7 @@ def launch(
 ) -> int:
     """Run `python PROGRAM` as `workers` processes on this host, and return the job's exit code."""
     supervision, hosts = supervision or Supervision(), hosts or Hosts()
-    if not 1 <= workers <= MAX_WORKERS:
-        raise InputError(f"--workers is {workers}. Give a number from 1 to {MAX_WORKERS}.")
+    whole_number("--workers", workers, 1, MAX_WORKERS)
     with Group(program, workers, hosts.addresses[hosts.index].host, hosts.index) as group:
         if hosts.index:
             return follow(group, hosts, supervision.join_timeout)

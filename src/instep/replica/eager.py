@@ -2,19 +2,18 @@
 
 import contextlib
 import functools
-import math
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from instep.adapters.jax_tracing import is_traced, on_device
 from instep.errors import InputError
-from instep.replica.chief import checksum, settle_disputes
+from instep.replica.exchange import checksum, chiefs_versions, share_arrays
 from instep.replica.medium import Group, Medium, Parts, accumulator, is_numeric
 from instep.replica.options import Packing
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 
 class Eager(Medium):
@@ -63,13 +62,9 @@ class Eager(Medium):
 
     def collect(self, place: str, values: Sequence[Parts]) -> list[list[Any]]:
         own = [[on_device(array, self.team.device) for _, array in parts] for parts in values]
-        peers = self.team.peers
-        if peers.count == 1:
-            return own
-        outlines = [[(array.dtype.name, array.shape) for array in arrays] for arrays in own]
-        data = b"".join(np.asarray(array).tobytes() for arrays in own for array in arrays)
-        offers = peers.exchange(place, outlines, data)
-        return self._by_replica(place, [own if rank == peers.rank else _unpack(*o) for rank, o in enumerate(offers)])
+        offers = share_arrays(self.team.peers, place, list(itertools.chain(*own)), list(map(len, own)))
+        by_worker = [(iter(arrays), counts) for arrays, counts in offers]
+        return self._by_replica(place, [[list(itertools.islice(a, n)) for n in counts] for a, counts in by_worker])
 
     def sum(self, place: str, values: Sequence[Parts], among: Group, packing: Packing | None = None) -> list[Any]:
         sizes = [parts[0][1].nbytes for parts in values]
@@ -95,11 +90,7 @@ class Eager(Medium):
         return agreed
 
     def chiefs_values(self, place: str, values: Sequence[Any]) -> dict[int, Any]:
-        peers = self.team.peers
-        if peers.count == 1:
-            return {}
-        changes = peers.gather(place, {str(index): checksum(value) for index, value in enumerate(values)})
-        return settle_disputes(peers, place, changes, values.__getitem__)
+        return chiefs_versions(self.team.peers, place, values)
 
     def _by_replica(self, place: str, by_worker: list[list[list[Any]]]) -> list[list[Any]]:
         counts = [len(values) for values in by_worker]
@@ -108,18 +99,6 @@ class Eager(Medium):
                 f"The workers bring different numbers of values to {place}: {counts}. Give each the same structure."
             )
         return [self.team.by_replica(value) for value in zip(*by_worker, strict=True)]
-
-
-def _unpack(outlines: list[list[tuple[str, list[int]]]], data: bytes) -> list[list[np.ndarray]]:
-    start = 0
-
-    def read(dtype: str, shape: list[int]) -> np.ndarray:
-        nonlocal start
-        array = np.frombuffer(data, jnp.dtype(dtype), math.prod(shape), start).reshape(shape)
-        start += array.nbytes
-        return array
-
-    return [[read(*outline) for outline in value] for value in outlines]
 
 
 def _total(arrays: Sequence[Any], divisor: int = 1) -> jax.Array:

@@ -14,7 +14,7 @@ from instep.replica.losses import own_share
 from instep.replica.merging import would_differ
 from instep.replica.replica_context import all_reduce
 from instep.replica.sparse import densify
-from instep.replica.stores import Store
+from instep.replica.stores import trace_with_writes
 from instep.replica.values import PerReplica, parts_of
 
 import jax
@@ -202,31 +202,15 @@ def _cond(stock: _Stock, pred: Any, true_fn: Callable[[], Any], false_fn: Callab
     pred = jax_tracing.primal(keras.ops.convert_to_tensor(pred))
     if not jax_tracing.is_traced(pred):
         return true_fn() if pred else false_fn()
-    branches = [_Branch(true_fn), _Branch(false_fn)]
-    variables = {key: variable for branch in branches for key, variable in branch.written.items()}
-    result, values = stock(pred, *(functools.partial(branch.replay, variables) for branch in branches))
+    branches = [trace_with_writes(true_fn), trace_with_writes(false_fn)]
+    variables = {id(variable): variable for *_, written in branches for variable in written}
+
+    def replay(traced: Any, structure: Any, written: list[keras.Variable]) -> Any:
+        result, values = jax.tree.unflatten(structure, jax.extend.core.jaxpr_as_fun(traced)())
+        own = dict(zip(map(id, written), values, strict=True))
+        return result, [own[key] if key in own else keras_state.current_value(v) for key, v in variables.items()]
+
+    result, values = stock(pred, *(functools.partial(replay, *branch) for branch in branches))
     for variable, value in zip(variables.values(), values, strict=True):
         store.write(variable, value)
     return result
-
-
-class _Branch:
-    """A function that is traced once, with its assignments as extra results."""
-
-    def __init__(self, function: Callable[[], Any]) -> None:
-        self.written: dict[int, keras.Variable] = {}
-
-        def body() -> Any:
-            store = Store()
-            with keras_state.use_store(store):
-                result = function()
-            self.written = {key: variable for key, (variable, _) in store.writes.items()}
-            return result, [value for _, value in store.writes.values()]
-
-        self._jaxpr, shapes = jax.make_jaxpr(body, return_shape=True)()
-        self._structure = jax.tree.structure(shapes)
-
-    def replay(self, variables: dict[int, keras.Variable]) -> Any:
-        result, values = jax.tree.unflatten(self._structure, jax.extend.core.jaxpr_as_fun(self._jaxpr)())
-        own = dict(zip(self.written, values, strict=True))
-        return result, [own[key] if key in own else keras_state.current_value(v) for key, v in variables.items()]

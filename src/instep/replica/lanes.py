@@ -81,8 +81,7 @@ class _Run:
         with self.between_replicas():
             value = self.regroup(self.parts(results), "the result of strategy.run")
             self.merge("the end of strategy.run")
-        for variable, new_value in self.store.writes.values():
-            self.store.keep_below(variable, new_value)
+        self.store.commit()
         return value
 
     def parts(self, offers: Sequence[Any]) -> Parts:

@@ -2,12 +2,12 @@
 
 import enum
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from instep.adapters import jax_tracing
 from instep.adapters.keras_hooks import running_metric_method
+from instep.adapters.keras_names import stem_of
 from instep.errors import InputError
 from instep.replica import context
 from instep.replica.collectives import everyone
@@ -130,7 +130,7 @@ def _written_anywhere(medium: Medium, place: str, stores: Sequence[ReplicaStore]
     found = {}
     for serial, path, shape in (label for _, theirs in told for label in theirs):
         variable = medium.team.variables.get(serial)
-        if variable is None or list(variable.shape) != shape or _stem(variable.path) != _stem(path):
+        if variable is None or list(variable.shape) != shape or stem_of(variable.path) != stem_of(path):
             raise InputError(
                 f"The workers assign different variables in strategy.run, and cannot match up {path}. Assign the same "
                 "ones on every worker, or create them all in the strategy's scope, in the same order."
@@ -143,8 +143,3 @@ def _same_label(first: list[Any], second: list[Any], numbers_hold: bool) -> bool
     same_number = first[0] == second[0] and first[0] is not None
     same_name = first[1] == second[1] and (first[0] is None or not numbers_hold)
     return bool(first[2] == second[2] and (same_number or same_name))
-
-
-def _stem(path: str) -> str:
-    """A path without the counts that Keras adds to make names unique."""
-    return re.sub(r"_\d+", "", path)

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from instep.checks import check_seconds, whole_number
 from instep.errors import InputError
 
 
@@ -30,11 +31,6 @@ class Packing:
         return list(groups.values())
 
 
-def _check_count(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 0:
-        raise InputError(f"{name} is {value!r}. Give a whole number, 0 or more.")
-
-
 class CrossDeviceOps:
     """The base of the values of `MirroredStrategy(cross_device_ops=)`. XLA chooses the transport."""
 
@@ -49,8 +45,7 @@ class ReductionToOneDevice(CrossDeviceOps):
 
 class _PackedAllReduce(CrossDeviceOps):
     def __init__(self, num_packs: int = 1) -> None:
-        _check_count("num_packs", num_packs)
-        self.packing = Packing(packs=num_packs)
+        self.packing = Packing(packs=whole_number("num_packs", num_packs, 0))
 
 
 class NcclAllReduce(_PackedAllReduce):
@@ -85,10 +80,9 @@ class CommunicationOptions:
     implementation: CommunicationImplementation = CommunicationImplementation.AUTO
 
     def __post_init__(self) -> None:
-        _check_count("bytes_per_pack", self.bytes_per_pack)
-        timeout = self.timeout_seconds
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-            raise InputError(f"timeout_seconds is {timeout!r}. Give a number of seconds, or None.")
+        whole_number("bytes_per_pack", self.bytes_per_pack, 0)
+        if self.timeout_seconds is not None:
+            check_seconds("timeout_seconds", self.timeout_seconds)
         if not isinstance(self.implementation, CommunicationImplementation):
             raise InputError(
                 f"implementation is {self.implementation!r}. Use instep.CommunicationImplementation.AUTO, RING or NCCL."

@@ -1,5 +1,6 @@
 """Layers of variable values. A replica, a trace or a branch writes to its own, which is merged afterwards."""
 
+from collections.abc import Callable
 from typing import Any
 
 from instep.adapters import jax_tracing, keras_state
@@ -7,6 +8,7 @@ from instep.replica.eager import Eager
 from instep.replica.medium import Alone, Medium
 from instep.replica.team import Team
 
+import jax
 import keras
 
 
@@ -52,6 +54,11 @@ class Store:
         else:
             self.parent.keep(variable, value)
 
+    def commit(self) -> None:
+        """Hand all writes to the enclosing block."""
+        for variable, value in self.writes.values():
+            self.keep_below(variable, value)
+
     @property
     def root(self) -> "Store":
         """The outermost store."""
@@ -64,6 +71,20 @@ class Store:
     def initialize_later(self, variable: keras.Variable, value: Any) -> None:
         """On the root: give a new variable a traced initial value."""
         raise RuntimeError(f"{variable.path} is created inside a JAX transformation. Create it before.")
+
+
+def trace_with_writes(function: Callable[[], Any]) -> tuple[Any, Any, list[keras.Variable]]:
+    """The trace of (the function's result, the values that it assigns), the structure of that, and the variables."""
+    written: list[keras.Variable] = []
+
+    def body() -> Any:
+        with keras_state.use_store(store := Store()):
+            result = function()
+        written.extend(variable for variable, _ in store.writes.values())
+        return result, [value for _, value in store.writes.values()]
+
+    traced, shapes = jax.make_jaxpr(body, return_shape=True)()
+    return traced, jax.tree.structure(shapes), written
 
 
 def is_compiling() -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 from instep.adapters import keras_seam, keras_state
 from instep.cluster import progress
 from instep.compiler.function import Function
+from instep.compiler.site import Site
 from instep.compiler.tracing import Recording
 from instep.data import feed
 from instep.errors import UnavailableError
@@ -22,7 +23,6 @@ from instep.servers.calls import Call
 from instep.servers.fleet import Fleet, Sender
 from instep.training.backup import Backup
 from instep.training.driver import ModelDriver
-from instep.training.replication import Replication
 from instep.training.stateful import call_step, has_tensorflow_steps
 
 import jax
@@ -37,8 +37,8 @@ class ServerDriver(ModelDriver):
 
     _is_stateful = True
 
-    def __init__(self, model: keras.Model, replication: Replication, fleet: Fleet, strategy: Any) -> None:
-        super().__init__(model, replication)
+    def __init__(self, model: keras.Model, site: Site, fleet: Fleet, strategy: Any) -> None:
+        super().__init__(model, site)
         self.fleet, self.strategy = fleet, strategy
         self.under_way: collections.deque[Call] = collections.deque()  # training steps
         self.logs: dict[str, Any] = {}  # what the loop has been told of the latest
@@ -107,7 +107,7 @@ class ServerDriver(ModelDriver):
                 wait([call.future for call in left])
             raise
 
-    def _make_step(self, kind: str, replication: Replication) -> Any:
+    def _make_step(self, kind: str, site: Site) -> Any:
         return _Steps(self, self._model, kind)
 
 

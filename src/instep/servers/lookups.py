@@ -2,13 +2,13 @@
 
 import collections
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from instep.adapters.jaxprs import Operation, Slot, prune
 from instep.compiler.tracing import Plan
+from instep.frames import warn
 from instep.servers.formulas import ELEMENTWISE
 
 import jax
@@ -57,7 +57,7 @@ class Choice:
 
 def find_tables(plan: Plan, remote: set[Slot], optimizer_state: set[Slot]) -> list[Table]:
     """The tables for which the used rows give the step's results. `remote` are the variables on the servers."""
-    variables = dict(zip(plan.inputs, (*plan.written, *plan.read), strict=False))
+    variables = plan.variables
     tables = _groups(plan, remote)
     looked_up = {slot for table in tables for slot in table.slots}
     found = []
@@ -67,7 +67,7 @@ def find_tables(plan: Plan, remote: set[Slot], optimizer_state: set[Slot]) -> li
         if reason is None:
             found.append(table)
         elif math.prod(largest.shape) >= _WORTH_A_WARNING:
-            warnings.warn(f"Each step moves all rows of {variables[largest].path}, because {reason}.", stacklevel=1)
+            warn(f"Each step moves all rows of {variables[largest].path}, because {reason}.")
     return found
 
 
@@ -97,9 +97,8 @@ def rewrites(table: Table, places: Sequence[Any], count: Any) -> Iterator[tuple[
 
 def _groups(plan: Plan, remote: set[Slot]) -> list[Table]:
     """The sets of values that row-wise operations connect, where they hold a variable and a lookup."""
-    pairs = [[old, new] for old, new in zip(plan.inputs, plan.outputs[: len(plan.written)], strict=False)]
     neighbours: dict[Slot, list[Slot]] = collections.defaultdict(list)
-    for linked in (*map(_row_wise, plan.operations), *pairs):
+    for linked in (*map(_row_wise, plan.operations), *map(list, plan.changes)):
         for slot in linked:
             neighbours[slot] += linked
     tables: list[Table] = []
@@ -157,7 +156,7 @@ def _reduces_rows(operation: Operation) -> bool:
 
 def _obstacle(table: Table, plan: Plan, remote: set[Slot], looked_up: set[Slot]) -> str | None:
     """Why the step needs every row."""
-    slots, written = table.slots, len(plan.written)
+    slots = table.slots
     for operation in table.operations:
         is_read = operation.name == "gather" and _is_lookup(operation)
         allowed = operation.inputs[:1] if is_read or _reduces_rows(operation) else _row_wise(operation)
@@ -165,7 +164,7 @@ def _obstacle(table: Table, plan: Plan, remote: set[Slot], looked_up: set[Slot])
             return f"the operation {operation.name} uses them, and not only a lookup"
     if slots - remote - {slot for operation in table.operations for slot in operation.outputs}:
         return "it meets an array of as many rows that is not on the servers"
-    if not slots.isdisjoint(plan.outputs[written:]):
+    if not slots.isdisjoint(plan.results):
         return "the step returns them"
     for_indices = prune(plan.operations, [indices for indices, _ in table.lookups], effects=False)
     if any(not looked_up.isdisjoint(operation.inputs) for operation in for_indices):
@@ -179,7 +178,7 @@ def _obstacle(table: Table, plan: Plan, remote: set[Slot], looked_up: set[Slot])
 
 def _partial_result(table: Table, plan: Plan, optimizer_state: set[Slot]) -> str | None:
     """An optimizer may take a norm over the used rows alone, and nothing else may. This also notes the means."""
-    zeros, written = _zero_in_other_rows(table), len(plan.written)
+    zeros = _zero_in_other_rows(table)
     made_by = {operation.outputs[0]: operation for operation in table.operations}
 
     def is_exact(reduction: Operation) -> bool:
@@ -192,11 +191,10 @@ def _partial_result(table: Table, plan: Plan, optimizer_state: set[Slot]) -> str
         return "its gradient reaches all of them, as under a regularizer"
     partial = [operation for operation in table.operations if _reduces_rows(operation) and not is_exact(operation)]
     table.means = {operation for operation in partial if _is_divided(operation, plan)}
-    pairs = list(zip(plan.inputs, plan.outputs[:written], strict=False))
-    own = {new for old, new in pairs if old in table.slots}
-    others = [new for old, new in pairs if old not in table.slots and old not in optimizer_state]
+    own = {new for old, new in plan.changes if old in table.slots}
+    others = [new for old, new in plan.changes if old not in table.slots and old not in optimizer_state]
     gradients = [operation.outputs[0] for operation in table.operations if operation.name == "scatter-add"]
-    if not _downstream(plan, partial, until=own).isdisjoint([*others, *gradients, *plan.outputs[written:]]):
+    if not _downstream(plan, partial, until=own).isdisjoint([*others, *gradients, *plan.results]):
         return "a result, such as a regularizer's penalty, depends on all of them"
     return None
 

@@ -21,7 +21,7 @@ class WorkerProgram:
     def __init__(self, view: View, plan: Plan, momenta: Mapping[int, float]) -> None:
         """`momenta` has, by id, that of the optimizer that trains a variable."""
         self._view, self._plan = view, (plan := updates.simplified(plan))
-        self._variables = dict(zip(plan.inputs, (*plan.written, *plan.read), strict=False))
+        self._variables = plan.variables
         proxies = {slot: proxy for slot, variable in self._variables.items() if (proxy := proxy_of(variable))}
         self._keys = {slot: proxy.key for slot, proxy in proxies.items()}
         self._layouts = {slot: proxy.layout for slot, proxy in proxies.items()}
@@ -29,24 +29,22 @@ class WorkerProgram:
         self._table_of = {slot: table for table in self._tables for slot in table.slots}
         self._lookups = {table: (table.lookups, table.capacity) for table in self._tables}
         self._updates = updates.find_updates(plan, self._layouts, self._table_of)
-        pairs = list(zip(plan.inputs, plan.outputs[: len(plan.written)], strict=False))
-        self._local = {old: new for old, new in pairs if old not in proxies}
+        self._local = {old: new for old, new in plan.changes if old not in proxies}
         pushed = [slot for update in self._updates for slot in update.pushed]
-        results = plan.outputs[len(plan.written) :]
         self._indices = _Stage(plan, [slot for table in self._tables for slot, _ in table.lookups], [], effects=False)
-        self._main = _Stage(plan, [*pushed, *self._local.values(), *results], self._tables, effects=True)
+        self._main = _Stage(plan, [*pushed, *self._local.values(), *plan.results], self._tables, effects=True)
         needed = dict.fromkeys(slot for slot in (*self._indices.inputs, *self._main.inputs) if slot in self._variables)
         self._whole = [slot for slot in needed if slot in proxies and slot not in self._table_of]
         self._by_rows = [slot for slot in needed if slot in self._table_of]
         self._own = [slot for slot in needed if slot not in proxies]
-        self._written = {self._keys[old] for old, _ in pairs if old in proxies}
+        self._written = {self._keys[old] for old, _ in plan.changes if old in proxies}
         moved = {slot for update in self._updates for slot in update.moved}.intersection(self._whole)
         self._momenta = {
             self._keys[s]: momenta[id(v)] for s, v in self._variables.items() if s in moved and id(v) in momenta
         }
-        changing = {old for old, _ in pairs if old in proxies}
+        changing = {old for old, _ in plan.changes if old in proxies}
         self._reads_changes = tuple(
-            not changing.isdisjoint(_Stage(plan, own, [], effects=False).inputs) for own in (pushed, results)
+            not changing.isdisjoint(_Stage(plan, own, [], effects=False).inputs) for own in (pushed, plan.results)
         )
 
     def __call__(self, steps: Sequence[list[Any]]) -> list[Any]:

@@ -39,7 +39,7 @@ def simplified(plan: Plan) -> Plan:
     while conds := _conds_before(operations, plan.outputs[:count]):
         operations = [new for old in operations for new in (_as_choice(old) if old in conds else [old])]
     order = sorted(range(count), key=lambda index: plan.inputs[index] is plan.outputs[index])
-    changed = sum(old is not new for old, new in zip(plan.inputs[:count], plan.outputs, strict=False))
+    changed = sum(old is not new for old, new in plan.changes)
     variables = [plan.written[index] for index in order]
     return dataclasses.replace(
         plan,
@@ -58,7 +58,7 @@ def find_updates(plan: Plan, layouts: Mapping[Slot, Layout], tables: Mapping[Slo
         return layouts[slot].shape, layouts[slot].shards, tables.get(slot)
 
     groups = collections.defaultdict(list)
-    for old, new in zip(plan.inputs, plan.outputs[: len(plan.written)], strict=False):
+    for old, new in plan.changes:
         if old in layouts:
             groups[family(old)].append((old, new))
     return [

@@ -2,14 +2,13 @@
 
 import collections
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 from instep.adapters import jax_tracing, keras_state
 from instep.adapters.jaxprs import Operation, Slot, flatten, prune
 from instep.replica import context
-from instep.replica.stores import Store
+from instep.replica.stores import trace_with_writes
 from instep.sharding import requests, shards
 from instep.sharding.moves import move
 
@@ -27,24 +26,16 @@ class Birth:
     """
 
     def __init__(self, function: Callable[[], Any]) -> None:
-        written: list[Any] = []
-
-        def traced() -> list[Any]:
-            store = Store()
-            with keras_state.use_store(store):
-                result = jnp.asarray(function())
-            written.extend(variable for variable, _ in store.writes.values())
-            return [result, *(value for _, value in store.writes.values())]
-
         with context.building():
             try:
-                operations, (self._result, *new_values) = flatten(jax.make_jaxpr(traced)(), [], inline=False)
+                traced, _, written = trace_with_writes(lambda: jnp.asarray(function()))
+                operations, (self._result, *new_values) = flatten(traced, [], inline=False)
             except jax_tracing.NEEDS_A_VALUE:  # It computes with NumPy, and so needs the whole array.
                 value = jnp.asarray(function())
-                operations, self._result, new_values = [], Slot(value.shape, value.dtype, value), []
+                operations, self._result, new_values, written = [], Slot(value.shape, value.dtype, value), [], []
             for operation in prune(operations, new_values, effects=False):
                 operation.run()
-            for variable, slot in zip(written, new_values, strict=False):
+            for variable, slot in zip(written, new_values, strict=True):
                 keras_state.set_own_value(variable, slot.value)
         self._operations = prune(operations, [self._result])
         self.shape = self._result.shape
@@ -53,7 +44,7 @@ class Birth:
         """Do the work, once. On several workers all must, and the chief's seeds and constants win."""
         result, made = self._result, {slot for operation in self._operations for slot in operation.outputs}
         uses = collections.Counter([result, *(slot for operation in self._operations for slot in operation.inputs)])
-        is_large = not sharding.is_fully_replicated and math.prod(result.shape) * result.dtype.itemsize >= _SMALL
+        is_large = not sharding.is_fully_replicated and result.nbytes >= _SMALL
         with context.building():
             if not sharding.is_fully_addressable:
                 given = [s for s in uses if s not in made and not jnp.issubdtype(s.dtype, jax.dtypes.prng_key)]

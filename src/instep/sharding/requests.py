@@ -12,10 +12,10 @@ from typing import Any
 
 from instep.adapters import keras_state
 from instep.cluster import job
-from instep.cluster.peers import call_site
 from instep.errors import ClusterError
+from instep.frames import call_site
 from instep.replica import context
-from instep.replica.chief import checksum, settle_disputes
+from instep.replica.exchange import checksum, chiefs_versions, share_arrays
 from instep.sharding import shards
 
 import jax
@@ -51,8 +51,7 @@ def chiefs(what: str, values: list[Any], which: Any = None) -> list[Any]:
     peers = job.peers()
     require_all(what, which)
     with peers.joint_work():
-        sums = peers.gather(what, {str(index): checksum(value) for index, value in enumerate(values)})
-        settled = settle_disputes(peers, what, sums, values.__getitem__)
+        settled = chiefs_versions(peers, what, values)
     return [settled.get(index, value) for index, value in enumerate(values)]
 
 
@@ -127,8 +126,8 @@ def _round(wish: list[Any], value: Any = None) -> tuple[list[list[Any]], dict[in
         whole = value
         if any(theirs != wish for theirs in wishes):
             giver = next(rank for rank, theirs in enumerate(wishes) if theirs[:2] == [action, number])
-            offers = peers.exchange(_PLACE, None, np.asarray(value).tobytes() if peers.rank == giver else b"")
-            whole = np.frombuffer(offers[giver][1], array.dtype).reshape(array.shape)
+            offered = [np.asarray(value, array.dtype)] if peers.rank == giver else []
+            (whole,), _ = share_arrays(peers, _PLACE, offered)[giver]
         keras_state.hold(variable, shards.cut(whole, array.sharding))
     return wishes, found
 

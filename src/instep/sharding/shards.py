@@ -1,9 +1,9 @@
 """Cut an array into shards, and join them."""
 
-import math
 from typing import Any
 
 from instep.cluster.peers import Peers
+from instep.replica.exchange import share_arrays
 
 import jax
 import numpy as np
@@ -31,8 +31,7 @@ def join(peers: Peers, place: str, array: jax.Array) -> np.ndarray:
     own = [shard for shard in array.addressable_shards if shard.replica_id == 0]
     corners = [[index.start or 0 for index in shard.index] for shard in own]
     whole, shape = np.empty(array.shape, array.dtype), array.sharding.shard_shape(array.shape)
-    for theirs, data in peers.exchange(place, corners, b"".join(np.asarray(shard.data).tobytes() for shard in own)):
-        pieces = np.frombuffer(data, array.dtype, len(theirs) * math.prod(shape)).reshape(len(theirs), *shape)
+    for pieces, theirs in share_arrays(peers, place, [np.asarray(shard.data) for shard in own], corners):
         for corner, piece in zip(theirs, pieces, strict=True):
             whole[tuple(slice(start, start + size) for start, size in zip(corner, shape, strict=True))] = piece
     return whole

@@ -1,11 +1,12 @@
 """The `shard` option: each replica keeps one piece of the optimizer's state, or of the weights too."""
 
 import math
-import warnings
 from collections.abc import Sequence
 
 from instep.adapters import keras_state
+from instep.checks import in_words
 from instep.errors import InputError
+from instep.frames import warn
 from instep.replica.placement import Placement, spec_for
 from instep.sharding import safe_forms
 from instep.sharding.arrangement import Arrangement
@@ -65,7 +66,7 @@ class ShardedState(Arrangement):
         if size_in_bytes(variable) > _WORTH_A_WARNING:
             longest = shape.index(max(shape))
             counts = [str(n) for n in range(2, 2 * replicas + 1) if dimension_for(shape, n) is not None][-3:]
-            other = f", or use {either(counts)} replicas" if counts else ""
+            other = f", or use {in_words(counts, 'or')} replicas" if counts else ""
             message = (
                 f"{variable.path} has shape {shape}, and {replicas} replicas divide none of its dimensions, so "
                 f'shard="{self._shard}" cannot split it. Make dimension {longest} '
@@ -73,10 +74,5 @@ class ShardedState(Arrangement):
             )
             if size_in_bytes(variable) > LARGEST_WHOLE:
                 raise InputError(message)
-            warnings.warn(f"{message} Each replica keeps a whole copy.", stacklevel=2)
+            warn(f"{message} Each replica keeps a whole copy.")
         return None
-
-
-def either(choices: Sequence[str]) -> str:
-    """The choices as "a, b or c"."""
-    return " or ".join(filter(None, [", ".join(choices[:-1]), *choices[-1:]]))

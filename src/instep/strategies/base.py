@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -12,16 +11,17 @@ from instep.cluster import job, progress
 from instep.cluster.devices import Device, device_name
 from instep.cluster.peers import Peers
 from instep.cluster.resolvers import ClusterResolver
+from instep.compiler.site import Site
 from instep.data.distributed import DistributedDataset
 from instep.data.sources import InputContext, InputOptions, OwnBatches, SplitBatches, ValueContext
 from instep.errors import InputError
+from instep.frames import warn
 from instep.replica import context, lanes
 from instep.replica.collectives import Axes, ReduceOp
 from instep.replica.options import Packing
 from instep.replica.placement import Placement
 from instep.replica.replica_context import ReplicaContext
 from instep.replica.team import Team
-from instep.sharding.arrangement import PLAIN
 from instep.sharding.checks import meshes_of
 from instep.sharding.keras_objects import adopt
 from instep.sharding.state import ShardedState, check_shard
@@ -31,7 +31,6 @@ from instep.training.backup_settings import backup_among, listed
 from instep.training.callbacks import Watcher
 from instep.training.driver import ModelDriver
 from instep.training.pruning import pruning_among
-from instep.training.replication import Replication, check_batch_statistics
 
 import jax
 import keras
@@ -45,30 +44,28 @@ class Strategy(abc.ABC):
     _yields_to_others = False  # whether another strategy's scope may open inside this one's
     _distributes_variables = True
     steps_per_run: int | None = None
+    _devices: Sequence[Device]  # one for each replica, on all workers, in replica order
 
+    @abc.abstractmethod
     def __init__(
         self,
         *,
-        peers: Peers | None = None,
         packing: Packing | None = None,
         batch_statistics: str = "global",
         shard: str = "none",
         cluster_resolver: ClusterResolver | None = None,
         home: Device | None = None,
     ) -> None:
-        self._home = home
-        self._peers = peers or Peers()
-        self._packing = packing or Packing()
-        self._batch_statistics = check_batch_statistics(batch_statistics)
-        self._shard = check_shard(shard)
-        self._cluster_resolver = cluster_resolver
+        if batch_statistics not in ("global", "replica"):
+            raise InputError(
+                f'batch_statistics is {batch_statistics!r}. Use "global" for the numbers of one device, or "replica" '
+                "to normalise each replica's rows by themselves."
+            )
+        self._batch_statistics, self._shard = batch_statistics, check_shard(shard)
+        self._home, self._packing, self._cluster_resolver = home, packing or Packing(), cluster_resolver
+        self._peers = Peers()
         if not self._yields_to_others:
             job.prepare()
-
-    @property
-    @abc.abstractmethod
-    def _devices(self) -> Sequence[Device]:
-        """One device for each replica, on all workers, in replica order."""
 
     @property
     def num_replicas_in_sync(self) -> int:
@@ -165,12 +162,11 @@ class Strategy(abc.ABC):
         return [device for device in self._devices if device.process_index == jax.process_index()]
 
     @functools.cached_property
-    def _replication(self) -> Replication:
-        placement, arrangement = self._team.placement, self._team.arrangement or PLAIN
-        return Replication(placement, self._peers, self._packing, self._batch_statistics, self._home, arrangement)
+    def _site(self) -> Site:
+        return Site.of(self._team, self._batch_statistics)
 
     def _make_driver(self, model: keras.Model) -> ModelDriver:
-        return ModelDriver(model, self._replication)
+        return ModelDriver(model, self._site)
 
     def __repr__(self) -> str:
         workers = f", {self.num_workers} workers" if self.num_workers > 1 else ""
@@ -191,7 +187,7 @@ def peers_of(strategy: Strategy) -> Peers:
 
 def placement_of(strategy: Strategy) -> Placement:
     """The strategy's devices, for the parts of instep that prepare their rows."""
-    return strategy._replication.placement
+    return strategy._site.placement
 
 
 def distribute(model: ModelT, strategy: Strategy) -> ModelT:
@@ -202,13 +198,13 @@ def distribute(model: ModelT, strategy: Strategy) -> ModelT:
             f"{type(strategy).__name__}. Call instep.distribute(model, instep.create_strategy())."
         )
     _attach(model, strategy)
-    adopt(model, strategy._replication.arrangement)
+    adopt(model, strategy._site.arrangement)
     return model
 
 
 def _attach(model: keras.Model, strategy: Strategy) -> None:
     driver = keras_seam.driver_of(model)
-    if not isinstance(driver, ModelDriver) or driver.replication is not strategy._replication:
+    if not isinstance(driver, ModelDriver) or driver.site is not strategy._site:
         keras_seam.attach(model, strategy._make_driver(model))
 
 
@@ -226,15 +222,14 @@ def _check_stock(model: keras.Model, method: str, arguments: dict[str, Any]) -> 
             "in step. Call instep.distribute(model, instep.MeshStrategy(mesh)) first."
         )
     if method == "fit" and (strategy := innermost_scope()) is not None and not strategy._yields_to_others:
-        warnings.warn(
+        warn(
             f"{model.name} was made and compiled outside this strategy's scope, so it trains on one device. "
-            "Make it inside the scope, or call instep.distribute(model, strategy).",
-            stacklevel=3,
+            "Make it inside the scope, or call instep.distribute(model, strategy)."
         )
     given = arguments["callbacks"] if method == "fit" else None
     if backup_among(given) or pruning_among(given) or any(isinstance(own, Watcher) for own in listed(given)):
         device = jax.local_devices()[0]
-        keras_seam.attach(model, ModelDriver(model, Replication(Placement([device]), Peers(), Packing(), "global")))
+        keras_seam.attach(model, ModelDriver(model, Site(Placement([device]))))
 
 
 keras_seam.install(_claim, _check_stock, progress.report_progress)

@@ -1,6 +1,6 @@
 """One copy of the variables, on a device of its own."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from instep.cluster.devices import Device, resolve_device, resolve_devices
 from instep.strategies.base import Strategy
@@ -22,11 +22,7 @@ class CentralStorageStrategy(Strategy):
         *,
         batch_statistics: str = "global",
     ) -> None:
-        devices = self._replica_devices = resolve_devices(compute_devices)
+        devices = self._devices = resolve_devices(compute_devices)
         if parameter_device is None:
             parameter_device = "CPU:0" if devices[1:] else devices[0]
         super().__init__(batch_statistics=batch_statistics, home=resolve_device(parameter_device))
-
-    @property
-    def _devices(self) -> Sequence[Device]:
-        return self._replica_devices

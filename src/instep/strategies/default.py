@@ -1,6 +1,7 @@
 """The strategy that is in effect: outside every scope, the default one."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Sequence
 
@@ -19,8 +20,11 @@ class DefaultStrategy(Strategy):
     _yields_to_others = True
     _distributes_variables = False
 
-    @property
-    def _devices(self) -> Sequence[Device]:
+    def __init__(self) -> None:
+        super().__init__()
+
+    @functools.cached_property
+    def _devices(self) -> Sequence[Device]:  # type: ignore[override]
         # Asked late: once JAX has listed its devices, no cluster can start.
         return list(jax.local_devices()[:1])
 

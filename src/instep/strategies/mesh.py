@@ -1,10 +1,7 @@
 """Data and tensor parallelism on one mesh."""
 
-from collections.abc import Sequence
-
 from instep.cluster import job
 from instep.cluster.detection import find_cluster
-from instep.cluster.devices import Device
 from instep.dtensor.layout_map import LayoutMap
 from instep.dtensor.mapping import Mapped, other_mesh
 from instep.dtensor.mesh import Mesh
@@ -44,15 +41,11 @@ class MeshStrategy(Strategy):
                 raise other_mesh(rule, layout, mesh)
         spans_workers = mesh.num_local_devices() < mesh.size
         super().__init__(
-            peers=job.peers() if spans_workers else None,
             packing=Packing(packs=0),  # A buffer would undo the sharding of the gradients.
             cluster_resolver=find_cluster() if spans_workers else None,
         )
         self._placement = MeshPlacement(mesh.jax_mesh, batch_dim)
-
-    @property
-    def _devices(self) -> Sequence[Device]:
-        return self._placement.leaders
+        self._devices, self._peers = self._placement.leaders, job.peers() if spans_workers else self._peers
 
     def _arrange(self, team: Team) -> None:
         team.mesh, team.arrangement = self._placement, Mapped(self.layout_map, self.mesh)

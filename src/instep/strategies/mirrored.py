@@ -1,11 +1,11 @@
 """One replica on each of this process's devices."""
 
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from instep.cluster.detection import is_one_of_several
 from instep.cluster.devices import Device, resolve_devices
 from instep.errors import InputError
+from instep.frames import warn
 from instep.replica.options import CrossDeviceOps
 from instep.strategies.base import Strategy
 
@@ -35,14 +35,9 @@ class MirroredStrategy(Strategy):
             raise InputError(f"cross_device_ops is {cross_device_ops!r}. Give instep.NcclAllReduce(), or None.")
         packing = None if cross_device_ops is None else cross_device_ops.packing
         super().__init__(packing=packing, batch_statistics=batch_statistics, shard=shard)
-        self._replica_devices = resolve_devices(devices)
+        self._devices = resolve_devices(devices)
         if devices is None and is_one_of_several():
-            warnings.warn(
+            warn(
                 "This process is one of several workers, and MirroredStrategy trains a separate model on each. "
-                "To train one model together, use instep.create_strategy() or MultiWorkerMirroredStrategy.",
-                stacklevel=2,
+                "To train one model together, use instep.create_strategy() or MultiWorkerMirroredStrategy."
             )
-
-    @property
-    def _devices(self) -> Sequence[Device]:
-        return self._replica_devices

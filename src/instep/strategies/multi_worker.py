@@ -1,18 +1,12 @@
 """One replica on each device of each worker."""
 
-import warnings
-from collections.abc import Sequence
-
 from instep.cluster import job
 from instep.cluster.detection import find_cluster
-from instep.cluster.devices import Device
-from instep.cluster.membership import Membership
 from instep.cluster.resolvers import ClusterResolver
 from instep.errors import InputError
+from instep.frames import warn
 from instep.replica.options import CommunicationImplementation, CommunicationOptions, Packing
-from instep.sharding.state import check_shard
 from instep.strategies.base import Strategy
-from instep.training.replication import check_batch_statistics
 
 import jax
 
@@ -43,30 +37,22 @@ class MultiWorkerMirroredStrategy(Strategy):
         for value, expected in ((resolver, ClusterResolver), (options, CommunicationOptions)):
             if not isinstance(value, expected):
                 raise InputError(f"Expected one of instep's {expected.__name__} objects, received {value!r}.")
-        check_batch_statistics(batch_statistics)
-        check_shard(shard)
-        members = Membership.resolve(resolver)
         super().__init__(
-            peers=None if members is None else job.join(members, options.timeout_seconds or None),
             packing=Packing(bytes_per_pack=options.bytes_per_pack),
             batch_statistics=batch_statistics,
             shard=shard,
             cluster_resolver=resolver,
         )
-        devices = jax.local_devices() if members is None else jax.devices()
-        self._replica_devices = sorted(devices, key=lambda device: (device.process_index, device.id))
+        self._peers = job.join(resolver, options.timeout_seconds or None)
+        devices = jax.local_devices() if self._peers.count == 1 else jax.devices()
+        self._devices = sorted(devices, key=lambda device: (device.process_index, device.id))
         _warn_of_other_transport(options.implementation, devices[0].platform)
-
-    @property
-    def _devices(self) -> Sequence[Device]:
-        return self._replica_devices
 
 
 def _warn_of_other_transport(expected: CommunicationImplementation, platform: str) -> None:
     actual = {"cpu": "RING", "gpu": "NCCL"}.get(platform, "its own links")
     if expected.value not in ("AUTO", actual):
-        warnings.warn(
+        warn(
             f"CommunicationOptions asks for {expected.value}, but a {platform.upper()} job uses {actual}. "
-            "Use AUTO to silence this.",
-            stacklevel=3,
+            "Use AUTO to silence this."
         )

@@ -1,7 +1,5 @@
 """One replica on a named device."""
 
-from collections.abc import Sequence
-
 from instep.cluster.devices import Device, resolve_device
 from instep.strategies.base import Strategy
 
@@ -13,8 +11,4 @@ class OneDeviceStrategy(Strategy):
 
     def __init__(self, device: str | Device) -> None:
         super().__init__()
-        self._device = resolve_device(device)
-
-    @property
-    def _devices(self) -> Sequence[Device]:
-        return [self._device]
+        self._devices = [resolve_device(device)]

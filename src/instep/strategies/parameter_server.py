@@ -8,9 +8,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from instep.checkpoint.store import whole_number
+from instep.checks import whole_number
 from instep.cluster import ray_session
-from instep.cluster.devices import Device
 from instep.cluster.resolvers import ClusterResolver, TFConfigClusterResolver
 from instep.errors import InputError
 from instep.servers import per_worker
@@ -77,12 +76,8 @@ class ParameterServerStrategy(Strategy):
         from instep.servers.fleet import Fleet
 
         super().__init__(cluster_resolver=resolver)
-        self._counts = counts
+        self._counts, self._devices = counts, jax.local_devices()[:1]
         self._fleet: Fleet | None = Fleet(*counts, variable_partitioner, staleness, float(stall_timeout))
-
-    @property
-    def _devices(self) -> Sequence[Device]:
-        return list(jax.local_devices()[:1])
 
     @property
     def num_workers(self) -> int:
@@ -113,7 +108,7 @@ class ParameterServerStrategy(Strategy):
             return super()._make_driver(model)
         from instep.servers.driver import ServerDriver
 
-        return ServerDriver(model, self._replication, self._fleet, self)
+        return ServerDriver(model, self._site, self._fleet, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _on_a_worker, (self._counts,)
@@ -134,7 +129,7 @@ def _on_a_worker(counts: tuple[int, int]) -> ParameterServerStrategy:
     """The strategy that a scheduled function sees: one replica, on the worker's device."""
     strategy = object.__new__(ParameterServerStrategy)
     Strategy.__init__(strategy)
-    strategy._counts, strategy._fleet = counts, None
+    strategy._counts, strategy._devices, strategy._fleet = counts, jax.local_devices()[:1], None
     return strategy
 
 

@@ -1,16 +1,14 @@
 """One replica on each chosen TPU core."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
+from instep.checks import whole_number
 from instep.cluster import job
 from instep.cluster.detection import find_cluster
 from instep.cluster.devices import Device, resolve_device, tpu_cores
-from instep.cluster.membership import Membership
 from instep.cluster.resolvers import ClusterResolver
 from instep.errors import InputError
-from instep.sharding.state import check_shard
 from instep.strategies.base import Strategy
-from instep.training.replication import check_batch_statistics
 
 import jax
 
@@ -59,27 +57,20 @@ class TPUStrategy(Strategy):
         resolver = find_cluster() if tpu_cluster_resolver is None else tpu_cluster_resolver
         if not isinstance(resolver, ClusterResolver):
             raise InputError(f"tpu_cluster_resolver is {resolver!r}. Give one of instep's cluster resolvers, or None.")
-        if steps_per_run is not None and (type(steps_per_run) is not int or steps_per_run < 1):
-            raise InputError(f"steps_per_run is {steps_per_run!r}. Give a whole number, 1 or more.")
-        check_batch_statistics(batch_statistics)
-        check_shard(shard)
-        members = Membership.resolve(resolver)
-        peers = None if members is None else job.join(members, None)
-        super().__init__(peers=peers, batch_statistics=batch_statistics, shard=shard, cluster_resolver=resolver)
-        self.steps_per_run = steps_per_run
+        self.steps_per_run = None if steps_per_run is None else whole_number("steps_per_run", steps_per_run, 1)
+        super().__init__(batch_statistics=batch_statistics, shard=shard, cluster_resolver=resolver)
+        self._peers = job.join(resolver)
         if device_assignment is not None and not isinstance(device_assignment, DeviceAssignment):
             device_assignment = DeviceAssignment(device_assignment)
-        self._cores = tpu_cores() if device_assignment is None else list(map(_core, device_assignment.core_assignment))
+        self._devices = (
+            tpu_cores() if device_assignment is None else list(map(_core, device_assignment.core_assignment))
+        )
         self._check_cores()
 
-    @property
-    def _devices(self) -> Sequence[Device]:
-        return self._cores
-
     def _check_cores(self) -> None:
-        if len(set(self._cores)) < len(self._cores):
+        if len(set(self._devices)) < len(self._devices):
             raise InputError("A core is repeated in device_assignment. List each once: it is one replica.")
-        hosts, rank = [core.process_index for core in self._cores], self._peers.rank
+        hosts, rank = [core.process_index for core in self._devices], self._peers.rank
         if self.num_workers == 1 and jax.process_count() > 1:
             raise InputError(
                 f"This TPU slice has {jax.process_count()} hosts, and the strategy knows of one. List them all in "

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from instep.errors import InputError
+from instep.checks import whole_number
 from instep.launch.environment import MAX_WORKERS, reserved_address, worker_environment
 from instep.launch.parcel import pickle_call
 
@@ -130,10 +130,7 @@ def run_workers(
     `instep.create_strategy()`. The function, its arguments and its results travel by pickle. What it prints is printed
     here. Unless one fails, the processes serve later calls too.
     """
-    if not (isinstance(workers, int) and 1 <= workers <= MAX_WORKERS and isinstance(cpus, int) and cpus >= 1):
-        raise InputError(
-            f"run_workers got {workers!r} workers of {cpus!r} CPUs. Give 1 to {MAX_WORKERS}, of 1 or more."
-        )
+    workers, cpus = whole_number("workers", workers, 1, MAX_WORKERS), whole_number("cpus", cpus, 1)
     task = pickle_call(fn, tuple(args), dict(kwargs or {}))
     # JAX and Keras read their variables once, so another environment needs other processes.
     key = (workers, cpus, frozenset(item for item in os.environ.items() if not item[0].startswith("PYTEST_")))

@@ -8,7 +8,7 @@ from typing import Any
 from instep.adapters import keras_seam
 from instep.cluster.peers import Peers
 from instep.errors import InputError
-from instep.replica.chief import checksum, settle_disputes
+from instep.replica.exchange import checksum, settle_disputes
 from instep.sharding import requests
 from instep.sharding.arrangement import is_joint
 

@@ -4,7 +4,6 @@ import collections
 import math
 import sys
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ from instep.data import feed
 from instep.data.dataset import Dataset
 from instep.data.distributed import DistributedDataset
 from instep.errors import InputError, Preempted
+from instep.frames import warn
 from instep.training.backup_settings import BackupAndRestore, plan_of
 
 import jax
@@ -95,10 +95,9 @@ class Backup:
             if self._peers.gather("the start of a backup", bool(self._store.folder.entries()))[0]:
                 self.build()
             elif (self._root / "latest.weights.h5").exists():
-                warnings.warn(
+                warn(
                     f"{self._root} holds a backup of Keras's own BackupAndRestore, which this one does not read. To "
-                    "go on from it, call model.load_weights on its latest.weights.h5, and give fit an initial_epoch.",
-                    stacklevel=2,
+                    "go on from it, call model.load_weights on its latest.weights.h5, and give fit an initial_epoch."
                 )
             self._restoration = self._store.restore(self._state(), self._peers)
         else:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from instep.checkpoint.folder import open_folder
-from instep.checkpoint.store import whole_number
+from instep.checks import whole_number
 from instep.errors import InputError
 
 import keras

@@ -10,11 +10,12 @@ from typing import Any
 
 from instep.adapters import keras_seam, keras_state
 from instep.cluster import progress
-from instep.cluster.peers import call_site
 from instep.compiler.program import as_local
+from instep.compiler.site import Site
 from instep.data import feed
 from instep.data.keras_input import rows_in
 from instep.errors import InputError
+from instep.frames import call_site
 from instep.sharding import requests
 from instep.sharding.arrangement import PLAIN, needs_other_workers, sharding_of
 from instep.sharding.checks import check_variables
@@ -25,7 +26,6 @@ from instep.training.backup_settings import backup_among
 from instep.training.callbacks import JointCallbacks
 from instep.training.predictions import Predictions
 from instep.training.pruning import holding_zeros, pruning_among
-from instep.training.replication import Replication
 from instep.training.stateful import StatefulStep, has_tensorflow_steps
 from instep.training.steps import Step
 
@@ -38,7 +38,7 @@ class _Call:
     """One of the model's methods, while it runs."""
 
     method: str
-    replication: Replication
+    site: Site
     agreement: Agreement
     steps: int | None = None
     backup: Backup | None = None
@@ -49,16 +49,16 @@ class _Call:
 class ModelDriver:
     """The `keras_seam.Driver` of the synchronous strategies."""
 
-    def __init__(self, model: keras.Model, replication: Replication) -> None:
+    def __init__(self, model: keras.Model, site: Site) -> None:
         self._model = model
-        self.replication = replication
-        self._agreement = Agreement(model, replication.peers)
+        self.site = site
+        self._agreement = Agreement(model, site.peers)
         self._calls: list[_Call] = []  # a callback may call the model again
         self._loaded: Sequence[Sequence[keras.Variable]] | None = None  # the state, until a step has seen it
 
     @property
     def _call(self) -> _Call:
-        return self._calls[-1] if self._calls else _Call("", self.replication, self._agreement)
+        return self._calls[-1] if self._calls else _Call("", self.site, self._agreement)
 
     def run(self, method: str, stock: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         if keras_seam.is_validation(arguments):
@@ -70,14 +70,14 @@ class ModelDriver:
             )
         model, kind = self._model, keras_seam.METHODS[method]
         keras_seam.settle(model)
-        call = _Call(method, self._call.replication, self._call.agreement)
+        call = _Call(method, self._call.site, self._call.agreement)
         # Training needs every worker. Anything else may be the chief's own business, or any one worker's.
-        peers = call.replication.peers
+        peers = call.site.peers
         if kind != "train" and peers.count > 1 and not peers.all_came(f"{method} at {call_site()}"):
-            if call.replication.placement.is_automatic or any(map(sharding_of, model.weights)):
+            if call.site.placement.is_automatic or any(map(sharding_of, model.weights)):
                 raise requests.alone(f"{method} with a model")
-            call.replication = call.replication.alone()
-            peers = call.replication.peers
+            call.site = call.site.alone()
+            peers = call.site.peers
             call.agreement = Agreement(model, peers)
         if method == "fit" and (settings := backup_among(arguments["callbacks"])):
             call.backup = Backup(settings, model, peers, arguments)
@@ -88,11 +88,11 @@ class ModelDriver:
             )
         self._calls.append(call)
         try:
-            device = call.replication.home or call.replication.placement.local.devices[0]
+            device = call.site.home or call.site.placement.local.devices[0]
             with call.backup or contextlib.nullcontext(), peers.joint_work(), jax.default_device(device), pruning:
                 if kind == "train":
                     peers.gather(f"the start of {method}")
-                adopt(model, call.replication.arrangement)
+                adopt(model, call.site.arrangement)
                 feed.check_validation_data(arguments.get("validation_data"), arguments.get("validation_steps"))
                 result = call.predictions.of(lambda: stock(**arguments))
                 peers.gather(f"the end of {method}")
@@ -107,7 +107,7 @@ class ModelDriver:
     def feed(self, counter: keras_seam.StepCounter) -> Callable[[], Iterator[Any]]:
         call, adapter, steps = self._call, counter.data_adapter, counter.steps_per_epoch
         call.steps = steps or adapter.num_batches
-        passes = feed.open_input(adapter, steps, call.replication.placement, call.replication.peers)
+        passes = feed.open_input(adapter, steps, call.site.placement, call.site.peers)
         if call.backup:
             call.backup.follow(counter, passes)
         return passes
@@ -126,23 +126,23 @@ class ModelDriver:
 
     @functools.cached_property
     def _is_stateful(self) -> bool:
-        return self.replication.home is not None or has_tensorflow_steps(self._model)
+        return self.site.home is not None or has_tensorflow_steps(self._model)
 
     def make_function(self, kind: str) -> Callable[[Any, Iterator[Any]], Any]:
         steps: dict[Any, Step] = {}
 
         def function(state: Any, batches: Iterator[Any]) -> Any:
-            replication, backup = self._call.replication, self._call.backup
+            site, backup = self._call.site, self._call.backup
             if backup and backup.is_repeating:
                 return backup.logs, state
-            placement = replication.placement
+            placement = site.placement
             if placement not in steps:
-                steps[placement] = self._make_step(kind, replication)
+                steps[placement] = self._make_step(kind, site)
             if self._loaded is not None:
                 steps[placement].lay_out(self._loaded)
                 self._loaded = None
             if not isinstance(batches, feed.Batches):
-                batches = feed.Batches(feed.agreed(batches, replication.peers), placement)
+                batches = feed.Batches(feed.agreed(batches, site.peers), placement)
             before, backup = batches.taken, backup if kind == "train" else None
             outputs, state = steps[placement](state, batches, backup.steps_left if backup else math.inf)
             if backup:
@@ -151,14 +151,14 @@ class ModelDriver:
 
         return function
 
-    def _make_step(self, kind: str, replication: Replication) -> Step:
-        return (StatefulStep if self._is_stateful else Step)(self._model, kind, replication)
+    def _make_step(self, kind: str, site: Site) -> Step:
+        return (StatefulStep if self._is_stateful else Step)(self._model, kind, site)
 
     def load(self, groups: Sequence[Sequence[keras.Variable]]) -> tuple[list[Any], ...]:
         call = self._call
         if self._is_stateful:
             return tuple([] for _ in groups)
-        check_variables([variable for group in groups for variable in group], call.replication.placement.mesh)
+        check_variables([variable for group in groups for variable in group], call.site.placement.mesh)
         self._loaded = groups
         if call.method.endswith("_on_batch"):  # The loops agree through their callbacks.
             call.agreement.begin(keras_seam.METHODS[call.method], call.method)
@@ -176,15 +176,15 @@ class ModelDriver:
             # A step reuses the memory of its state, so two variables must not share an array.
             value = variable.value.copy() if id(variable.value) in seen else variable.value
             seen.add(id(variable.value))
-            return value if sharding_of(variable) else call.replication.placement.replicate(value)
+            return value if sharding_of(variable) else call.site.placement.replicate(value)
 
         return tuple(list(map(place, group)) for group in groups)
 
     def store(self, variables: Sequence[keras.Variable], values: Sequence[Any]) -> None:
         call = self._call
-        placement = call.replication.placement
+        placement = call.site.placement
         # Copies that are tied to this worker's devices could not meet sharded weights in one operation.
-        is_mixed = call.replication.arrangement is not PLAIN and placement.local is not placement
+        is_mixed = call.site.arrangement is not PLAIN and placement.local is not placement
         for variable, value in zip(variables, values, strict=False):
             if not sharding_of(variable):
                 value = as_local(value, placement) if is_mixed else placement.localize(value)
@@ -194,6 +194,6 @@ class ModelDriver:
     def write(self, path: str, write: Callable[[], None]) -> None:
         optimizer = getattr(self._model, "optimizer", None)
         is_sharded = any(map(needs_other_workers, [*self._model.weights, *getattr(optimizer, "variables", ())]))
-        write_once = requests.write_once if is_sharded else self._call.replication.peers.write_once
+        write_once = requests.write_once if is_sharded else self._call.site.peers.write_once
         with progress.slow_work():
             write_once(path if "://" in path else os.path.abspath(path), write)

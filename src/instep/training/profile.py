@@ -3,16 +3,16 @@
 import contextlib
 import gzip
 import json
-import numbers
 import os
 import sys
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
+from instep.checks import whole_number
 from instep.cluster import job, progress
 from instep.errors import InputError
+from instep.frames import warn
 from instep.training import timeline
 from instep.training.callbacks import LEAD, Watcher
 
@@ -29,9 +29,7 @@ class Profile(Watcher):
 
     def __init__(self, log_dir: str | os.PathLike[str], steps: int = 10, skip: int = 2) -> None:
         super().__init__()
-        for name, value in (("steps", steps), ("skip", skip)):
-            if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
-                raise InputError(f"Profile's {name} is {value!r}. Give a whole number, 1 or more.")
+        steps, skip = whole_number("Profile's steps", steps, 1), whole_number("Profile's skip", skip, 1)
         if not isinstance(log_dir, str | os.PathLike) or "://" in str(log_dir):
             raise InputError(f"Profile's log_dir is {log_dir!r}. Give the path of a folder.")
         self.log_dir, self.steps, self.skip = Path(log_dir), steps, skip
@@ -67,10 +65,9 @@ class Profile(Watcher):
             self._mark(0)
             self._finish(self._folder.name)
         if not self.times:
-            warnings.warn(
+            warn(
                 "Profile has timed no step. It needs steps on this process's own devices: a second epoch, or "
-                f"{self.skip + 2 * LEAD + 1} calls of the compiled step in the first.",
-                stacklevel=2,
+                f"{self.skip + 2 * LEAD + 1} calls of the compiled step in the first."
             )
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from instep.checkpoint.store import whole_number
+from instep.checks import whole_number
 from instep.errors import InputError
 from instep.training.backup_settings import listed
 

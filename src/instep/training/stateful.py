@@ -7,12 +7,12 @@ from typing import Any
 from instep.adapters import keras_seam, keras_state
 from instep.adapters.jax_tracing import on_device
 from instep.compiler.program import Program
+from instep.compiler.site import Site
 from instep.compiler.tracing import Recorder, Recording
 from instep.compiler.views import WholeBatch
 from instep.data.feed import Placed
 from instep.replica import context
 from instep.replica.stores import Store
-from instep.training.replication import Replication
 from instep.training.steps import Step
 
 import jax
@@ -38,8 +38,8 @@ class StatefulStep(Step):
     Keras's loop carries no state for it. It may use variables that the model does not list, as a second optimizer's.
     """
 
-    def __init__(self, model: keras.Model, kind: str, replication: Replication) -> None:
-        super().__init__(model, kind, replication)
+    def __init__(self, model: keras.Model, kind: str, site: Site) -> None:
+        super().__init__(model, kind, site)
         self._split = self._compiled
         self.programs: dict[Any, tuple[Program, Any]] = {}
 
@@ -47,7 +47,7 @@ class StatefulStep(Step):
         leaves, structure = jax.tree.flatten(batch.data)
         if not self._compiled:
             return self._run_eagerly(
-                jax.tree.unflatten(structure, map(self._replication.placement.localize, leaves)), batch
+                jax.tree.unflatten(structure, map(self._site.placement.localize, leaves)), batch
             ), state
         key = (structure, batch.rows, batch.split, *((leaf.shape, leaf.dtype) for leaf in leaves))
         if key not in self.programs:
@@ -56,11 +56,10 @@ class StatefulStep(Step):
         return results.unflatten(program([leaves])), state
 
     def _run_eagerly(self, data: Any, batch: Placed) -> Any:
-        store, home = Store(), self._replication.home or self._replication.placement.local.devices[0]
+        store, home = Store(), self._site.home or self._site.placement.local.devices[0]
         with keras_state.use_store(store), jax.default_device(home):
             results = self._on_variables(jax.tree.map(functools.partial(on_device, device=home), data), batch)
-        for variable, value in store.writes.values():
-            store.keep_below(variable, value)
+        store.commit()
         return jax.tree.map(jax.numpy.asarray, results)
 
     def _compile(self, batch: Placed) -> tuple[Program, Any]:
@@ -75,7 +74,7 @@ class StatefulStep(Step):
         recording = Recording()
         recording.record(traced, [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves])
         *initializers, main = (
-            Program(WholeBatch(plan, self._replication, batch.split), self._replication, f"{self._kind}_step")
+            Program(WholeBatch(plan, self._site, batch.split), self._site, f"{self._kind}_step")
             for plan in (*recording.initializers, recording.plan)
         )
         for initializer in initializers:

@@ -8,11 +8,11 @@ from typing import Any
 
 from instep.cluster import progress
 from instep.compiler.packing import call_packed
+from instep.compiler.site import Site
 from instep.compiler.uniformity import check_programs
 from instep.data.feed import Batches, Placed
 from instep.sharding.arrangement import sharding_of
 from instep.sharding.shards import split_dimension
-from instep.training.replication import Replication
 from instep.training.statistics import statistics_per_replica
 
 import jax
@@ -22,22 +22,22 @@ import keras
 class Step:
     """`train_step`, `test_step` or `predict_step`. It sees the true rows of each batch, and never any padding."""
 
-    def __init__(self, model: keras.Model, kind: str, replication: Replication) -> None:
+    def __init__(self, model: keras.Model, kind: str, site: Site) -> None:
         self._model = model
         self._kind = kind
-        self._replication = replication
+        self._site = site
         self._batches_per_call = model.steps_per_execution
         # A debugger must be able to read every row, so an eager step gets the whole batch on each replica.
         self._split = not model.run_eagerly
         self._compiled = model.jit_compile and not model.run_eagerly
-        self._shardings: Any = replication.placement.replicated  # of the state
+        self._shardings: Any = site.placement.replicated  # of the state
         self._dimensions: list[int | None] = []
         self._compared: set[tuple[int, ...]] = set()  # the rows for which the workers' programs are known to match
         self._make_programs()
 
     def lay_out(self, groups: Sequence[Sequence[keras.Variable]]) -> None:
         """Keep the state sharded as these variables are."""
-        replicated = self._replication.placement.replicated
+        replicated = self._site.placement.replicated
         own = [list(map(sharding_of, group)) for group in groups]
         shardings = tuple([s or replicated for s in group] for group in own) if any(map(any, own)) else replicated
         if shardings != self._shardings:
@@ -45,10 +45,10 @@ class Step:
             self._make_programs()
 
     def _make_programs(self) -> None:
-        shardings = (self._replication.placement.replicated, self._shardings)
+        shardings = (self._site.placement.replicated, self._shardings)
         self._replicate = jax.jit(lambda results: results, out_shardings=shardings)
         step = functools.update_wrapper(functools.partial(self._step), self._step)  # JAX caches traces by function.
-        options = self._replication.placement.compiler_options
+        options = self._site.placement.compiler_options
         self.jitted = jax.jit(
             step, static_argnums=(2, 3), donate_argnums=0, out_shardings=shardings, compiler_options=options
         )
@@ -69,15 +69,15 @@ class Step:
 
     def _run(self, state: Any, batch: Placed) -> Any:
         if self._compiled:
-            if self._replication.peers.count > 1 and batch.rows not in self._compared:
-                peers, platform = self._replication.peers, self._replication.placement.platform
+            if self._site.peers.count > 1 and batch.rows not in self._compared:
+                peers, platform = self._site.peers, self._site.placement.platform
                 check_programs(peers, platform, f"the model's {self._kind}_step", self.jitted, state, *batch)
                 self._compared.add(batch.rows)
             return self.jitted(state, *batch)
         return self._replicate(self._step(state, *batch))
 
     def _step(self, state: Any, padded: Any, rows: tuple[int, ...], split: tuple[bool, ...]) -> Any:
-        placement, packing = self._replication.placement, self._replication.packing
+        placement, packing = self._site.placement, self._site.packing
         data = Placed(padded, rows, split).unpadded()
         step = functools.partial(self._model_step, rows=sum(rows))
         if not self._compiled:
@@ -86,8 +86,8 @@ class Step:
         return call_packed(step, (state, data), has_rows, self._dimensions, placement, packing)
 
     def _statistics(self, rows: int) -> contextlib.AbstractContextManager[None]:
-        replicas = self._replication.placement.replicas
-        by_replica = self._replication.batch_statistics == "replica" and replicas > 1
+        replicas = self._site.placement.replicas
+        by_replica = self._site.batch_statistics == "replica" and replicas > 1
         return statistics_per_replica(self._model, rows, replicas) if by_replica else contextlib.nullcontext()
 
     def _model_step(self, state: Any, data: Any, rows: int) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from instep.adapters import jax_tracing, keras_state
 from instep.errors import InputError
 from instep.replica import context
-from instep.replica.chief import from_chief
+from instep.replica.exchange import from_chief
 from instep.replica.team import Team
 from instep.sharding.arrangement import Arrangement, offer
 from instep.sharding.shards import is_on_workers

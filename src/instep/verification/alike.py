@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from instep.adapters import keras_hooks, keras_seam
+from instep.adapters.patching import wrap
 from instep.replica import context
 from instep.training import steps
-from instep.verification.probes import wrap
 from instep.verification.side import Side
 
 import jax

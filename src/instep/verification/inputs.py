@@ -7,15 +7,17 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from instep.adapters.patching import wrap
 from instep.cluster import job, progress
 from instep.cluster.peers import Peers
 from instep.data import feed, pieces, randomness
 from instep.data.keras_input import read_whole
 from instep.data.sources import OwnBatches, SplitBatches
+from instep.frames import own_line
+from instep.replica.exchange import share_arrays
 from instep.replica.medium import is_array
 from instep.replica.team import Team
 from instep.replica.values import PerReplica, Spread, flatten
-from instep.verification.probes import own_line, wrap
 from instep.verification.side import Batch, Rows, Side, Step
 
 import jax
@@ -162,8 +164,7 @@ def _all_pieces(team: Team, own: Sequence[Any]) -> list[np.ndarray]:
         if array.dtype.kind in "OUS":
             told = team.peers.gather("a batch", array.astype(str).tolist())
             return [np.array(text, str).reshape(-1, *array.shape[1:]).astype(array.dtype.kind) for text in told]
-        offers = team.peers.exchange("a batch", [str(array.dtype), array.shape], array.tobytes())
-        return [np.frombuffer(data, dtype).reshape(shape) for (dtype, shape), data in offers]
+        return [theirs for (theirs,), _ in share_arrays(team.peers, "a batch", [array])]
 
     return team.by_replica(list(zip(*map(of_all_workers, arrays), strict=True)))
 

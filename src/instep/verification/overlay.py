@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from instep.adapters.patching import wrap
 from instep.checkpoint.folder import Folder
 from instep.cluster import program_cache
-from instep.verification.probes import wrap
 
 import h5py
 

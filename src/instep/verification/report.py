@@ -3,6 +3,8 @@
 import textwrap
 from dataclasses import dataclass, field
 
+from instep.checks import in_words
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -45,8 +47,8 @@ class Report:
         if self.differences:
             blocks = [f"DIFFERENT: the program does not train on {self.spread} as it does on one device."]
         else:
-            listed = " and ".join(filter(None, [", ".join(self.compared[:-1]), *self.compared[-1:]]))
-            blocks = [f"SAME: one device and {self.spread} agree over {self.steps} training step(s), in {listed}."]
+            agreed = f"SAME: one device and {self.spread} agree over {self.steps} training step(s)"
+            blocks = [textwrap.fill(f"{agreed}, in {in_words(self.compared, 'and')}.", 120)]
         for own in self.differences:
             parts = {"Gap": own.gap, "Cause": own.cause, "Repair": own.repair}
             blocks.append("\n".join([f"At {own.step}: {own.quantity}", *map(_paragraph, parts, parts.values())]))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from instep.checks import whole_number
 from instep.errors import InputError
 from instep.launch.environment import MAX_WORKERS
 from instep.launch.parcel import pickle_call
@@ -76,12 +77,10 @@ def settings_for(
     if replicas is not None and workers is not None:
         raise InputError("Give replicas or workers, and not both.")
     name, count = ("replicas", 2 if replicas is None else replicas) if workers is None else ("workers", workers)
-    for own, value, least, most in ((name, count, 2, MAX_WORKERS), ("steps", steps, 2, 1000), ("seed", seed, 0, 2**30)):
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
-            raise InputError(f"{own} is {value!r}. Give a whole number from {least} to {most}.")
+    count, steps = whole_number(name, count, 2, MAX_WORKERS), whole_number("steps", steps, 2, 1000)
     if not (isinstance(tolerance, numbers.Real) and 0 < float(tolerance) <= 1e-3):
         raise InputError(f"tolerance is {tolerance!r}. Give a number above 0, and at most 0.001.")
-    return Settings(program, int(count), workers is not None, int(steps), float(tolerance), int(seed))
+    return Settings(program, count, workers is not None, steps, float(tolerance), whole_number("seed", seed, 0, 2**30))
 
 
 def compare(settings: Settings, timeout: float, call: bytes = b"") -> Report:

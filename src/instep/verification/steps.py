@@ -6,10 +6,13 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import instep.compat  # noqa: F401 - The probes lie above its changes to a strategy.
 from instep.adapters import jax_tracing, keras_hooks, keras_seam, keras_state
+from instep.adapters.patching import wrap
 from instep.cluster import job
 from instep.compiler.function import Function
 from instep.data.feed import Placed
+from instep.frames import own_line
 from instep.replica.medium import is_array
 from instep.replica.placement import Placement
 from instep.replica.team import Team
@@ -18,7 +21,6 @@ from instep.strategies.base import Strategy
 from instep.training import stateful, steps
 from instep.training.driver import ModelDriver
 from instep.verification.inputs import Inputs
-from instep.verification.probes import own_line, wrap
 from instep.verification.side import Side, Step, Values
 from instep.verification.taps import Taps
 
@@ -113,11 +115,13 @@ class Steps:
         self._team = self._team if self.running else strategy._team
         return stock(strategy)
 
-    def _run(self, stock: Any, strategy: Strategy, fn: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def _run(
+        self, stock: Any, strategy: Strategy, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None
+    ) -> Any:
         if not (self.running and self.running.name in _METHODS.values()):
             self._team = strategy._team
             self._placements[self.running.name if self.running else "strategy.run"] = strategy._team.placement
-        return self._watch("strategy.run", lambda own: stock(strategy, fn, *own), (args, kwargs))
+        return self._watch("strategy.run", lambda own: stock(strategy, fn, *own, options), (args, kwargs))
 
     def _combine(self, name: str, stock: Any, strategy: Strategy, *args: Any, **kwargs: Any) -> Any:
         self._placements[name] = strategy._team.placement
@@ -151,7 +155,7 @@ class Steps:
             carried.update(zip(itertools.chain(*groups), itertools.chain(*after), strict=True))
             return logs
 
-        placement = self._placements[_METHODS[step._kind]] = step._replication.placement
+        placement = self._placements[_METHODS[step._kind]] = step._site.placement
         each, extra = divmod(sum(batch.rows), placement.replicas)
         self.pieces = [each + (replica < extra) for replica in range(placement.replicas)]
         return self._watch(_METHODS[step._kind], call, carried=carried), current()

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import instep
+from instep.adapters.patching import wrap
 from instep.cluster.peers import exit_now
 from instep.errors import InputError
+from instep.frames import own_line
 from instep.launch.worker import run_program
 from instep.verification import alike, overlay
 from instep.verification.checker import Checker
 from instep.verification.journal import Failure, Journal
-from instep.verification.probes import own_line, wrap
 from instep.verification.side import Recorder
 from instep.verification.steps import Enough, Steps
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import instep
 from instep.adapters import jax_tracing, keras_hooks, keras_seam
+from instep.adapters.patching import wrap
 from instep.replica import context
 from instep.replica.collectives import ReduceOp
 from instep.replica.replica_context import all_reduce
 from instep.replica.sparse import densify
-from instep.verification.probes import wrap
 from instep.verification.side import Step
 from instep.verification.variables import Variables
 

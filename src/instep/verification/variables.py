@@ -2,11 +2,11 @@
 
 import collections
 import contextlib
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from instep.adapters import jax_tracing, keras_hooks, keras_state
+from instep.adapters.keras_names import stem_of
 from instep.replica.merging import Rule, rule_of
 from instep.sharding.arrangement import sharding_of
 
@@ -70,7 +70,7 @@ class Variables:
 
     def _enrol(self, stock: Any, variable: keras.Variable, *args: Any) -> Any:
         if id(variable) not in self._keys:
-            self._counts[stem := re.sub(r"_\d+", "", variable.path)] += 1
+            self._counts[stem := stem_of(variable.path)] += 1
             self._keys[id(variable)] = key = Key(stem, self._counts[stem])
             self.by_key[key] = variable
         return stock(variable, *args)

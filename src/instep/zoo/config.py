@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from instep.checks import whole_number
 from instep.errors import InputError
 
 
@@ -99,8 +100,7 @@ class Config:
             raise InputError(f"There is no recipe {self.recipe!r}. Use one of: {', '.join(RECIPES)}.")
         for field in dataclasses.fields(self)[1:]:
             object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
-        if not (isinstance(self.seed, int) and 0 <= self.seed < 2**32):
-            raise InputError(f"--seed is {self.seed!r}. Give a whole number from 0 to {2**32 - 1}.")
+        object.__setattr__(self, "seed", whole_number("--seed", self.seed, 0, 2**32 - 1))
         if self.data_dir and self.recipe == "digits" and not self.use_synthetic_data:
             raise InputError("digits ships with instep and reads no --data-dir. Leave it out, or train mnist.")
         if "://" in str(self.model_dir):
@@ -201,8 +201,8 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     name = field.name
     if value is None or value == "":
         return field.default
-    if name in _LEAST and (isinstance(value, bool) or not isinstance(value, int) or value < _LEAST[name]):
-        raise InputError(f"{flag(name)} is {value!r}. Give a whole number, {_LEAST[name]} or more.")
+    if name in _LEAST:
+        return whole_number(flag(name), value, _LEAST[name])
     if field.type in (bool, bool | None) and not isinstance(value, bool):
         raise InputError(f"{flag(name)} is {value!r}. Give True or False.")
     if name not in CHOICES:

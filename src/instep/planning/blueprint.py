@@ -6,9 +6,9 @@ from typing import Any
 
 from instep.adapters import keras_names, keras_seam, keras_state
 from instep.adapters.jaxprs import Operation, Slot, flatten
-from instep.compiler.rows import as_row_sum, row_dimension
+from instep.compiler.rows import follow_rows
 from instep.errors import InputError
-from instep.insight.sources import make_model, without_weights
+from instep.planning.sources import make_model, without_weights
 from instep.sharding.keras_objects import reference_of
 from instep.sharding.state import is_shardable, size_in_bytes
 
@@ -60,11 +60,7 @@ def draw_up(source: Any, batch_size: int, input_shape: Any) -> Blueprint:
         variables = [*model.trainable_variables, *model.non_trainable_variables]
         batch = keras.tree.map_structure(lambda x: jax.ShapeDtypeStruct((batch_size, *x.shape[1:]), x.dtype), inputs)
         slots, operations, gradients = _trace(model, variables, batch)
-    rows = dict.fromkeys(slots[len(variables) :], 0)
-    for operation in operations:
-        for output in () if as_row_sum(operation, rows) else operation.outputs:
-            if (dimension := row_dimension(operation, output, rows)) is not None:
-                rows[output] = dimension
+    rows = follow_rows(operations, slots[len(variables) :])
     attributes, trained = keras_names.attribute_paths([model]), set(map(id, model.trainable_variables))
     weights = [
         Weight(

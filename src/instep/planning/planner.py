@@ -1,18 +1,18 @@
 """`instep.plan`."""
 
 import math
-import numbers
 import re
 from dataclasses import dataclass
 from typing import Any
 
+from instep.checks import whole_number
 from instep.dtensor import num_global_devices
 from instep.errors import InputError
-from instep.insight import report
-from instep.insight.blueprint import Blueprint, draw_up
-from instep.insight.costs import Cost, Costs
-from instep.insight.options import Option, Split
-from instep.insight.rules import rules_for
+from instep.planning import report
+from instep.planning.blueprint import Blueprint, draw_up
+from instep.planning.costs import Cost, Costs
+from instep.planning.options import Option, Split
+from instep.planning.rules import rules_for
 from instep.sharding.state import dimension_for
 from instep.strategies.base import Strategy
 
@@ -91,10 +91,8 @@ def plan(model: Any, batch_size: int, devices: int, memory: int | str, *, input_
         memory: What one device can spare, in bytes or as in "16GiB".
         input_shape: The shape of one row, or a structure of `keras.Input`s, for a model that does not fix it.
     """
-    for name, value, most in (("batch_size", batch_size, 2**31 - 1), ("devices", devices, MOST_DEVICES)):
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= value <= most:
-            raise InputError(f"{name} is {value!r}. Give a whole number from 1 to {most:,}.")
-    limit, batch_size, devices = _bytes(memory), int(batch_size), int(devices)
+    batch_size = whole_number("batch_size", batch_size, 1, 2**31 - 1)
+    devices, limit = whole_number("devices", devices, 1, MOST_DEVICES), _bytes(memory)
     num_global_devices()  # A worker must join its job before Keras makes anything.
     blueprint = draw_up(model, batch_size, input_shape)
     costs = Costs(blueprint)

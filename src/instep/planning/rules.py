@@ -4,7 +4,7 @@ import collections
 import re
 from collections.abc import Iterator, Mapping
 
-from instep.insight.blueprint import Blueprint, Weight
+from instep.planning.blueprint import Blueprint, Weight
 
 Specs = tuple[str | None, ...]
 _NUMBER = re.compile(r"\d+")

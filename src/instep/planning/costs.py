@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from instep.compiler.buffers import BUCKET_BYTES
-from instep.insight.blueprint import Blueprint, Weight
-from instep.insight.cuts import Cuts, cut
-from instep.insight.memory import Lifetimes, size_of
+from instep.planning.blueprint import Blueprint, Weight
+from instep.planning.cuts import Cuts, cut
+from instep.planning.memory import Lifetimes
 from instep.sharding.state import LARGEST_WHOLE, dimension_for
 
 LONGEST_MODEL_AXIS = 64
@@ -84,7 +84,7 @@ class Costs:
         blueprint, cuts = self._blueprint, cut(self._blueprint, length)
         shares = [(w, 1 if cuts.weights.get(w.slot) is None else length) for w in blueprint.weights]
         sent = [
-            (slot, times * size_of(slot) * (length - 1) / length)
+            (slot, times * slot.nbytes * (length - 1) / length)
             for times, slots in ((2, cuts.sums), (1, cuts.gathers))
             for slot in slots
         ]

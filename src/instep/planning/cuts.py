@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from instep.adapters.jaxprs import Operation, Slot
 from instep.compiler.rows import as_row_sum, row_dimension
-from instep.insight.blueprint import Blueprint
+from instep.planning.blueprint import Blueprint
 
 _VIEWS = {"convert_element_type", "transpose", "broadcast_in_dim", "reshape", "squeeze", "copy"}
 

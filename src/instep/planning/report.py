@@ -4,7 +4,7 @@ import collections
 import re
 from collections.abc import Sequence
 
-from instep.insight.options import Option, Split
+from instep.planning.options import Option, Split
 
 _DRAWN = 8  # kinds of weight
 

@@ -1,11 +1,10 @@
 """Estimate the most memory that a step's intermediate values take at once."""
 
 import collections
-import math
 from collections.abc import Mapping
 
 from instep.adapters.jaxprs import Slot
-from instep.insight.blueprint import Blueprint
+from instep.planning.blueprint import Blueprint
 
 import numpy as np
 
@@ -13,11 +12,6 @@ import numpy as np
 _FREE = {"broadcast_in_dim", "reshape", "squeeze", "iota", "convert_element_type", "stop_gradient", "copy", "neg"}
 # These read their inputs from memory, and write their results to it. Others fuse with their one user.
 _APART = {"dot_general", "conv_general_dilated", "scan", "while", "cond", "checkpoint", "sort", "scatter-add"}
-
-
-def size_of(slot: Slot) -> int:
-    """The bytes of the whole value."""
-    return int(math.prod(slot.shape) * getattr(slot.dtype, "itemsize", 0))
 
 
 class Lifetimes:
@@ -35,7 +29,7 @@ class Lifetimes:
             for slot in operation.outputs:
                 own = users[slot]
                 last, feeds_apart = max((runs_until[i] for i in own), default=index), any(is_apart[i] for i in own)
-                shrinks = any(size_of(source) > 4 * size_of(slot) for source in operation.inputs)
+                shrinks = any(source.nbytes > 4 * slot.nbytes for source in operation.inputs)
                 if operation.name in _FREE or (len(own) == 1 and not (is_apart[index] or feeds_apart or shrinks)):
                     runs_until[index], is_apart[index] = last, feeds_apart
                 elif slot in blueprint.rows:
@@ -47,7 +41,7 @@ class Lifetimes:
         """The peak for each row of a replica, where `devices` share the values that are `cut`."""
         changes = np.zeros(len(self._blueprint.operations) + 2)
         for slot, (first, last) in self._spans.items():
-            size = size_of(slot) / (devices if slot in cut else 1)
+            size = slot.nbytes / (devices if slot in cut else 1)
             changes[first] += size
             changes[last + 1] -= size
         return float(changes.cumsum().max() / self._blueprint.batch_size)

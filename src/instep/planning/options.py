@@ -7,8 +7,8 @@ from instep.cluster import job
 from instep.dtensor import LayoutMap, create_mesh
 from instep.dtensor.mesh import job_devices
 from instep.errors import InputError
-from instep.insight.costs import Cost
-from instep.insight.rules import Specs
+from instep.planning.costs import Cost
+from instep.planning.rules import Specs
 from instep.strategies.base import Strategy
 from instep.strategies.factory import create_strategy
 from instep.strategies.mesh import MeshStrategy

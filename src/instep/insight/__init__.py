@@ -1,1 +1,0 @@
-"""Answers about a model that need no training run."""

@@ -1,0 +1,1 @@
+"""`instep plan`: what fits on which devices, found without a training run."""
