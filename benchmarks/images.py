@@ -75,13 +75,13 @@ def memory(photos: Path | None, images: int) -> None:
 def epoch(folder: str) -> None:
     """Print the images a second in the second pass, and the peak memory."""
     from instep.zoo import Config
-    from instep.zoo.batches import Loading, RowBatches
+    from instep.zoo.loaders import Loading, RowLoader
     from instep.zoo.recipes import recipe_for
 
     config = Config("imagenet", folder, skip_eval=True)
     recipe = recipe_for(config)
     augment = functools.partial(recipe.augment, recipe.view)
-    batches = RowBatches(recipe.load(config).train, Loading(32, recipe.view.shape, augment, lambda n: [range(n)], 0))
+    batches = RowLoader(recipe.load(config).train, Loading(32, recipe.view.shape, augment, lambda n: [range(n)], 0))
     for _ in range(2):
         started = time.perf_counter()
         rows = sum(len(labels) for _, labels in batches.dataset)

@@ -24,5 +24,4 @@ callbacks = [
     tf.keras.callbacks.LearningRateScheduler(lambda epoch: 0.01 / (1 + epoch)),
 ]
 model.fit(train, epochs=3, callbacks=callbacks, verbose=2)
-model.load_weights("runs/mirrored/latest.weights.h5")
 print(f"accuracy {model.evaluate(test, verbose=0)[1]:.3f}")

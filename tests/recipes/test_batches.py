@@ -6,8 +6,8 @@ import instep
 from instep.data import Dataset
 from instep.data.dataset import passes_of
 from instep.zoo import overrides
-from instep.zoo.batches import Loading, RowBatches
-from instep.zoo.readers.images import Arrays
+from instep.zoo.loaders import Loading, RowLoader
+from instep.zoo.readers.images import ImageArrays
 from instep.zoo.views import View
 from recipes.parts import encoded, photo
 
@@ -18,7 +18,7 @@ VIEW = View(32, 3, 32)
 IMAGES, LABELS = np.random.default_rng(0).integers(256, size=(10, 32, 32, 3), dtype=np.uint8), np.arange(10)
 
 
-class OnDisk(Arrays):
+class OnDisk(ImageArrays):
     is_in_memory = False
 
     def __init__(self):
@@ -40,32 +40,32 @@ def epoch(batches):
 
 
 def test_the_seed_the_epoch_and_the_row_decide_an_images_changes():
-    batches = RowBatches(OnDisk(), loading(threads=1))
+    batches = RowLoader(OnDisk(), loading(threads=1))
     first, second = epoch(batches), epoch(batches)
     assert sorted(label for label, _ in first) == sorted(label for label, _ in second) == list(range(10))
-    assert len(set(first) & set(second)) <= 1 >= len(set(first) & set(epoch(RowBatches(OnDisk(), loading(seed=1)))))
-    other = RowBatches(OnDisk(), loading(batch_size=3, threads=4, own=lambda rows: [range(1)]))
+    assert len(set(first) & set(second)) <= 1 >= len(set(first) & set(epoch(RowLoader(OnDisk(), loading(seed=1)))))
+    other = RowLoader(OnDisk(), loading(batch_size=3, threads=4, own=lambda rows: [range(1)]))
     assert [epoch(other), epoch(other)] == [first, second]
 
 
 def test_a_short_last_batch_is_filled_with_the_first_rows():
-    rows = epoch(RowBatches(OnDisk(), loading()))
-    assert epoch(RowBatches(OnDisk(), loading(fills_last_batch=True))) == rows + rows[:2]
-    assert epoch(RowBatches(OnDisk(), loading(batch_size=32, fills_last_batch=True))) == rows
+    rows = epoch(RowLoader(OnDisk(), loading()))
+    assert epoch(RowLoader(OnDisk(), loading(fills_last_batch=True))) == rows + rows[:2]
+    assert epoch(RowLoader(OnDisk(), loading(batch_size=32, fills_last_batch=True))) == rows
 
 
 def test_a_resumed_pass_reads_only_the_rest():
-    unbroken = RowBatches(OnDisk(), loading())
+    unbroken = RowLoader(OnDisk(), loading())
     _, rest = epoch(unbroken), iter(unbroken.dataset)
     next(rest)
-    resumed = RowBatches(disk := OnDisk(), loading())
+    resumed = RowLoader(disk := OnDisk(), loading())
     resumed.dataset.set_state(unbroken.dataset.get_state())
     np.testing.assert_equal(list(resumed.dataset), list(rest))
     assert len(disk.rows_read) == 6
 
 
 def test_a_worker_reads_its_own_rows_once_and_no_others():
-    passes = passes_of(RowBatches(disk := OnDisk(), loading(own=lambda rows: [range(rows // 2, rows)])).dataset)
+    passes = passes_of(RowLoader(disk := OnDisk(), loading(own=lambda rows: [range(rows // 2, rows)])).dataset)
     labels = []
     for pixels, own in map(passes.pipeline.unread, passes.open()):
         assert pixels.fingerprint
@@ -112,9 +112,9 @@ FORMS = {
 def opened(data, most_batches=None, **options):
     split, own = overrides.open_split("it", data, 10), loading(transform=View.middle, **options)
     return (
-        overrides.StreamBatches(split, own, most_batches)
+        overrides.StreamLoader(split, own, most_batches)
         if isinstance(split, overrides.Stream)
-        else RowBatches(split, own)
+        else RowLoader(split, own)
     )
 
 

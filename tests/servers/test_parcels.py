@@ -1,9 +1,9 @@
 """A worker's copy of a model computes what the original does. These tests need no other process."""
 
 import instep
-from instep.servers.layouts import lay_out
+from instep.servers.copies import Copies
 from instep.servers.parcels import Shipment, Unpacked
-from instep.servers.view import View
+from instep.servers.partitions import partition_for
 
 import keras
 import numpy as np
@@ -20,9 +20,9 @@ def copied(value):
 
     def enrol(variables):
         values.update(enumerate(map(np.asarray, variables)))
-        return [(key, lay_out("", value.shape, value.dtype, None, [0])) for key, value in values.items()]
+        return [(key, partition_for("", value.shape, value.dtype, None, [0])) for key, value in values.items()]
 
-    shipment, view = Shipment(enrol), View(lambda: None)
+    shipment, view = Shipment(enrol), Copies(lambda: None)
     packed, unpacked = shipment.pack(value, "It")[0], Unpacked(view)
     for parcel in shipment.parcels:
         unpacked.open(parcel)

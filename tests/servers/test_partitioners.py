@@ -1,6 +1,6 @@
 import instep
 from instep.partitioners import FixedShardsPartitioner, MaxSizePartitioner, MinSizePartitioner
-from instep.servers.layouts import lay_out
+from instep.servers.partitions import partition_for
 
 import numpy as np
 import pytest
@@ -33,11 +33,11 @@ def test_a_limit_is_a_positive_whole_number(kind, value):
 
 
 def test_shards_are_as_even_as_can_be_and_go_to_the_emptiest_servers():
-    layout = lay_out("w", (10, 3), np.dtype("float32"), FixedShardsPartitioner(3), [50, 0, 90, 10])
+    layout = partition_for("w", (10, 3), np.dtype("float32"), FixedShardsPartitioner(3), [50, 0, 90, 10])
     assert layout.shards == ((1, 0, 4), (3, 4, 7), (0, 7, 10))
 
 
 @pytest.mark.parametrize("answer", [[1, 2], 2, [2], [0, 1]])
 def test_only_the_first_dimension_is_split(answer):
     with pytest.raises(instep.InputError, match="only the first can be split"):
-        lay_out("w", (10, 3), np.dtype("float32"), lambda shape, dtype: answer, [0, 0])
+        partition_for("w", (10, 3), np.dtype("float32"), lambda shape, dtype: answer, [0, 0])

@@ -7,7 +7,7 @@ import instep
 from instep.cli.main import main
 from instep.verification import diagnosis
 from instep.verification.causes import Cause
-from instep.verification.side import Rows
+from instep.verification.side import Census
 from verifying.programs import FIT, LOOP, START, edited
 
 import numpy as np
@@ -128,7 +128,7 @@ def test_bad_flags(flags):
 def passed(*by_reader, first=4, is_whole=True):
     """The rows of a pass in which the readers take turns."""
     turns = sorted((n, reader, row) for reader, rows in enumerate(by_reader) for n, row in enumerate(rows))
-    return Rows([row for *_, row in turns], [reader for _, reader, _ in turns], first, is_whole, is_per_replica=True)
+    return Census([row for *_, row in turns], [reader for _, reader, _ in turns], first, is_whole, is_per_replica=True)
 
 
 ALL, EVEN, ODD = list(range(40)), list(range(0, 40, 2)), list(range(1, 40, 2))

@@ -5,7 +5,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from instep.checkpoint.store import Store
+from instep.checkpoint.archive import Archive
 from instep.checks import whole_number
 from instep.cluster import progress
 from instep.cluster.preemption import StopWatch
@@ -25,25 +25,25 @@ class Checkpoint:
             text; objects with `get_state()` and `set_state(state)`; and dicts, lists and dataclasses of those.
     """
 
-    _store: Store
+    _archive: Archive
     _state: dict[str, Any]
     _watch: StopWatch | None
 
     def __init__(self, directory: str | os.PathLike[str], keep: int | None = 3, **state: Any) -> None:
         if taken := [name for name in state if hasattr(Checkpoint, name) or name.startswith("_")]:
             raise InputError(f"{taken[0]} cannot name a part of the state, since it is Checkpoint's own. Use another.")
-        vars(self).update(_store=Store(directory, keep), _state=state, _watch=None)
+        vars(self).update(_archive=Archive(directory, keep), _state=state, _watch=None)
 
     @property
     def directory(self) -> Path:
         """The folder."""
-        return self._store.folder.path
+        return self._archive.folder.path
 
     @property
     def steps(self) -> list[int]:
         """The steps that are on the disk, oldest first."""
-        self._store.finish_own_part()
-        return sorted({entry.step for entry in self._store.folder.entries()})
+        self._archive.finish_own_part()
+        return sorted({entry.step for entry in self._archive.folder.entries()})
 
     def save(self, step: int, every: int = 1) -> None:
         """Copy the state, and write it in the background. An error in the writing is raised by the next call.
@@ -56,7 +56,7 @@ class Checkpoint:
         """
         step, every = whole_number("step", step, 0), whole_number("every", every, 1)
         if step % every == 0 or self._watch is None:
-            peers = self._store.peers_for(f"the checkpoint of step {step}")
+            peers = self._archive.peers_for(f"the checkpoint of step {step}")
         if self._watch is None:
             vars(self)["_watch"] = watch = StopWatch(peers)
             weakref.finalize(self, watch.close).atexit = False
@@ -67,21 +67,21 @@ class Checkpoint:
             return
         must_stop, _ = self._watch.meet(f"step {step} of a loop that saves checkpoints")
         if must_stop or step % every == 0:
-            self._store.save(step, self._state, self._watch.peers)
+            self._archive.save(step, self._state, self._watch.peers)
         if must_stop:
-            self._store.wait(self._watch.peers)
+            self._archive.wait(self._watch.peers)
             self._close(has_answered=True)
             raise Preempted(step, self.directory)
 
     def restore(self, step: int | None = None) -> int | None:
         """Restore the newest checkpoint that is whole, or that of `step`. Return its step, or None if there is none."""
         step = None if step is None else whole_number("step", step, 0)
-        restoration = self._store.restore(self._state, self._store.peers_for("a restore"), step)
+        restoration = self._archive.restore(self._state, self._archive.peers_for("a restore"), step)
         return None if restoration is None else restoration.step
 
     def wait(self) -> None:
         """Return when the latest save is on the disk, or raise its error."""
-        self._store.wait(self._store.peers_for("a wait for a checkpoint"))
+        self._archive.wait(self._archive.peers_for("a wait for a checkpoint"))
 
     def close(self) -> None:
         """`wait`, give SIGTERM its usual effect again, and let another job save in the folder."""
@@ -97,7 +97,7 @@ class Checkpoint:
         if kind is None:
             self.close()
         else:
-            self._store.abandon()
+            self._archive.abandon()
             self._close()
 
     def __getattr__(self, name: str) -> Any:
@@ -114,7 +114,7 @@ class Checkpoint:
 
     def _close(self, has_answered: bool = False) -> None:
         watch, vars(self)["_watch"] = self._watch, None
-        self._store.folder.release()
+        self._archive.folder.release()
         progress.pause_steps()
         if watch is not None:
             watch.close(has_answered)

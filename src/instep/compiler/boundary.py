@@ -54,7 +54,7 @@ class _Fixed:
 
 
 @jax.tree_util.register_pytree_node_class
-class _Pieces:
+class _OneByOne:
     """A PerReplica that crosses piece by piece."""
 
     def __init__(self, values: Sequence[Any]) -> None:
@@ -192,6 +192,6 @@ def _flatten(value: Any) -> tuple[list[Any], Any]:
     leaves, structure = jax.tree.flatten(value)
     if any(map(by_pieces, leaves)):
         return _flatten(
-            jax.tree.unflatten(structure, [_Pieces(leaf.values) if by_pieces(leaf) else leaf for leaf in leaves])
+            jax.tree.unflatten(structure, [_OneByOne(leaf.values) if by_pieces(leaf) else leaf for leaf in leaves])
         )
     return leaves, structure

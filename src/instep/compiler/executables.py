@@ -1,4 +1,4 @@
-"""Compile a view: as one program, or in stages between the replicas and the variables' own device."""
+"""Compile a form: as one program, or in stages between the replicas and the variables' own device."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,8 +7,8 @@ from typing import Any
 from instep.adapters.jax_tracing import on_device
 from instep.adapters.jaxprs import Slot
 from instep.compiler import stages
+from instep.compiler.forms import Form, replay
 from instep.compiler.site import Site
-from instep.compiler.views import View, replay
 from instep.sharding.arrangement import sharding_of
 
 import jax
@@ -21,12 +21,12 @@ Outcome = tuple[_Arrays, _Arrays]  # the written variables' new values, and the 
 class OneProgram:
     """One XLA program, which reuses the memory of the variables that it writes. `constants` follow its arguments."""
 
-    def __init__(self, view: View, site: Site | None, name: str, constants: Sequence[Slot] = ()) -> None:
-        plan = view.plan
-        count, inputs, kept = len(plan.written), [*plan.inputs, *constants], [slot.value for slot in constants]
+    def __init__(self, form: Form, site: Site | None, name: str, constants: Sequence[Slot] = ()) -> None:
+        graph = form.graph
+        count, inputs, kept = len(graph.written), [*graph.inputs, *constants], [slot.value for slot in constants]
 
         def step(written: _Arrays, read: _Arrays, arguments: _Arrays) -> Outcome:
-            values = view.call(plan.operations, inputs, plan.outputs, [*written, *read, *arguments])
+            values = form.call(graph.operations, inputs, graph.outputs, [*written, *read, *arguments])
             for slot, value in zip(constants, kept, strict=True):
                 slot.value = value
             new_values = [
@@ -47,9 +47,9 @@ class OneProgram:
         shardings = options = None
         if site is not None:
             placement, options = site.placement, site.placement.compiler_options
-            spread = [view.results_are_stacked and view.is_spread(slot) for slot in plan.results]
+            spread = [form.results_are_stacked and form.is_spread(slot) for slot in graph.results]
             shardings = (
-                [sharding_of(variable) or placement.replicated for variable in plan.written],
+                [sharding_of(variable) or placement.replicated for variable in graph.written],
                 [placement.by_rows if s else placement.replicated for s in spread] if site.has_replicas else None,
             )
         self._jit = functools.partial(jax.jit, donate_argnums=0, out_shardings=shardings, compiler_options=options)
@@ -77,13 +77,13 @@ class Staged:
     Only the variables that the replicas read are sent to them, so an optimizer's state never leaves its device.
     """
 
-    def __init__(self, view: View, site: Site) -> None:
-        self._view, self._site = view, site
-        self.stages = _split(view)
+    def __init__(self, form: Form, site: Site) -> None:
+        self._form, self._site = form, site
+        self.stages = _split(form)
         self._programs = [
             jax.jit(
                 functools.partial(
-                    replay if stage.is_outside else view.call, stage.operations, stage.inputs, stage.outputs
+                    replay if stage.is_outside else form.call, stage.operations, stage.inputs, stage.outputs
                 )
             )
             for stage in self.stages
@@ -91,37 +91,39 @@ class Staged:
 
     def __call__(self, written: _Arrays, read: _Arrays, steps: Sequence[_Arrays]) -> Outcome:
         """Run once for each list of arguments in `steps`, and return the last results."""
-        plan = self._view.plan
+        graph = self._form.graph
         for arguments in steps:
-            values = dict(zip(plan.inputs, [*written, *read, *arguments], strict=True))
+            values = dict(zip(graph.inputs, [*written, *read, *arguments], strict=True))
             for stage, program in zip(self.stages, self._programs, strict=True):
                 with jax.default_device(self._site.home if stage.is_outside else self._site.placement.devices[0]):
                     results = program([self._move(slot, values[slot], stage.is_outside) for slot in stage.inputs])
                 values.update(zip(stage.outputs, results, strict=True))
-            outputs = [values[slot] if slot in values else jnp.asarray(slot.value, slot.dtype) for slot in plan.outputs]
+            outputs = [
+                values[slot] if slot in values else jnp.asarray(slot.value, slot.dtype) for slot in graph.outputs
+            ]
             written = [on_device(value, self._site.home) for value in outputs[: len(written)]]
         results = outputs[len(written) :]
-        return written, results if self._view.results_are_stacked else list(
+        return written, results if self._form.results_are_stacked else list(
             map(self._site.placement.replicate, results)
         )
 
     def _move(self, slot: Slot, value: Any, to_home: bool) -> Any:
         if to_home:
             return on_device(value, self._site.home)
-        return value if self._view.is_spread(slot) else self._site.placement.replicate(value)
+        return value if self._form.is_spread(slot) else self._site.placement.replicate(value)
 
 
-def _split(view: View) -> list[stages.Stage]:
-    plan = view.plan
+def _split(form: Form) -> list[stages.Stage]:
+    graph = form.graph
     # Home does the work that leads from variables to variables without the replicas' help.
-    from_state = set(plan.variables)
-    for operation in plan.operations:
-        if not view.needs_replicas(operation) and not from_state.isdisjoint(operation.inputs):
+    from_state = set(graph.variables)
+    for operation in graph.operations:
+        if not form.needs_replicas(operation) and not from_state.isdisjoint(operation.inputs):
             from_state.update(operation.outputs)
-    to_state, at_home = set(plan.outputs[: len(plan.written)]), set()
-    for operation in reversed(plan.operations):
-        if not view.needs_replicas(operation) and not to_state.isdisjoint(operation.outputs):
+    to_state, at_home = set(graph.outputs[: len(graph.written)]), set()
+    for operation in reversed(graph.operations):
+        if not form.needs_replicas(operation) and not to_state.isdisjoint(operation.outputs):
             to_state.update(operation.inputs)
             if not from_state.isdisjoint(operation.outputs):
                 at_home.add(operation)
-    return stages.split(plan.operations, plan.inputs, plan.outputs, at_home.__contains__)
+    return stages.split(graph.operations, graph.inputs, graph.outputs, at_home.__contains__)

@@ -18,12 +18,12 @@ from instep.compiler import boundary
 from instep.compiler.boundary import Outline
 from instep.compiler.escapes import find_escape
 from instep.compiler.executables import OneProgram
+from instep.compiler.forms import WholeBatch
 from instep.compiler.program import Program
 from instep.compiler.replicas import EachReplica
 from instep.compiler.site import Site
 from instep.compiler.taps import Tapping, has_taps
-from instep.compiler.tracing import Plan, Recorder, Recording
-from instep.compiler.views import WholeBatch
+from instep.compiler.tracing import Graph, Recorder, Recording
 from instep.errors import InputError, OutOfRangeError
 from instep.frames import warn
 from instep.replica import context
@@ -36,7 +36,7 @@ import keras
 
 _TRACES_BEFORE_A_WARNING = 16
 # Set in a process whose variables live in another. It gives what stands in for a `Program`.
-make_program_elsewhere: Callable[[Plan], Any] | None = None
+make_program_elsewhere: Callable[[Graph], Any] | None = None
 ITERATION = (
     "An instep.function is traced once, so it would take these batches once and reuse them at every call. Pass it a "
     "batch, or use instep.function(step, steps=n): called with an iterator, that gives `step` n batches in turn."
@@ -212,16 +212,16 @@ class Function:
         if team is None and mesh is not None:
             site = Site(one_replica_on(mesh), job.peers() if mesh.is_multi_process else Peers(), has_replicas=False)
 
-        def program(plan: Plan, stacked_results: list[bool]) -> Program:
+        def program(graph: Graph, stacked_results: list[bool]) -> Program:
             if make_program_elsewhere is not None and any(map(keras_state.is_elsewhere, variables)):
-                return make_program_elsewhere(plan)  # type: ignore[no-any-return]
+                return make_program_elsewhere(graph)  # type: ignore[no-any-return]
             if team is None or team.size == 1:
-                return Program(WholeBatch(plan, site), site, self._name)
-            return Program(EachReplica(plan, team, outline.stacked, stacked_results), site, self._name, recorder.notes)
+                return Program(WholeBatch(graph, site), site, self._name)
+            return Program(EachReplica(graph, team, outline.stacked, stacked_results), site, self._name, recorder.notes)
 
-        main = program(recording.plan, results[-1].stacked)
-        for plan in recording.initializers:
-            program(plan, [])([boundary.to_devices(values, site)])
+        main = program(recording.graph, results[-1].stacked)
+        for graph in recording.initializers:
+            program(graph, [])([boundary.to_devices(values, site)])
         return _Compiled(main, results[-1], team, site, variables, [variable.trainable for variable in variables])
 
     def _refuse_dropped_effects(self, recording: Recording, recorder: Recorder, outline: Outline) -> None:

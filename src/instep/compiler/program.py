@@ -7,10 +7,10 @@ from typing import Any
 
 from instep.adapters import jax_tracing, keras_state
 from instep.compiler.executables import OneProgram, Outcome, Staged
+from instep.compiler.forms import Form
 from instep.compiler.site import Site
 from instep.compiler.uniformity import check_programs, differing_constants
 from instep.compiler.variation import COLLECTIVES, constant_key, sources_of_state
-from instep.compiler.views import View
 from instep.errors import ClusterError, InputError
 from instep.replica.exchange import checksum, settle_disputes
 from instep.replica.placement import Placement
@@ -48,30 +48,30 @@ def as_local(array: jax.Array, placement: Placement | None) -> jax.Array:
 
 
 class Program:
-    """A view, compiled. Without a site it runs where JAX puts it."""
+    """A form, compiled. Without a site it runs where JAX puts it."""
 
-    def __init__(self, view: View, site: Site | None, name: str, notes: Any = None) -> None:
-        self._view, self._plan, self._site, self._name = view, view.plan, site, name
+    def __init__(self, form: Form, site: Site | None, name: str, notes: Any = None) -> None:
+        self._form, self._graph, self._site, self._name = form, form.graph, site, name
         self._is_staged = site is not None and site.home is not None
         self._placement = None if site is None else site.placement
-        self.executable = Staged(view, site) if site and self._is_staged else OneProgram(view, site, name)
-        self._variables = [*self._plan.written, *self._plan.read]
+        self.executable = Staged(form, site) if site and self._is_staged else OneProgram(form, site, name)
+        self._variables = [*self._graph.written, *self._graph.read]
         self._laid_out = {id(variable) for variable in self._variables if sharding_of(variable) is not None}
         check_variables(self._variables, None if site is None else site.placement.mesh)
         if site is not None and site.peers.count > 1:
-            self._outline, self._constants, self._decisive = _signature(view, notes)
+            self._outline, self._constants, self._decisive = _signature(form, notes)
             self._number = next(_numbers)
             # For each set of the workers' programs, what this worker runs, and its further arguments.
             self._joint: dict[tuple[int, ...], tuple[Any, list[Any]]] = {}
 
     def __call__(self, steps: Sequence[list[Any]]) -> list[Any]:
         """Run once for each list of arguments, which are on the devices, and return the last run's results."""
-        plan, placement = self._plan, self._placement
+        graph, placement = self._graph, self._placement
         if self._site is not None and self._site.peers.count > 1:
             written, results = self._run_jointly(self._site, steps)
         else:
             written, results = self.executable(*self.state(), steps)
-        for variable, value in zip(plan.written, written, strict=True):
+        for variable, value in zip(graph.written, written, strict=True):
             if self._is_staged or keras_state.home_of(variable) is not None:
                 keras_state.set_own_value(variable, as_local(value, None if self._is_staged else placement))
             else:
@@ -80,7 +80,7 @@ class Program:
 
     def state(self) -> tuple[list[Any], list[Any]]:
         """The values of the written variables, whose memory the program takes, and of those that it only reads."""
-        return [self._load(v, True) for v in self._plan.written], [self._load(v, False) for v in self._plan.read]
+        return [self._load(v, True) for v in self._graph.written], [self._load(v, False) for v in self._graph.read]
 
     def _load(self, variable: keras.Variable, to_write: bool) -> Any:
         held = keras_state.held(variable)
@@ -108,9 +108,9 @@ class Program:
         numbers, state = self._agree(site, steps), self.state()
         if numbers not in self._joint:
             with site.peers.joint_work():
-                slots = differing_constants(self._plan, site.peers, self._name)
+                slots = differing_constants(self._graph, site.peers, self._name)
                 constants = [site.placement.replicate(np.asarray(slot.value, slot.dtype)) for slot in slots]
-                program: Any = OneProgram(self._view, site, self._name, slots) if slots else self.executable
+                program: Any = OneProgram(self._form, site, self._name, slots) if slots else self.executable
                 arguments = [*steps[0], *constants]
                 check_programs(site.peers, site.placement.platform, self._name, program.jitted, *state, arguments)
             self._joint[numbers] = program, constants
@@ -156,16 +156,16 @@ class Program:
         return numbers
 
 
-def _signature(view: View, notes: Any) -> tuple[int, int, list[int]]:
+def _signature(form: Form, notes: Any) -> tuple[int, int, list[int]]:
     """What must be equal on all workers: the collectives, and the constants and arguments that reach variables."""
-    plan = view.plan
+    graph = form.graph
     collectives = [
         (operation.name, operation.outputs[0].shape, str(operation.outputs[0].dtype), operation.params["groups"])
-        for operation in plan.operations
+        for operation in graph.operations
         if operation.name in COLLECTIVES
     ]
-    state = [(slot.shape, str(slot.dtype)) for slot in plan.inputs]
-    sources, inputs = sources_of_state(plan, view.needs_replicas), set(plan.inputs)
+    state = [(slot.shape, str(slot.dtype)) for slot in graph.inputs]
+    sources, inputs = sources_of_state(graph, form.needs_replicas), set(graph.inputs)
     constants = [constant_key(slot) for slot in sources if slot not in inputs]
-    decisive = [i for i, slot in enumerate(plan.arguments) if slot in set(sources) and not view.is_spread(slot)]
+    decisive = [i for i, slot in enumerate(graph.arguments) if slot in set(sources) and not form.is_spread(slot)]
     return zlib.crc32(repr([collectives, state, notes]).encode()), zlib.crc32(repr(constants).encode()), decisive

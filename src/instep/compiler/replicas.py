@@ -7,11 +7,11 @@ from typing import Any
 from instep.adapters.jaxprs import Operation, Slot
 from instep.compiler import stages
 from instep.compiler.buffers import sum_in_buffers
+from instep.compiler.forms import Form, replay
 from instep.compiler.gathers import GATHER, Gather, Sharder
 from instep.compiler.traced import AGREE, CHOOSE, ID, STACK, SUM
-from instep.compiler.tracing import Plan
+from instep.compiler.tracing import Graph
 from instep.compiler.variation import COLLECTIVES, settle
-from instep.compiler.views import View, replay
 from instep.replica.medium import accumulator
 from instep.replica.placement import AXIS, spec_for
 from instep.replica.team import Team
@@ -24,31 +24,31 @@ from jax.sharding import PartitionSpec
 _Replicas = frozenset[int] | None  # None is all of them
 
 
-class EachReplica(View):
+class EachReplica(Form):
     """`spread_arguments` and `spread_results` say which of them are stacked arrays, with a block on each device."""
 
     results_are_stacked = True
 
     def __init__(
-        self, plan: Plan, team: Team, spread_arguments: Sequence[bool], spread_results: Sequence[bool]
+        self, graph: Graph, team: Team, spread_arguments: Sequence[bool], spread_results: Sequence[bool]
     ) -> None:
         self._team = team
-        stacked = [slot for slot, flag in zip(plan.arguments, spread_arguments, strict=True) if flag]
-        self.plan, self._varying = settle(plan, stacked)
-        for slot, flag in zip(self.plan.results, spread_results, strict=False):
+        stacked = [slot for slot, flag in zip(graph.arguments, spread_arguments, strict=True) if flag]
+        self.graph, self._varying = settle(graph, stacked)
+        for slot, flag in zip(self.graph.results, spread_results, strict=False):
             if slot in self._varying and not flag:
                 raise RuntimeError(
                     "The function returns an array that a replica made and did not return. Return it from the "
                     "function that strategy.run calls, and use the result of strategy.run."
                 )
-        self._operations, self._outputs = self.plan.operations, self.plan.outputs
-        self._sharded = {} if team.placement.is_automatic else self.plan.sharded
+        self._operations, self._outputs = self.graph.operations, self.graph.outputs
+        self._sharded = {} if team.placement.is_automatic else self.graph.sharded
         if self._sharded:
             totals = {op.outputs[0] for op in self._operations if op.name == SUM}
             sharder = Sharder(
                 team.placement, team.packing, self.needs_replicas, dict.fromkeys(self._varying, 0), totals
             )
-            step = sharder.rewrite(self._operations, self._outputs, self._sharded, self.plan.whole)
+            step = sharder.rewrite(self._operations, self._outputs, self._sharded, self.graph.whole)
             self._operations, self._outputs, self._sharded = step.operations, step.outputs, step.dimensions
         self._runs_on: dict[Operation, _Replicas] = {}
         self._assign_replicas()

@@ -23,7 +23,7 @@ import keras
 
 
 @dataclass(frozen=True)
-class Plan:
+class Graph:
     """A traced function, from variables and arguments to new values and results."""
 
     operations: list[Operation]
@@ -62,7 +62,7 @@ class Plan:
         """The positions of the written variables that are not sharded."""
         return {i for i, variable in enumerate(self.written) if split_dimension(sharding_of(variable)) is None}
 
-    def with_operations(self, operations: list[Operation], outputs: list[Slot]) -> "Plan":
+    def with_operations(self, operations: list[Operation], outputs: list[Slot]) -> "Graph":
         """The same function, computed in another way."""
         return dataclasses.replace(self, operations=prune(operations, outputs), outputs=outputs)
 
@@ -112,11 +112,11 @@ class Recorder(Store):
 class Recording:
     """The trace of `function(recorder, *arrays) -> arrays`."""
 
-    plan: Plan
+    graph: Graph
 
     def __init__(self) -> None:
         self.recorder: Recorder | None = None
-        self.initializers: list[Plan] = []  # to run once before the plan, in order
+        self.initializers: list[Graph] = []  # to run once before the graph, in order
         self.births: list[keras.Variable] = []  # the variables that the function made
 
     def record(self, function: Callable[..., Sequence[Any]], arguments: Sequence[jax.ShapeDtypeStruct]) -> None:
@@ -140,14 +140,14 @@ class Recording:
                 return body(outer_trace, *arrays)
 
             traced.__name__ = traced.__qualname__ = "instep.function"
-            self._make_plans(jax.make_jaxpr(traced)(*arguments), arguments)
+            self._make_graphs(jax.make_jaxpr(traced)(*arguments), arguments)
 
         with context.at(context.here(), births=self.births):
             jax.eval_shape(enclosing)
             if self.recorder is not None and self.recorder.is_provisional:
                 jax.eval_shape(functools.partial(enclosing))
 
-    def _make_plans(self, closed: Any, arguments: Sequence[jax.ShapeDtypeStruct]) -> None:
+    def _make_graphs(self, closed: Any, arguments: Sequence[jax.ShapeDtypeStruct]) -> None:
         recorder = self.recorder
         assert recorder is not None
         slots = [Slot(argument.shape, argument.dtype) for argument in arguments]
@@ -163,15 +163,15 @@ class Recording:
         for _, slot in state.values():
             slot.value = None
 
-        def plan(written: list[keras.Variable], outputs: list[Slot], effects: bool) -> Plan:
+        def graph(written: list[keras.Variable], outputs: list[Slot], effects: bool) -> Graph:
             needed = prune(operations, outputs, effects)
             used = {*outputs, *(slot for operation in needed for slot in operation.inputs)}
             keys = [id(variable) for variable in written]
             read = [key for key, (_, slot) in state.items() if slot in used and key not in set(keys)]
             inputs = [*(state[key][1] for key in (*keys, *read)), *slots]
-            return Plan(needed, written, [state[key][0] for key in read], inputs, outputs)
+            return Graph(needed, written, [state[key][0] for key in read], inputs, outputs)
 
         first = len(outputs) - len(recorder.initial_values)
-        self.plan = plan(written, outputs[:first], effects=True)
+        self.graph = graph(written, outputs[:first], effects=True)
         pairs = zip(recorder.initial_values, outputs[first:], strict=True)
-        self.initializers += [plan([variable], [slot], effects=False) for (variable, _), slot in pairs]
+        self.initializers += [graph([variable], [slot], effects=False) for (variable, _), slot in pairs]

@@ -6,15 +6,15 @@ from typing import Any
 from instep.adapters import jax_runtime
 from instep.adapters.jaxprs import Slot
 from instep.cluster.peers import Peers
-from instep.compiler.tracing import Plan
+from instep.compiler.tracing import Graph
 from instep.compiler.variation import constant_key
 from instep.errors import ClusterError
 
 
-def differing_constants(plan: Plan, peers: Peers, place: str) -> list[Slot]:
+def differing_constants(graph: Graph, peers: Peers, place: str) -> list[Slot]:
     """The constants in which the workers' traces differ, if they are otherwise alike. All workers must ask."""
-    computed = {*plan.inputs, *(slot for operation in plan.operations for slot in operation.outputs)}
-    used = dict.fromkeys([*(slot for operation in plan.operations for slot in operation.inputs), *plan.outputs])
+    computed = {*graph.inputs, *(slot for operation in graph.operations for slot in operation.outputs)}
+    used = dict.fromkeys([*(slot for operation in graph.operations for slot in operation.inputs), *graph.outputs])
     keys = {slot: key for slot in used if slot not in computed and (key := constant_key(slot))}
     told = peers.gather(f"the constants of {place}", [[dtype, list(shape), n] for dtype, shape, n in keys.values()])
     if any([key[:2] for key in theirs] != [key[:2] for key in told[0]] for theirs in told):

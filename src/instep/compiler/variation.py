@@ -5,7 +5,7 @@ from typing import Any
 
 from instep.adapters.jaxprs import Operation, Slot
 from instep.compiler.traced import AGREE, CHOOSE, ID, STACK, SUM
-from instep.compiler.tracing import Plan
+from instep.compiler.tracing import Graph
 from instep.errors import InputError
 from instep.replica.exchange import checksum
 from instep.replica.merging import would_differ
@@ -15,12 +15,12 @@ import numpy as np
 COLLECTIVES = (SUM, STACK, AGREE)
 
 
-def settle(plan: Plan, spread_inputs: Sequence[Slot]) -> tuple[Plan, set[Slot]]:
-    """The plan without the agreements that hold by construction, and its values that may differ between replicas."""
+def settle(graph: Graph, spread_inputs: Sequence[Slot]) -> tuple[Graph, set[Slot]]:
+    """The graph without the agreements that hold by construction, and its values that may differ between replicas."""
     varying, formulas = set(spread_inputs), _Formulas()
     aliases: dict[Slot, Slot] = {}
     operations = []
-    for traced in plan.operations:
+    for traced in graph.operations:
         inputs = [aliases.get(slot, slot) for slot in traced.inputs]
         operation = Operation(traced.equation, inputs, traced.outputs)
         varies = not varying.isdisjoint(inputs)
@@ -35,17 +35,17 @@ def settle(plan: Plan, spread_inputs: Sequence[Slot]) -> tuple[Plan, set[Slot]]:
         elif operation.name not in COLLECTIVES:
             formulas.note(operation)
         operations.append(operation)
-    outputs = [aliases.get(slot, slot) for slot in plan.outputs]
-    for variable, slot in zip(plan.written, outputs, strict=False):
+    outputs = [aliases.get(slot, slot) for slot in graph.outputs]
+    for variable, slot in zip(graph.written, outputs, strict=False):
         if slot in varying:
             raise InputError(would_differ(variable))
-    return plan.with_operations(operations, outputs), varying
+    return graph.with_operations(operations, outputs), varying
 
 
-def sources_of_state(plan: Plan, needs_replicas: Callable[[Operation], bool]) -> list[Slot]:
+def sources_of_state(graph: Graph, needs_replicas: Callable[[Operation], bool]) -> list[Slot]:
     """The inputs and constants that reach a variable without the replicas' help."""
-    needed = dict.fromkeys(plan.outputs[: len(plan.written)])
-    for operation in reversed(plan.operations):
+    needed = dict.fromkeys(graph.outputs[: len(graph.written)])
+    for operation in reversed(graph.operations):
         if any(slot in needed for slot in operation.outputs):
             for slot in operation.outputs:
                 needed.pop(slot, None)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from instep.compiler.function import ITERATION
-from instep.data.pieces import Step
+from instep.data.pieces import Pieces
 from instep.data.position import Cursor, Source
 from instep.errors import InputError, OutOfRangeError
 from instep.replica import context
@@ -151,7 +151,7 @@ class DistributedDataset(abc.ABC):
         self._started: DistributedIterator | None = None
 
     @abc.abstractmethod
-    def steps(self, cursor: Cursor) -> Iterator[Step]:
+    def steps(self, cursor: Cursor) -> Iterator[Pieces]:
         """One of `passes`, on the host."""
 
     def get_state(self) -> dict[str, Any]:

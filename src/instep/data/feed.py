@@ -20,7 +20,7 @@ from instep.data.keras_input import (
     read_whole,
     rows_in,
 )
-from instep.data.pieces import Step, read_rows
+from instep.data.pieces import Pieces, read_rows
 from instep.data.position import Cursor, Source
 from instep.data.sameness import compare, compared, share_shuffles
 from instep.errors import InputError
@@ -97,14 +97,14 @@ class Batches:
 class OwnPieces(Batches):
     """A pass in which each worker brings its own replicas' rows. The global batch is the pieces in replica order."""
 
-    def __init__(self, cursor: Cursor, steps: Iterator[Step], placement: Placement, peers: Peers) -> None:
+    def __init__(self, cursor: Cursor, steps: Iterator[Pieces], placement: Placement, peers: Peers) -> None:
         super().__init__(steps, placement, cursor)
         self._peers = peers
 
     def __next__(self) -> Any:
         return example_of(next(self._batches))
 
-    def _place(self, batch: Step, split: bool) -> Placed:
+    def _place(self, batch: Pieces, split: bool) -> Placed:
         counts = {tuple(shape[0] if shape else -1 for shape in shapes) for shapes in batch.shapes}
         rows = next(iter(counts))
         if len(counts) > 1 or -1 in rows:
@@ -122,7 +122,7 @@ class OwnPieces(Batches):
         is_together = all(count == max(rows) or not after for count, after in zip(rows, _later(rows), strict=True))
         return Placed(batch.structure.unflatten(arrays), (sum(rows),) if is_together else rows, (True,) * len(arrays))
 
-    def _joined(self, batch: Step) -> Any:
+    def _joined(self, batch: Pieces) -> Any:
         def join(pieces: list[np.ndarray]) -> np.ndarray:
             offers = share_arrays(self._peers, "the rows of a batch", [_numeric(np.concatenate(pieces))])
             return np.concatenate([array for (array,), _ in offers])

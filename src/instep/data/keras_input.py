@@ -8,7 +8,7 @@ from typing import Any
 from instep.adapters import keras_data
 from instep.data.columns import Rows
 from instep.data.dataset import INFINITE_CARDINALITY, Dataset, passes_of
-from instep.data.pieces import Step, map_step, to_host
+from instep.data.pieces import Pieces, map_step, to_host
 from instep.data.pipeline import Pipeline
 from instep.data.position import Cursor
 from instep.data.sources import OwnBatches, SplitBatches
@@ -87,9 +87,9 @@ class OwnBatchesAdapter(keras_data.DataAdapter):
     def __init__(self, dataset: OwnBatches, class_weight: Mapping[int, float] | None) -> None:
         self.dataset = dataset
         self.prepare: Callable[[Any], Any] = functools.partial(_weigh, class_weight)
-        self._started: tuple[Cursor, Iterator[Step]] | None = None
+        self._started: tuple[Cursor, Iterator[Pieces]] | None = None
 
-    def steps(self, resumed: Cursor | None = None) -> tuple[Cursor, Iterator[Step]]:
+    def steps(self, resumed: Cursor | None = None) -> tuple[Cursor, Iterator[Pieces]]:
         """One pass."""
         started, self._started = self._started, None
         if started and not resumed:
@@ -108,7 +108,7 @@ class OwnBatchesAdapter(keras_data.DataAdapter):
         raise InputError("A distributed dataset needs a model of its strategy. Make the model in strategy.scope().")
 
 
-def example_of(step: Step) -> Any:
+def example_of(step: Pieces) -> Any:
     """Zeros in the form of the step's global batch."""
     shapes = [(sum(shape[0] for shape in own), *own[0][1:]) if own[0] else () for own in step.shapes]
     return step.structure.unflatten(np.zeros(s, p[0].dtype) for s, p in zip(shapes, step.pieces, strict=True))

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 
-class Step(NamedTuple):
+class Pieces(NamedTuple):
     structure: Any
     pieces: list[list[np.ndarray]]  # for each array of the structure, one for each of this worker's replicas
     shapes: list[Shapes]
@@ -27,10 +27,10 @@ def to_host(batch: Any) -> Any:
     return structure.unflatten(leaf if isinstance(leaf, Rows) else keras_data.dense(leaf) for leaf in leaves)
 
 
-def split(batch: Any, team: Team) -> Step:
+def split(batch: Any, team: Team) -> Pieces:
     """Cut a global batch as evenly as whole rows allow. The first replicas take the rows that are left over."""
     leaves, structure = jax.tree.flatten(batch)
-    step = Step(structure, [], [])
+    step = Pieces(structure, [], [])
     for leaf in leaves:
         if isinstance(leaf, Rows) or leaf.ndim:
             each, extra = divmod(len(leaf), team.size)
@@ -50,7 +50,7 @@ def split(batch: Any, team: Team) -> Step:
     return step
 
 
-def assemble(batches: Sequence[Any], team: Team, example: Any) -> Step | None:
+def assemble(batches: Sequence[Any], team: Team, example: Any) -> Pieces | None:
     """A step from one batch, or None, for each local replica. The result is None once every worker's data has ended.
 
     A replica without a batch gets an empty one. `example` is an earlier batch of this worker, if there was one.
@@ -69,7 +69,7 @@ def assemble(batches: Sequence[Any], team: Team, example: Any) -> Step | None:
     if None in told and not all(shape for _, shape in first[1]):
         return None  # A single number has no empty form, so such a last step is dropped.
     arrays = [outline[1] if outline else [[dtype, [0, *shape[1:]]] for dtype, shape in first[1]] for outline in told]
-    step = Step(jax.tree.structure(_nest(first[0]) if example is None else example), [], [])
+    step = Pieces(jax.tree.structure(_nest(first[0]) if example is None else example), [], [])
     given = [None if batch is None else jax.tree.leaves(batch) for batch in batches]
     for position, outlines in enumerate(zip(*arrays, strict=True)):
         check_alike("a batch", outlines, same_from=1)
@@ -79,7 +79,7 @@ def assemble(batches: Sequence[Any], team: Team, example: Any) -> Step | None:
     return step
 
 
-def map_step(function: Callable[[Any], Any], step: Step) -> Step:
+def map_step(function: Callable[[Any], Any], step: Pieces) -> Pieces:
     """Apply a function that keeps a batch's rows to each of this worker's pieces."""
     if not step.pieces:
         return step
@@ -87,7 +87,7 @@ def map_step(function: Callable[[Any], Any], step: Step) -> Step:
     if mapped[0][1] == step.structure and all(map(operator.is_, mapped[0][0], (own[0] for own in step.pieces))):
         return step
     pieces = [list(map(np.asarray, own)) for own in zip(*(leaves for leaves, _ in mapped), strict=True)]
-    return Step(mapped[0][1], pieces, [tuple(s[:1] + own[0].shape[1:] for s in step.shapes[0]) for own in pieces])
+    return Pieces(mapped[0][1], pieces, [tuple(s[:1] + own[0].shape[1:] for s in step.shapes[0]) for own in pieces])
 
 
 def read_rows(leaf: Rows | np.ndarray, start: int, stop: int) -> np.ndarray:

@@ -88,7 +88,7 @@ class SplitBatches(DistributedDataset):
         super().__init__(team, _passes(source), steps_per_run, on_host, works_ahead)
         self.source = source
 
-    def steps(self, cursor: Cursor) -> Iterator[pieces.Step]:
+    def steps(self, cursor: Cursor) -> Iterator[pieces.Pieces]:
         own = self.source if isinstance(self.source, Dataset) else None
         share_shuffles(own, self.team.peers)
         batches = map(pieces.to_host, cursor if own is None else map(passes_of(own).pipeline.unread, cursor))
@@ -131,7 +131,7 @@ class OwnBatches(DistributedDataset):
         """Whether one of this worker's datasets declares that it never ends."""
         return any(isinstance(s, Dataset) and s.cardinality() == INFINITE_CARDINALITY for s in self._sources)
 
-    def steps(self, cursor: Cursor) -> Iterator[pieces.Step]:
+    def steps(self, cursor: Cursor) -> Iterator[pieces.Pieces]:
         example = None
         for batches in cursor:
             example = next((batch for batch in batches if batch is not None), example)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from instep.adapters import keras_seam
-from instep.checkpoint.store import Store
+from instep.checkpoint.archive import Archive
 from instep.checks import whole_number
 from instep.cluster.peers import Peers
 from instep.data import randomness
@@ -19,12 +19,12 @@ from instep.errors import InputError
 from instep.estimator import inputs
 from instep.estimator.borrowing import Loan
 from instep.estimator.config import RunConfig
-from instep.estimator.reports import Progress
+from instep.estimator.reports import Reporter
 from instep.frames import warn
 from instep.strategies.base import Strategy, peers_of
 from instep.strategies.default import DEFAULT
 from instep.strategies.multi_worker import MultiWorkerMirroredStrategy
-from instep.training.backup_settings import BackupAndRestore, plan_of
+from instep.training.backup_settings import BackupAndRestore, terms_of
 from instep.training.summaries import write_summary
 
 import jax
@@ -72,7 +72,7 @@ class Estimator:
     def __init__(self, model: keras.Model, config: RunConfig, strategy: Strategy) -> None:
         self.config, self.model_dir = config, str(config.model_dir)
         self._loan, self._strategy, self._judge = Loan(model), strategy, config.eval_distribute or DEFAULT
-        self._store = Store(self.model_dir, None)
+        self._archive = Archive(self.model_dir, None)
 
     def train(
         self,
@@ -135,7 +135,7 @@ class Estimator:
 
     def latest_checkpoint(self) -> str | None:
         """The path of the newest checkpoint."""
-        return next((str(entry.path) for entry in self._store.folder.entries()), None)
+        return next((str(entry.path) for entry in self._archive.folder.entries()), None)
 
     def eval_dir(self, name: str | None = None) -> str:
         """Where the summaries of an evaluation go."""
@@ -172,17 +172,17 @@ class Estimator:
     def _restored(
         self, path: str | None, input_fn: InputFn | None = None, mode: str = ""
     ) -> Iterator[tuple[keras.Model, int]]:
-        store, step = self._store, None
+        archive, step = self._archive, None
         if path is not None:
-            store = Store(Path(path).parent, None)
-            step = next((entry.step for entry in store.folder.entries() if entry.path.name == Path(path).name), None)
+            archive = Archive(Path(path).parent, None)
+            step = next((entry.step for entry in archive.folder.entries() if entry.path.name == Path(path).name), None)
             if step is None:
                 raise InputError(
                     f"{path} is no checkpoint, or no longer. Give a path such as latest_checkpoint() returns."
                 )
         self._build(input_fn, mode)
         with self._loan.under(self._judge) as model:
-            restoration = store.restore({"model": model}, peers_of(self._judge), step, with_random=False)
+            restoration = archive.restore({"model": model}, peers_of(self._judge), step, with_random=False)
             yield model, 0 if restoration is None else restoration.step
 
     def _named(self, outputs: Any) -> dict[str, np.ndarray]:
@@ -222,16 +222,16 @@ def train(
     if not resumes:
         call = {"asked": asked, "first": step, "is_over": False}
     backup = BackupAndRestore(estimator.model_dir, config.save_checkpoints_steps or "epoch", delete_checkpoint=False)
-    plan = plan_of(backup)
-    plan.keep, plan.after_save = config.keep_checkpoint_max or None, after_save
-    plan.first_step, plan.resumes, plan.extras = step, resumes, {"call": call}
+    terms = terms_of(backup)
+    terms.keep, terms.after_save = config.keep_checkpoint_max or None, after_save
+    terms.first_step, terms.resumes, terms.extras = step, resumes, {"call": call}
     if config.save_checkpoints_steps is None:
-        plan.seconds = _SAVE_SECONDS if config.save_checkpoints_secs is None else config.save_checkpoints_secs
+        terms.seconds = _SAVE_SECONDS if config.save_checkpoints_secs is None else config.save_checkpoints_secs
     count = steps or (max_steps and max_steps - call["first"])
-    progress = Progress(config, call, strategy.is_chief)
+    progress = Reporter(config, call, strategy.is_chief)
     with estimator._loan.under(strategy) as model, warnings.catch_warnings():
         if not resumes:
-            estimator._store.restore({"model": model}, peers_of(strategy))
+            estimator._archive.restore({"model": model}, peers_of(strategy))
         if config.tf_random_seed is not None:
             keras.utils.set_random_seed((config.tf_random_seed + call["first"]) % 2**32)
         data = inputs.call(input_fn, "train", config, strategy)
@@ -243,7 +243,7 @@ def train(
 def latest_call(estimator: Estimator, peers: Peers) -> tuple[int, dict[str, Any]]:
     """The newest checkpoint's step, and what it says of the call of `train` that saved it."""
     call: dict[str, Any] = {}
-    restoration = estimator._store.restore({"call": call}, peers, with_random=False)
+    restoration = estimator._archive.restore({"call": call}, peers, with_random=False)
     return 0 if restoration is None else restoration.step, call
 
 

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 
-class Progress(keras.callbacks.Callback):
+class Reporter(keras.callbacks.Callback):
     """Reports the means over a call of `train` so far, and marks that `call` as over at its end."""
 
     def __init__(self, config: RunConfig, call: dict[str, Any], is_chief: bool) -> None:

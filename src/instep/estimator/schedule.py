@@ -102,7 +102,7 @@ class _Judge:
 
     def after_save(self, step: int) -> None:
         if self.peers.gather("the choice to evaluate", self._is_due(step))[0]:
-            self._estimator._store.wait(self.peers)
+            self._estimator._archive.wait(self.peers)
             self.evaluate()
 
     def _is_due(self, step: int) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from instep.servers import worker as protocol
 from instep.servers.parcels import Shipment
-from instep.servers.worker import Report
+from instep.servers.worker import Answer
 
 
 @dataclasses.dataclass
@@ -38,7 +38,7 @@ class Call:
     data: tuple[Any, ...] = ()  # more arguments, which are plain arrays
     holds: bool = False  # Its updates wait for `commit_held`.
     future: Future[Any] = dataclasses.field(default_factory=Future)
-    report: Report = Report(protocol.RUNNING)  # noqa: RUF009
+    report: Answer = Answer(protocol.RUNNING)  # noqa: RUF009
     updates: Sequence[Any] = ()
     losses: int = 0  # of workers
     offered: int = 0  # updates, by this attempt

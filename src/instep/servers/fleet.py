@@ -12,9 +12,9 @@ from instep.errors import UnavailableError
 from instep.replica import context
 from instep.servers import worker
 from instep.servers.calls import Call, Habits
-from instep.servers.layouts import Layout
-from instep.servers.ledger import RESTORE, Entry, Ledger
+from instep.servers.ledger import RESTORE, Account, Ledger
 from instep.servers.parcels import Shipment
+from instep.servers.partitions import Partition
 from instep.servers.scheduler import Scheduler
 
 import jax
@@ -36,16 +36,16 @@ class Fleet:
         self.stop = weakref.finalize(self, self.scheduler.stop)
         atexit.register(self.stop)  # before Ray's own handler
 
-    def enrol(self, variables: Sequence[keras.Variable]) -> list[tuple[int, Layout]]:
+    def enrol(self, variables: Sequence[keras.Variable]) -> list[tuple[int, Partition]]:
         """Give the variables to the servers. Return their keys and layouts."""
-        return [(entry.key, entry.layout) for entry in self.ledger.enrol(variables, self._fetch)]
+        return [(account.key, account.partition) for account in self.ledger.enrol(variables, self._fetch)]
 
     def collect(self) -> None:
         """Have the coordinator hold every variable's value too, so that no failure can lose it."""
-        for entry in list(self.ledger.entries.values()):
-            if entry.layout.shape and sum(map(entry.layout.bytes_of, entry.layout.shards)) > 2**24:
-                self._fetch([entry])
-        self._fetch(list(self.ledger.entries.values()))
+        for account in list(self.ledger.accounts.values()):
+            if account.partition.shape and sum(map(account.partition.bytes_of, account.partition.shards)) > 2**24:
+                self._fetch([account])
+        self._fetch(list(self.ledger.accounts.values()))
 
     def shut_down(self) -> None:
         """Cancel the queue, let the running calls end, and keep the variables' values."""
@@ -69,17 +69,17 @@ class Fleet:
         seats = [seat for seat in self.scheduler.seats if seat.description]
         return [*({"job": "worker", "index": seat.index, **(seat.description or {})} for seat in seats), *servers]
 
-    def _fetch(self, entries: Sequence[Entry]) -> list[Any]:
+    def _fetch(self, accounts: Sequence[Account]) -> list[Any]:
         """Their values. None is one that has been lost, or one to ask for again."""
         ledger = self.ledger
         with ledger.lock:
-            found = {entry.key: entry.value for entry in entries}
-            missing = [entry for entry in entries if entry.value is None and not entry.is_lost]
+            found = {account.key: account.value for account in accounts}
+            missing = [account for account in accounts if account.value is None and not account.is_lost]
             if not missing:
                 return list(found.values())
             if self.scheduler.failure is not None:
                 raise self.scheduler.failure
-            asked, clock = self.scheduler.servers.advance(wanted=[entry.key for entry in missing]), ledger.clock
+            asked, clock = self.scheduler.servers.advance(wanted=[account.key for account in missing]), ledger.clock
         try:
             with progress.slow_work():
                 shards = {address: value for own in ray.get(asked) for address, value in own.items()}
@@ -88,13 +88,13 @@ class Fleet:
                 raise UnavailableError(f"A parameter server has died. {RESTORE}") from None
             time.sleep(0.2)  # The scheduler is about to find the cause.
             return list(found.values())
-        for entry in missing:
+        for account in missing:
             with context.building():
-                parts = [shards[entry.key, shard.start] for shard in entry.layout.sources]
-                found[entry.key] = jax.numpy.array(entry.layout.join(parts))
+                parts = [shards[account.key, shard.start] for shard in account.partition.sources]
+                found[account.key] = jax.numpy.array(account.partition.join(parts))
             with ledger.lock:
-                if ledger.changed[entry.key] <= clock:
-                    entry.value = found[entry.key]
+                if ledger.changed[account.key] <= clock:
+                    account.value = found[account.key]
         return list(found.values())
 
 

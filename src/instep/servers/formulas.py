@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from instep.servers.layouts import Address
+from instep.servers.partitions import Address
 
 import jax
 import jax.numpy as jnp

@@ -9,7 +9,7 @@ from typing import Any
 
 from instep.adapters import keras_state
 from instep.errors import UnavailableError
-from instep.servers.layouts import Address, Layout, lay_out
+from instep.servers.partitions import Address, Partition, partition_for
 from instep.sharding.keras_objects import reference_of
 
 import jax
@@ -19,13 +19,13 @@ import numpy as np
 RESTORE = "Restore a checkpoint: give fit a BackupAndRestore callback, or call restore() on an instep.Checkpoint."
 
 
-class Entry(keras_state.Keeper):
+class Account(keras_state.Keeper):
     """One variable. The coordinator keeps a value that it has read or assigned, until a worker changes the variable."""
 
     is_elsewhere = True
 
-    def __init__(self, ledger: "Ledger", key: int, path: str, layout: Layout, fetch: Callable[..., Any]) -> None:
-        self.ledger, self.key, self.path, self.layout, self._fetch = ledger, key, path, layout, fetch
+    def __init__(self, ledger: "Ledger", key: int, path: str, partition: Partition, fetch: Callable[..., Any]) -> None:
+        self.ledger, self.key, self.path, self.partition, self._fetch = ledger, key, path, partition, fetch
         self.value: Any = None
         self.is_lost = False
 
@@ -49,14 +49,14 @@ class Entry(keras_state.Keeper):
 
 
 class _Remote(keras_state.Held):
-    def __init__(self, entry: Entry) -> None:
-        self._entry = entry
+    def __init__(self, account: Account) -> None:
+        self._account = account
 
     def read(self) -> Any:
-        return self._entry.read()
+        return self._account.read()
 
     def outline(self) -> Any:
-        return jax.ShapeDtypeStruct(self._entry.layout.shape, self._entry.layout.dtype)
+        return jax.ShapeDtypeStruct(self._account.partition.shape, self._account.partition.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return jax.numpy.asarray, (self.read(),)
@@ -69,45 +69,47 @@ class Ledger:
         self.lock = threading.RLock()
         self.clock = 0
         self.changed: dict[int, int] = {}  # by key, when
-        self.layouts: dict[int, Layout] = {}
-        self.entries: weakref.WeakValueDictionary[int, Entry] = weakref.WeakValueDictionary()
+        self.partitions: dict[int, Partition] = {}
+        self.accounts: weakref.WeakValueDictionary[int, Account] = weakref.WeakValueDictionary()
         self._servers, self._partitioner = servers, partitioner
         self._keys = itertools.count()
         self._unsent: dict[int, np.ndarray] = {}
         self._released: collections.deque[int] = collections.deque()
 
-    def enrol(self, variables: Sequence[keras.Variable], fetch: Callable[..., Any]) -> list[Entry]:
+    def enrol(self, variables: Sequence[keras.Variable], fetch: Callable[..., Any]) -> list[Account]:
         """Place those that are new, the largest first. An optimizer's state lies with its weight."""
         families: dict[int, list[keras.Variable]] = collections.defaultdict(list)
         for variable in variables:
-            if self.entry_of(variable) is None:
+            if self.account_of(variable) is None:
                 families[id(self._leader(variable))].append(variable)
         values = {id(own): keras_state.own_value(own) for family in families.values() for own in family}
         with self.lock:
             loads = self.loads()
             for family in sorted(families.values(), key=lambda own: -sum(values[id(v)].nbytes for v in own)):
                 first, leader = values[id(family[0])], self._leader(family[0])
-                known = self.entry_of(leader)
+                known = self.account_of(leader)
                 shared = (
-                    known.layout if known else lay_out(leader.path, first.shape, first.dtype, self._partitioner, loads)
+                    known.partition
+                    if known
+                    else partition_for(leader.path, first.shape, first.dtype, self._partitioner, loads)
                 )
                 for variable in family:
-                    layout = shared._replace(dtype=values[id(variable)].dtype)
-                    self._add(variable, values[id(variable)], layout, fetch)
-                    for shard in layout.shards:
-                        loads[shard.server] += layout.bytes_of(shard)
+                    partition = shared._replace(dtype=values[id(variable)].dtype)
+                    self._add(variable, values[id(variable)], partition, fetch)
+                    for shard in partition.shards:
+                        loads[shard.server] += partition.bytes_of(shard)
         return [keras_state.keeper_of(variable) for variable in variables]  # type: ignore[misc]
 
-    def entry_of(self, variable: keras.Variable) -> Entry | None:
+    def account_of(self, variable: keras.Variable) -> Account | None:
         keeper = keras_state.keeper_of(variable)
-        return keeper if isinstance(keeper, Entry) and keeper.ledger is self else None
+        return keeper if isinstance(keeper, Account) and keeper.ledger is self else None
 
     def loads(self) -> list[int]:
         """The bytes on each server."""
         loads = [0] * self._servers
-        for layout in self.layouts.values():
-            for shard in layout.shards:
-                loads[shard.server] += layout.bytes_of(shard)
+        for partition in self.partitions.values():
+            for shard in partition.shards:
+                loads[shard.server] += partition.bytes_of(shard)
         return loads
 
     @property
@@ -115,39 +117,41 @@ class Ledger:
         """Whether any are yet to be sent."""
         return bool(self._unsent)
 
-    def note_assigned(self, entry: Entry) -> None:
-        if not entry.is_lost:  # A view on the host, which stays valid if a step takes the array's memory.
-            self._unsent[entry.key] = np.asarray(entry.value, entry.layout.dtype)
+    def note_assigned(self, account: Account) -> None:
+        if not account.is_lost:  # A view on the host, which stays valid if a step takes the array's memory.
+            self._unsent[account.key] = np.asarray(account.value, account.partition.dtype)
         self.clock += 1
-        self.changed[entry.key] = self.clock
+        self.changed[account.key] = self.clock
 
     def note_updated(self, keys: Iterable[int]) -> None:
         """The servers are going to change these."""
         self.clock += 1
         for key in keys:
-            if (entry := self.entries.get(key)) is not None:
-                entry.value, self.changed[key] = None, self.clock
+            if (account := self.accounts.get(key)) is not None:
+                account.value, self.changed[key] = None, self.clock
 
     def note_empty_servers(self) -> bool:
         """The servers are new. Return whether that has cost any value."""
-        entries = list(self.entries.values())
-        lost = [entry for entry in entries if entry.value is None and not entry.is_lost]
-        for entry in entries:
-            entry.is_lost = entry.value is None
-            self.note_assigned(entry)
+        accounts = list(self.accounts.values())
+        lost = [account for account in accounts if account.value is None and not account.is_lost]
+        for account in accounts:
+            account.is_lost = account.value is None
+            self.note_assigned(account)
         return bool(lost)
 
-    def lost_among(self, keys: Iterable[int]) -> Entry | None:
-        return next((entry for key in keys if (entry := self.entries.get(key)) is not None and entry.is_lost), None)
+    def lost_among(self, keys: Iterable[int]) -> Account | None:
+        return next(
+            (account for key in keys if (account := self.accounts.get(key)) is not None and account.is_lost), None
+        )
 
     def take_news(self) -> tuple[list[int], list[list[tuple[Address, np.ndarray]]]]:
         """The keys to drop, and for each server the shards that the coordinator has assigned."""
         dropped = [self._released.popleft() for _ in range(len(self._released))]
         for key in dropped:
-            del self.layouts[key], self.changed[key]
+            del self.partitions[key], self.changed[key]
         assigned: list[list[tuple[Address, np.ndarray]]] = [[] for _ in range(self._servers)]
         for key, value in self._unsent.items():
-            for server, start, stop in self.layouts[key].shards if key in self.layouts else ():
+            for server, start, stop in self.partitions[key].shards if key in self.partitions else ():
                 assigned[server].append(((key, start), value[start:stop] if value.ndim else value))
         self._unsent.clear()
         return dropped, assigned
@@ -156,7 +160,7 @@ class Ledger:
         """For each server, what a read of these variables needs."""
         found: list[list[Address]] = [[] for _ in range(self._servers)]
         for key in keys:
-            for shard in self.layouts[key].sources if key in self.layouts else ():
+            for shard in self.partitions[key].sources if key in self.partitions else ():
                 found[shard.server].append((key, shard.start))
         return found
 
@@ -164,10 +168,10 @@ class Ledger:
         reference = reference_of(variable)
         return reference if reference is not None and reference.shape == variable.shape else variable
 
-    def _add(self, variable: keras.Variable, value: Any, layout: Layout, fetch: Callable[..., Any]) -> None:
+    def _add(self, variable: keras.Variable, value: Any, partition: Partition, fetch: Callable[..., Any]) -> None:
         key = next(self._keys)
-        entry = self.entries[key] = Entry(self, key, variable.path, layout, fetch)
-        self.layouts[key] = layout
-        weakref.finalize(entry, self._released.append, key).atexit = False
-        keras_state.set_keeper(variable, entry)
+        account = self.accounts[key] = Account(self, key, variable.path, partition, fetch)
+        self.partitions[key] = partition
+        weakref.finalize(account, self._released.append, key).atexit = False
+        keras_state.set_keeper(variable, account)
         keras_state.set_own_value(variable, value)

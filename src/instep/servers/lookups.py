@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from instep.adapters.jaxprs import Operation, Slot, prune
-from instep.compiler.tracing import Plan
+from instep.compiler.tracing import Graph
 from instep.frames import warn
 from instep.servers.formulas import ELEMENTWISE
 
@@ -55,14 +55,14 @@ class Choice:
         self.places = [part.reshape(own.shape) for part, own in zip(parts, indices, strict=True)]
 
 
-def find_tables(plan: Plan, remote: set[Slot], optimizer_state: set[Slot]) -> list[Table]:
+def find_tables(graph: Graph, remote: set[Slot], optimizer_state: set[Slot]) -> list[Table]:
     """The tables for which the used rows give the step's results. `remote` are the variables on the servers."""
-    variables = plan.variables
-    tables = _groups(plan, remote)
+    variables = graph.variables
+    tables = _groups(graph, remote)
     looked_up = {slot for table in tables for slot in table.slots}
     found = []
     for table in tables:
-        reason = _obstacle(table, plan, remote, looked_up) or _partial_result(table, plan, optimizer_state)
+        reason = _obstacle(table, graph, remote, looked_up) or _partial_result(table, graph, optimizer_state)
         largest = max(table.slots & remote, key=lambda slot: (variables[slot].trainable, math.prod(slot.shape)))
         if reason is None:
             found.append(table)
@@ -95,14 +95,14 @@ def rewrites(table: Table, places: Sequence[Any], count: Any) -> Iterator[tuple[
             yield operation, rewritten(operation)
 
 
-def _groups(plan: Plan, remote: set[Slot]) -> list[Table]:
+def _groups(graph: Graph, remote: set[Slot]) -> list[Table]:
     """The sets of values that row-wise operations connect, where they hold a variable and a lookup."""
     neighbours: dict[Slot, list[Slot]] = collections.defaultdict(list)
-    for linked in (*map(_row_wise, plan.operations), *map(list, plan.changes)):
+    for linked in (*map(_row_wise, graph.operations), *map(list, graph.changes)):
         for slot in linked:
             neighbours[slot] += linked
     tables: list[Table] = []
-    for operation in plan.operations:
+    for operation in graph.operations:
         start = operation.inputs[0] if operation.name == "gather" and _is_lookup(operation) else None
         if start is None or any(start in table.slots for table in tables):
             continue
@@ -110,7 +110,7 @@ def _groups(plan: Plan, remote: set[Slot]) -> list[Table]:
         while unseen:
             unseen += (new := set(neighbours[unseen.pop()]) - slots)
             slots |= new
-        touching = [own for own in plan.operations if not slots.isdisjoint((*own.inputs, *own.outputs))]
+        touching = [own for own in graph.operations if not slots.isdisjoint((*own.inputs, *own.outputs))]
         tables.append(Table(slots, start.shape[0], touching))
     return [table for table in tables if table.rows > 1 and table.slots & remote]
 
@@ -154,7 +154,7 @@ def _reduces_rows(operation: Operation) -> bool:
     return operation.name in _REDUCTIONS and 0 in operation.params["axes"]
 
 
-def _obstacle(table: Table, plan: Plan, remote: set[Slot], looked_up: set[Slot]) -> str | None:
+def _obstacle(table: Table, graph: Graph, remote: set[Slot], looked_up: set[Slot]) -> str | None:
     """Why the step needs every row."""
     slots = table.slots
     for operation in table.operations:
@@ -164,19 +164,19 @@ def _obstacle(table: Table, plan: Plan, remote: set[Slot], looked_up: set[Slot])
             return f"the operation {operation.name} uses them, and not only a lookup"
     if slots - remote - {slot for operation in table.operations for slot in operation.outputs}:
         return "it meets an array of as many rows that is not on the servers"
-    if not slots.isdisjoint(plan.results):
+    if not slots.isdisjoint(graph.results):
         return "the step returns them"
-    for_indices = prune(plan.operations, [indices for indices, _ in table.lookups], effects=False)
+    for_indices = prune(graph.operations, [indices for indices, _ in table.lookups], effects=False)
     if any(not looked_up.isdisjoint(operation.inputs) for operation in for_indices):
         return "its rows are chosen by a lookup in another variable"
-    changed = {new: v for new, v in zip(plan.outputs, plan.written, strict=False) if new in slots}
-    from_gradients = _downstream(plan, [op for op in table.operations if op.name == "scatter-add"])
+    changed = {new: v for new, v in zip(graph.outputs, graph.written, strict=False) if new in slots}
+    from_gradients = _downstream(graph, [op for op in table.operations if op.name == "scatter-add"])
     if changed and not (any(v.trainable for v in changed.values()) and from_gradients.issuperset(changed)):
         return "the step assigns them, and not from the gradient of a lookup"
     return None
 
 
-def _partial_result(table: Table, plan: Plan, optimizer_state: set[Slot]) -> str | None:
+def _partial_result(table: Table, graph: Graph, optimizer_state: set[Slot]) -> str | None:
     """An optimizer may take a norm over the used rows alone, and nothing else may. This also notes the means."""
     zeros = _zero_in_other_rows(table)
     made_by = {operation.outputs[0]: operation for operation in table.operations}
@@ -190,21 +190,21 @@ def _partial_result(table: Table, plan: Plan, optimizer_state: set[Slot]) -> str
     if any(op.name == "add_any" and not zeros.issuperset(op.inputs) for op in table.operations):
         return "its gradient reaches all of them, as under a regularizer"
     partial = [operation for operation in table.operations if _reduces_rows(operation) and not is_exact(operation)]
-    table.means = {operation for operation in partial if _is_divided(operation, plan)}
-    own = {new for old, new in plan.changes if old in table.slots}
-    others = [new for old, new in plan.changes if old not in table.slots and old not in optimizer_state]
+    table.means = {operation for operation in partial if _is_divided(operation, graph)}
+    own = {new for old, new in graph.changes if old in table.slots}
+    others = [new for old, new in graph.changes if old not in table.slots and old not in optimizer_state]
     gradients = [operation.outputs[0] for operation in table.operations if operation.name == "scatter-add"]
-    if not _downstream(plan, partial, until=own).isdisjoint([*others, *gradients, *plan.results]):
+    if not _downstream(graph, partial, until=own).isdisjoint([*others, *gradients, *graph.results]):
         return "a result, such as a regularizer's penalty, depends on all of them"
     return None
 
 
 def _downstream(
-    plan: Plan, sources: Sequence[Operation], until: frozenset[Slot] | set[Slot] = frozenset()
+    graph: Graph, sources: Sequence[Operation], until: frozenset[Slot] | set[Slot] = frozenset()
 ) -> set[Slot]:
     """The values that depend on the outputs of `sources`, other than through `until`."""
     found = {slot for operation in sources for slot in operation.outputs}
-    for operation in plan.operations:
+    for operation in graph.operations:
         if any(slot in found and slot not in until for slot in operation.inputs):
             found.update(operation.outputs)
     return found
@@ -226,10 +226,10 @@ def _zero_in_other_rows(table: Table) -> set[Slot]:
     return zeros
 
 
-def _is_divided(reduction: Operation, plan: Plan) -> bool:
+def _is_divided(reduction: Operation, graph: Graph) -> bool:
     """Whether a sum is followed by a division by a constant, as in a mean."""
     total = reduction.outputs[0]
-    for operation in plan.operations if reduction.name == "reduce_sum" else ():
+    for operation in graph.operations if reduction.name == "reduce_sum" else ():
         if operation.inputs[:1] == [total]:
             if operation.name not in (*_RESHAPES, "convert_element_type"):
                 return operation.name == "div" and operation.inputs[1].value is not None

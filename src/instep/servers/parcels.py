@@ -11,8 +11,8 @@ from typing import Any
 from instep.adapters import keras_pickling, keras_state
 from instep.compiler.function import Function
 from instep.errors import InputError
-from instep.servers.layouts import Layout
-from instep.servers.view import Proxy, View, WorkerVariable, proxy_of
+from instep.servers.copies import Copies, Proxy, WorkerVariable, proxy_of
+from instep.servers.partitions import Partition
 
 import cloudpickle
 import keras
@@ -29,7 +29,7 @@ class Lasting:
 
 _LASTING = (*keras_pickling.LINKED, Function, Lasting)
 _BUILDABLE = (keras.Layer, keras.Metric, keras.Optimizer)
-Enrol = Callable[[Sequence[keras.Variable]], list[tuple[int, Layout]]]
+Enrol = Callable[[Sequence[keras.Variable]], list[tuple[int, Partition]]]
 
 
 class Shipment:
@@ -172,8 +172,8 @@ class _Pickler(cloudpickle.Pickler):
 class Unpacked:
     """A worker's copies of a shipment's objects."""
 
-    def __init__(self, view: View) -> None:
-        self._view = view
+    def __init__(self, copies: Copies) -> None:
+        self._copies = copies
         self._objects: dict[int, Any] = {}
 
     def name_of(self, value: Any) -> int | None:
@@ -193,7 +193,7 @@ class Unpacked:
         for name, kind in zip(names, load(), strict=True):
             self._objects[name].__class__ = kind if isinstance(kind, type) else WorkerVariable
             if not isinstance(kind, type):
-                keras_state.set_keeper(self._objects[name], Proxy(self._view, *kind))
+                keras_state.set_keeper(self._objects[name], Proxy(self._copies, *kind))
         for name, state in zip(names, load(), strict=True):
             vars(own := self._objects[name]).update(state)
             if isinstance(own, WorkerVariable):

@@ -5,11 +5,11 @@ from typing import Any
 
 from instep.adapters import keras_state
 from instep.adapters.jaxprs import Operation, Slot, prune
-from instep.compiler.tracing import Plan
+from instep.compiler.tracing import Graph
 from instep.servers import lookups, updates
+from instep.servers.copies import Copies, proxy_of
 from instep.servers.formulas import Change
-from instep.servers.layouts import Layout
-from instep.servers.view import View, proxy_of
+from instep.servers.partitions import Partition
 
 import jax
 import numpy as np
@@ -18,53 +18,53 @@ import numpy as np
 class WorkerProgram:
     """It stands in for the compiler's `Program`. Variables that the worker made for itself stay with it."""
 
-    def __init__(self, view: View, plan: Plan, momenta: Mapping[int, float]) -> None:
+    def __init__(self, copies: Copies, graph: Graph, momenta: Mapping[int, float]) -> None:
         """`momenta` has, by id, that of the optimizer that trains a variable."""
-        self._view, self._plan = view, (plan := updates.simplified(plan))
-        self._variables = plan.variables
+        self._copies, self._graph = copies, (graph := updates.simplified(graph))
+        self._variables = graph.variables
         proxies = {slot: proxy for slot, variable in self._variables.items() if (proxy := proxy_of(variable))}
         self._keys = {slot: proxy.key for slot, proxy in proxies.items()}
-        self._layouts = {slot: proxy.layout for slot, proxy in proxies.items()}
-        self._tables = lookups.find_tables(plan, set(proxies), {s for s, p in proxies.items() if p.is_optimizer_state})
+        self._partitions = {slot: proxy.partition for slot, proxy in proxies.items()}
+        self._tables = lookups.find_tables(graph, set(proxies), {s for s, p in proxies.items() if p.is_optimizer_state})
         self._table_of = {slot: table for table in self._tables for slot in table.slots}
         self._lookups = {table: (table.lookups, table.capacity) for table in self._tables}
-        self._updates = updates.find_updates(plan, self._layouts, self._table_of)
-        self._local = {old: new for old, new in plan.changes if old not in proxies}
+        self._updates = updates.find_updates(graph, self._partitions, self._table_of)
+        self._local = {old: new for old, new in graph.changes if old not in proxies}
         pushed = [slot for update in self._updates for slot in update.pushed]
-        self._indices = _Stage(plan, [slot for table in self._tables for slot, _ in table.lookups], [], effects=False)
-        self._main = _Stage(plan, [*pushed, *self._local.values(), *plan.results], self._tables, effects=True)
+        self._indices = _Stage(graph, [slot for table in self._tables for slot, _ in table.lookups], [], effects=False)
+        self._main = _Stage(graph, [*pushed, *self._local.values(), *graph.results], self._tables, effects=True)
         needed = dict.fromkeys(slot for slot in (*self._indices.inputs, *self._main.inputs) if slot in self._variables)
         self._whole = [slot for slot in needed if slot in proxies and slot not in self._table_of]
         self._by_rows = [slot for slot in needed if slot in self._table_of]
         self._own = [slot for slot in needed if slot not in proxies]
-        self._written = {self._keys[old] for old, _ in plan.changes if old in proxies}
+        self._written = {self._keys[old] for old, _ in graph.changes if old in proxies}
         moved = {slot for update in self._updates for slot in update.moved}.intersection(self._whole)
         self._momenta = {
             self._keys[s]: momenta[id(v)] for s, v in self._variables.items() if s in moved and id(v) in momenta
         }
-        changing = {old for old, _ in plan.changes if old in proxies}
+        changing = {old for old, _ in graph.changes if old in proxies}
         self._reads_changes = tuple(
-            not changing.isdisjoint(_Stage(plan, own, [], effects=False).inputs) for own in (pushed, plan.results)
+            not changing.isdisjoint(_Stage(graph, own, [], effects=False).inputs) for own in (pushed, graph.results)
         )
 
     def __call__(self, steps: Sequence[list[Any]]) -> list[Any]:
         return [self._step(arguments) for arguments in steps][-1]
 
     def _step(self, arguments: list[Any]) -> list[Any]:
-        view, keys = self._view, self._keys
-        values = dict(zip(self._plan.arguments, arguments, strict=True))
-        values.update(zip(self._whole, view.pull([(keys[s], self._layouts[s]) for s in self._whole]), strict=True))
+        copies, keys = self._copies, self._keys
+        values = dict(zip(self._graph.arguments, arguments, strict=True))
+        values.update(zip(self._whole, copies.pull([(keys[s], self._partitions[s]) for s in self._whole]), strict=True))
         values.update((slot, keras_state.own_value(self._variables[slot])) for slot in self._own)
         choices = self._choose_rows(values)
         outputs = iter(self._main(values, [(own.places, np.int32(len(own.rows))) for own in choices.values()]))
-        changes: list[list[Change]] = [[] for _ in range(view.servers)]
+        changes: list[list[Change]] = [[] for _ in range(copies.servers)]
         for update in self._updates:
             pushed = [np.asarray(next(outputs)) for _ in update.pushed]
             self._address(update, pushed, choices.get(self._table_of.get(update.written[0])), changes)  # type: ignore[arg-type]
         for slot in self._local:
             keras_state.set_own_value(self._variables[slot], next(outputs))
-        view.momenta |= self._momenta
-        view.push(changes, self._written, self._reads_changes)
+        copies.momenta |= self._momenta
+        copies.push(changes, self._written, self._reads_changes)
         return list(outputs)
 
     def _choose_rows(self, values: dict[Slot, Any]) -> dict[lookups.Table, lookups.Choice]:
@@ -75,10 +75,10 @@ class WorkerProgram:
         for table, (own, capacity) in self._lookups.items():
             choices[table] = lookups.Choice(table, [next(indices) for _ in own], [clips for _, clips in own], capacity)
         wanted = [
-            (self._keys[slot], self._layouts[slot], choices[table].rows, self._lookups[table][1])
+            (self._keys[slot], self._partitions[slot], choices[table].rows, self._lookups[table][1])
             for slot, table in ((slot, self._table_of[slot]) for slot in self._by_rows)
         ]
-        values.update(zip(self._by_rows, self._view.pull_rows(wanted), strict=True))
+        values.update(zip(self._by_rows, self._copies.pull_rows(wanted), strict=True))
         return choices
 
     def _address(
@@ -89,10 +89,10 @@ class WorkerProgram:
         changes: list[list[Change]],
     ) -> None:
         """Add an update to each server's changes."""
-        layout: Layout = self._layouts[update.written[0]]
-        is_cut = [bool(slot.shape) and slot.shape[0] == layout.shape[0] for slot in update.pushed]
-        whole = ((shard, slice(shard.start, shard.stop)) for shard in layout.shards)
-        for shard, span in whole if choice is None else layout.spans(choice.rows):
+        partition: Partition = self._partitions[update.written[0]]
+        is_cut = [bool(slot.shape) and slot.shape[0] == partition.shape[0] for slot in update.pushed]
+        whole = ((shard, slice(shard.start, shard.stop)) for shard in partition.shards)
+        for shard, span in whole if choice is None else partition.spans(choice.rows):
             read, written = (
                 tuple((self._keys[slot], shard.start if slot.shape else 0) for slot in slots)
                 for slots in (update.read, update.written)
@@ -103,12 +103,12 @@ class WorkerProgram:
 
 
 class _Stage:
-    """The part of a plan that gives `outputs`, compiled. It works on the chosen rows of `tables`."""
+    """The part of a graph that gives `outputs`, compiled. It works on the chosen rows of `tables`."""
 
-    def __init__(self, plan: Plan, outputs: list[Slot], tables: Sequence[lookups.Table], effects: bool) -> None:
-        operations = prune(plan.operations, outputs, effects)
+    def __init__(self, graph: Graph, outputs: list[Slot], tables: Sequence[lookups.Table], effects: bool) -> None:
+        operations = prune(graph.operations, outputs, effects)
         used = {*outputs, *(slot for operation in operations for slot in operation.inputs)}
-        self.inputs = [slot for slot in plan.inputs if slot in used]
+        self.inputs = [slot for slot in graph.inputs if slot in used]
 
         def step(inputs: list[Any], choices: list[Any]) -> list[Any]:
             special: dict[Operation, Callable[..., list[Any]]] = {}

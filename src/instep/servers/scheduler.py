@@ -23,7 +23,7 @@ from instep.servers.actors import Requests, Servers
 from instep.servers.calls import Call
 from instep.servers.ledger import RESTORE, Ledger
 from instep.servers.seats import Seat
-from instep.servers.worker import Order, Report
+from instep.servers.worker import Answer, Order
 
 import ray
 
@@ -196,7 +196,7 @@ class Scheduler:
             # If a server is the cause, the next look around finds it.
             self._replace(seat, None if isinstance(error, ray.exceptions.RayTaskError) else "has died")
             return self._dispatch()
-        report: Report = answer.result()
+        report: Answer = answer.result()
         if report.kind == protocol.RUNNING:
             has_stepped, computes = report.value
             seat.advanced = now if has_stepped else seat.advanced
@@ -220,7 +220,7 @@ class Scheduler:
         self._conclude(seat, call, report)
         self._dispatch()
 
-    def _conclude(self, seat: Seat, call: Call, report: Report) -> None:
+    def _conclude(self, seat: Seat, call: Call, report: Answer) -> None:
         if report.kind == protocol.SERVER_LOST:
             self._retry(call, f"could not reach a server ({report.value})", seat)
             self._events.put(self._look_around)

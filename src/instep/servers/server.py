@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from instep.servers.formulas import Change, compiled
-from instep.servers.layouts import Address
+from instep.servers.partitions import Address
 
 import jax
 import numpy as np

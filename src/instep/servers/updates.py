@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from instep.adapters.jaxprs import Operation, Slot, flatten, prune
-from instep.compiler.tracing import Plan
+from instep.compiler.tracing import Graph
 from instep.servers.formulas import ELEMENTWISE, PARAMETERS, Formula
-from instep.servers.layouts import Layout
+from instep.servers.partitions import Partition
 
 import jax
 import numpy as np
@@ -30,39 +30,39 @@ class Update:
     moved: set[Slot]  # the written ones whose new value follows from the server's own
 
 
-def simplified(plan: Plan) -> Plan:
-    """The plan without assignments that change nothing, and with a choice of values for each `cond` in an update.
+def simplified(graph: Graph) -> Graph:
+    """The graph without assignments that change nothing, and with a choice of values for each `cond` in an update.
 
     Loss scaling and gradient accumulation put all weights in one `cond`, which no single server could run.
     """
-    operations, count = plan.operations, len(plan.written)
-    while conds := _conds_before(operations, plan.outputs[:count]):
+    operations, count = graph.operations, len(graph.written)
+    while conds := _conds_before(operations, graph.outputs[:count]):
         operations = [new for old in operations for new in (_as_choice(old) if old in conds else [old])]
-    order = sorted(range(count), key=lambda index: plan.inputs[index] is plan.outputs[index])
-    changed = sum(old is not new for old, new in plan.changes)
-    variables = [plan.written[index] for index in order]
+    order = sorted(range(count), key=lambda index: graph.inputs[index] is graph.outputs[index])
+    changed = sum(old is not new for old, new in graph.changes)
+    variables = [graph.written[index] for index in order]
     return dataclasses.replace(
-        plan,
-        operations=prune(operations, plan.outputs),
+        graph,
+        operations=prune(operations, graph.outputs),
         written=variables[:changed],
-        read=[*variables[changed:], *plan.read],
-        inputs=[*(plan.inputs[index] for index in order), *plan.inputs[count:]],
-        outputs=[*(plan.outputs[index] for index in order[:changed]), *plan.outputs[count:]],
+        read=[*variables[changed:], *graph.read],
+        inputs=[*(graph.inputs[index] for index in order), *graph.inputs[count:]],
+        outputs=[*(graph.outputs[index] for index in order[:changed]), *graph.outputs[count:]],
     )
 
 
-def find_updates(plan: Plan, layouts: Mapping[Slot, Layout], tables: Mapping[Slot, object]) -> list[Update]:
+def find_updates(graph: Graph, partitions: Mapping[Slot, Partition], tables: Mapping[Slot, object]) -> list[Update]:
     """The updates of the variables in `layouts`. `tables` says which values are cut down to the same rows."""
 
     def family(slot: Slot) -> object:
-        return layouts[slot].shape, layouts[slot].shards, tables.get(slot)
+        return partitions[slot].shape, partitions[slot].shards, tables.get(slot)
 
     groups = collections.defaultdict(list)
-    for old, new in plan.changes:
-        if old in layouts:
+    for old, new in graph.changes:
+        if old in partitions:
             groups[family(old)].append((old, new))
     return [
-        _update(plan.operations, pairs, {slot for slot in layouts if not slot.shape or family(slot) == kin})
+        _update(graph.operations, pairs, {slot for slot in partitions if not slot.shape or family(slot) == kin})
         for kin, pairs in groups.items()
     ]
 

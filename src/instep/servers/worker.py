@@ -16,15 +16,15 @@ from instep.adapters import keras_seam, keras_state
 from instep.adapters.keras_hooks import intercept
 from instep.cluster import progress
 from instep.compiler import function
-from instep.compiler.tracing import Plan
+from instep.compiler.tracing import Graph
 from instep.errors import InputError
 from instep.replica import context
 from instep.replica.stores import is_compiling
 from instep.servers import per_worker
-from instep.servers.layouts import Address
+from instep.servers.copies import Copies, ServerLost
 from instep.servers.parcels import Unpacked
+from instep.servers.partitions import Address
 from instep.servers.program import WorkerProgram
-from instep.servers.view import ServerLost, View
 
 import cloudpickle
 import jax
@@ -50,7 +50,7 @@ class Order(NamedTuple):
     dropped: Sequence[tuple[str, int]] = ()  # the shipments and per-worker values that the coordinator has let go
 
 
-class Report(NamedTuple):
+class Answer(NamedTuple):
     kind: str
     value: Any = None
     updates: int = 0
@@ -74,12 +74,12 @@ class Worker:
         sys.path += [folder for folder in path if folder not in sys.path]
         jax.config.update("jax_platforms", "cuda,cpu" if has_gpu else "cpu")
         importlib.import_module("instep").Strategy  # noqa: B018 - It loads the old spellings and instep's layers.
-        self._view = view = View(self._pause)
+        self._copies = copies = Copies(self._pause)
         self._orders: queue.SimpleQueue[tuple[Order, Any, Any]] = queue.SimpleQueue()
         self._reports: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         self._shipments: dict[int, Unpacked] = {}
         self._has_made_variables = False
-        self._shipment = Unpacked(view)
+        self._shipment = Unpacked(copies)
         per_worker.values = {}
         self._momenta: dict[int, float] = {}  # by id, for the weights that the present trace has trained
         function.make_program_elsewhere = self._make_program
@@ -92,7 +92,7 @@ class Worker:
         return {"host": socket.gethostname(), "pid": os.getpid()}
 
     def run(self, order: Order | None, data: Any, *shards: Mapping[Address, np.ndarray]) -> tuple[Any, ...]:
-        """Return a `Report`, and each server's part of the updates. Without an order, it only waits again."""
+        """Return a `Answer`, and each server's part of the updates. Without an order, it only waits again."""
         ticks, used = progress.now.ticks, time.process_time()
         if order is not None:
             self._orders.put((order, data, {address: own[address] for own in shards for address in own}))
@@ -100,7 +100,7 @@ class Worker:
             return self._reports.get(timeout=_BEAT_SECONDS)
         except queue.Empty:
             computes = time.process_time() - used > _BUSY * _BEAT_SECONDS or bool(progress.now.slow_work)
-            return Report(RUNNING, (progress.now.ticks != ticks, computes)), *[()] * len(shards)
+            return Answer(RUNNING, (progress.now.ticks != ticks, computes)), *[()] * len(shards)
 
     def _serve(self, seed: int) -> None:
         keras.utils.set_random_seed(seed)
@@ -109,21 +109,21 @@ class Worker:
             order, data, shards = self._orders.get()
             try:
                 self._prepare(order)
-                self._view.refresh(order.stale, shards)
+                self._copies.refresh(order.stale, shards)
                 self._report(DONE, self._call(order, data))
             except BaseException as error:
-                self._view.updates = []
+                self._copies.updates = []
                 self._report(*((SERVER_LOST, str(error)) if isinstance(error, ServerLost) else (FAILED, _pack(error))))
             del order, data, shards
 
     def _prepare(self, order: Order) -> None:
-        view = self._view
-        view.begin(order.servers or view.actors)
+        copies = self._copies
+        copies.begin(order.servers or copies.actors)
         for kind, number in order.dropped:
             (self._shipments if kind == "shipment" else per_worker.values or {}).pop(number, None)
         if order.settings is not None:
             _adopt(order.settings)
-        self._shipment = self._shipments.setdefault(order.shipment, Unpacked(view))
+        self._shipment = self._shipments.setdefault(order.shipment, Unpacked(copies))
         for parcel in order.parcels:
             self._shipment.open(parcel)
 
@@ -145,9 +145,9 @@ class Worker:
         except Exception as error:
             raise InputError(f"The function's result cannot be sent back: {error}. Return arrays or numbers.") from None
 
-    def _make_program(self, plan: Plan) -> WorkerProgram:
+    def _make_program(self, graph: Graph) -> WorkerProgram:
         momenta, self._momenta = self._momenta, {}
-        return WorkerProgram(self._view, plan, momenta)
+        return WorkerProgram(self._copies, graph, momenta)
 
     def _add_variable(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._has_made_variables = True
@@ -157,7 +157,7 @@ class Worker:
         if not optimizer.built and variables is not None and (name := self._shipment.name_of(optimizer)) is not None:
             names = list(map(self._shipment.name_of, variables))
             if None not in names:  # Its state belongs on the servers, so the coordinator builds it.
-                self._reports.put((Report(UNBUILT, (name, names)), *[()] * self._view.servers))
+                self._reports.put((Answer(UNBUILT, (name, names)), *[()] * self._copies.servers))
                 with context.building():
                     for parcel in self._orders.get()[0].parcels:
                         self._shipment.open(parcel)
@@ -169,15 +169,15 @@ class Worker:
     def _pause(self) -> None:
         self._report(PAUSED, None)
         order, _, shards = self._orders.get()
-        self._view.refresh(order.stale, shards)
+        self._copies.refresh(order.stale, shards)
 
     def _report(self, kind: str, value: Any) -> None:
-        view = self._view
-        written = frozenset(view.written if view.updates else ())
-        report = Report(
-            kind, value, len(view.updates), written, frozenset(view.wanted), view.reads_changes, view.momenta
+        copies = self._copies
+        written = frozenset(copies.written if copies.updates else ())
+        report = Answer(
+            kind, value, len(copies.updates), written, frozenset(copies.wanted), copies.reads_changes, copies.momenta
         )
-        self._reports.put((report, *([own[server] for own in view.updates] for server in range(view.servers))))
+        self._reports.put((report, *([own[server] for own in copies.updates] for server in range(copies.servers))))
 
 
 def _adopt(settings: Mapping[str, Any]) -> None:

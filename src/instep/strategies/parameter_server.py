@@ -13,7 +13,7 @@ from instep.cluster import ray_session
 from instep.cluster.resolvers import ClusterResolver, TFConfigClusterResolver
 from instep.errors import InputError
 from instep.servers import per_worker
-from instep.servers.layouts import Shard
+from instep.servers.partitions import Shard
 from instep.strategies.base import Strategy
 from instep.training.driver import ModelDriver
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from instep.adapters import keras_callbacks, keras_seam
 from instep.checkpoint import kinds
+from instep.checkpoint.archive import Archive
 from instep.checkpoint.folder import open_folder
 from instep.checkpoint.restoring import Restoration
-from instep.checkpoint.store import Store
 from instep.cluster import progress
 from instep.cluster.peers import Peers
 from instep.cluster.preemption import StopWatch
@@ -21,7 +21,7 @@ from instep.data.dataset import Dataset
 from instep.data.distributed import DistributedDataset
 from instep.errors import InputError, Preempted
 from instep.frames import warn
-from instep.training.backup_settings import BackupAndRestore, plan_of
+from instep.training.backup_settings import BackupAndRestore, terms_of
 
 import jax
 import keras
@@ -45,22 +45,22 @@ class Backup:
         self.before_save: Callable[[], None] = lambda: None
         self.before_finish: Callable[[], None] = lambda: None
         self.saves_at_start = False  # so that this very call has something to go back to
-        self._settings, self._plan, self._model, self._peers = settings, plan_of(settings), model, peers
+        self._settings, self._terms, self._model, self._peers = settings, terms_of(settings), model, peers
         self._epochs, self._validation = arguments["epochs"], arguments["validation_data"]
         self._root = open_folder(settings.backup_dir).path
-        self._store = Store(self._root, self._plan.keep)
+        self._archive = Archive(self._root, self._terms.keep)
         self._counter: Any = None
         self._callbacks: dict[str, keras.callbacks.Callback] = {}
         self._restoration: Restoration | None = None
-        self.step = self.saved_step = self._plan.first_step
+        self.step = self.saved_step = self._terms.first_step
         self._done = 0  # steps of this epoch
         self._is_stopped = self._is_preempted = self._has_position = False
         self._saved_at, self._bests = time.monotonic(), ""
 
     @property
     def steps_left(self) -> float:
-        """Until the plan's last step."""
-        return math.inf if self._plan.last_step is None else self._plan.last_step - self.step
+        """Until the last step of its terms."""
+        return math.inf if self._terms.last_step is None else self._terms.last_step - self.step
 
     def __enter__(self) -> None:
         self._settings._is_carried_out = True
@@ -69,8 +69,8 @@ class Backup:
     def __exit__(self, *_: object) -> None:
         self._settings._is_carried_out = False
         keras_callbacks.resume_at(self._model, None)  # Keras would start the next `fit` there too.
-        self._store.abandon()
-        self._store.folder.release()
+        self._archive.abandon()
+        self._archive.folder.release()
         self._watch.close(has_answered=self._is_preempted)
 
     def follow(self, counter: keras_seam.StepCounter, passes: feed.Input) -> None:
@@ -80,7 +80,7 @@ class Backup:
             # A later `fit` of the same script must not leave its checkpoint for another to find.
             if self._settings.delete_checkpoint and (earlier := _finished[self._root]):
                 sample = self._peers.gather("the folder of a backup", passes.source.sample())[0]
-                self._store = Store(self._root / f"fit-{earlier + 1}-{sample}".rstrip("-"), self._plan.keep)
+                self._archive = Archive(self._root / f"fit-{earlier + 1}-{sample}".rstrip("-"), self._terms.keep)
 
     def restore(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
         """Go to the newest checkpoint, before the callbacks begin."""
@@ -88,20 +88,20 @@ class Backup:
         for callback in callbacks:
             seen[kind := type(callback).__name__] += 1
             self._callbacks[f"{kind} {seen[kind]}"] = callback
-        self._store.claim(self._peers)
+        self._archive.claim(self._peers)
         self._passes.record()
         keras_callbacks.resume_at(self._model, None)
-        if self._plan.resumes:
-            if self._peers.gather("the start of a backup", bool(self._store.folder.entries()))[0]:
+        if self._terms.resumes:
+            if self._peers.gather("the start of a backup", bool(self._archive.folder.entries()))[0]:
                 self.build()
             elif (self._root / "latest.weights.h5").exists():
                 warn(
                     f"{self._root} holds a backup of Keras's own BackupAndRestore, which this one does not read. To "
                     "go on from it, call model.load_weights on its latest.weights.h5, and give fit an initial_epoch."
                 )
-            self._restoration = self._store.restore(self._state(), self._peers)
+            self._restoration = self._archive.restore(self._state(), self._peers)
         else:
-            self._store.has_restored(self.step)
+            self._archive.has_restored(self.step)
         if self._restoration is not None:
             self.step = self.saved_step = progress.now.step = self._restoration.step
             self.is_repeating = bool(self._done) and self.epoch < self._epochs
@@ -109,7 +109,7 @@ class Backup:
             keras_callbacks.resume_at(self._model, epoch)
             if self._peers.is_chief:
                 rest = "; no epoch is left" * (epoch >= self._epochs)
-                print(f"instep: resuming from step {self.step} in {self._store.folder.path}{rest}", file=sys.stderr)
+                print(f"instep: resuming from step {self.step} in {self._archive.folder.path}{rest}", file=sys.stderr)
         self._bests = self._best_values()
 
     def restore_again(self) -> None:
@@ -123,8 +123,8 @@ class Backup:
         """The callbacks have had their start of training."""
         is_new = self._restoration is None
         self.restore_again()
-        if is_new and self.saves_at_start and self._plan.resumes:
-            self._store.save(self.step, self._state(), self._peers)
+        if is_new and self.saves_at_start and self._terms.resumes:
+            self._archive.save(self.step, self._state(), self._peers)
 
     def end_repeat(self) -> None:
         """The step that was counted again is over."""
@@ -151,7 +151,7 @@ class Backup:
     def finish(self) -> None:
         """Training has ended well."""
         self.before_finish()
-        self._store.wait(self._peers)
+        self._archive.wait(self._peers)
         if not self._settings.delete_checkpoint:
             return
         _finished[self._root] += 1
@@ -206,20 +206,20 @@ class Backup:
     def _meet(self, place: str, is_due: bool) -> None:
         # A model that ModelCheckpoint has kept as the best is lost if the next run does not know how good it was.
         has_new_best = self._best_values() != self._bests
-        is_late = time.monotonic() - self._saved_at > (math.inf if self._plan.seconds is None else self._plan.seconds)
+        is_late = time.monotonic() - self._saved_at > (math.inf if self._terms.seconds is None else self._terms.seconds)
         self._is_preempted, (has_new_best, is_late) = self._watch.meet(place, [has_new_best, is_late])
         if is_due or is_late or has_new_best or self._is_preempted:
             self.before_save()
-            self._store.save(self.step, self._state(), self._peers)
+            self._archive.save(self.step, self._state(), self._peers)
             self.saved_step, self._saved_at, self._bests = self.step, time.monotonic(), self._best_values()
             if has_new_best or self._is_preempted:
-                self._store.wait(self._peers)
+                self._archive.wait(self._peers)
             if self._is_preempted:
-                raise Preempted(self.step, self._store.folder.path)
-            self._plan.after_save(self.step)
+                raise Preempted(self.step, self._archive.folder.path)
+            self._terms.after_save(self.step)
 
     def _state(self) -> dict[str, Any]:
-        return {"model": self._model, "fit": self, **self._plan.extras}
+        return {"model": self._model, "fit": self, **self._terms.extras}
 
     def _best_values(self) -> str:
         keepers = [own for own in self._callbacks.values() if isinstance(own, keras.callbacks.ModelCheckpoint)]
@@ -233,8 +233,8 @@ class Backup:
         return f"steps_per_epoch={counter.steps_per_epoch} and steps_per_execution={counter.steps_per_execution}"
 
     def _delete(self) -> None:
-        self._store.folder.clear()
-        if self._store.folder.path != self._root and not any(self._root.iterdir()):
+        self._archive.folder.clear()
+        if self._archive.folder.path != self._root and not any(self._root.iterdir()):
             self._root.rmdir()
 
 

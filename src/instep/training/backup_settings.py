@@ -39,7 +39,7 @@ class BackupAndRestore(keras.callbacks.Callback):
             save_freq = whole_number('save_freq, unless it is "epoch",', save_freq, 1)
         self.backup_dir, self.save_freq = backup_dir, save_freq
         self.delete_checkpoint, self.save_before_preemption = delete_checkpoint, save_before_preemption
-        self._plan = Plan(keep=2 if double_checkpoint else 1)
+        self._terms = Terms(keep=2 if double_checkpoint else 1)
         self._is_carried_out = False
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -47,7 +47,7 @@ class BackupAndRestore(keras.callbacks.Callback):
             raise InputError("BackupAndRestore works only in model.fit. In a loop of your own, use instep.Checkpoint.")
 
 
-class Plan:
+class Terms:
     """The further settings, which estimators and recipes have."""
 
     def __init__(self, keep: int | None) -> None:
@@ -60,9 +60,9 @@ class Plan:
         self.after_save: Callable[[int], None] = lambda step: None
 
 
-def plan_of(callback: BackupAndRestore) -> Plan:
+def terms_of(callback: BackupAndRestore) -> Terms:
     """Its further settings."""
-    return callback._plan
+    return callback._terms
 
 
 def listed(callbacks: Any) -> list[keras.callbacks.Callback]:

@@ -6,10 +6,10 @@ from typing import Any
 
 from instep.adapters import keras_seam, keras_state
 from instep.adapters.jax_tracing import on_device
+from instep.compiler.forms import WholeBatch
 from instep.compiler.program import Program
 from instep.compiler.site import Site
 from instep.compiler.tracing import Recorder, Recording
-from instep.compiler.views import WholeBatch
 from instep.data.feed import Placed
 from instep.replica import context
 from instep.replica.stores import Store
@@ -74,8 +74,8 @@ class StatefulStep(Step):
         recording = Recording()
         recording.record(traced, [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves])
         *initializers, main = (
-            Program(WholeBatch(plan, self._site, batch.split), self._site, f"{self._kind}_step")
-            for plan in (*recording.initializers, recording.plan)
+            Program(WholeBatch(graph, self._site, batch.split), self._site, f"{self._kind}_step")
+            for graph in (*recording.initializers, recording.graph)
         )
         for initializer in initializers:
             initializer([leaves])

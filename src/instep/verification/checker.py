@@ -13,7 +13,7 @@ from instep.verification.causes import Cause
 from instep.verification.gaps import Gap, Tolerances, norm, wide
 from instep.verification.journal import Journal, Settings
 from instep.verification.report import Difference
-from instep.verification.side import Batch, Rows, Side, Step, Values
+from instep.verification.side import Batch, Census, Observation, Side, Values
 from instep.verification.variables import Key
 
 import jax
@@ -41,7 +41,7 @@ class Checker(Side):
         self._is_matched = False
         keras_hooks.intercept("new_layer")(self._notice_precision)
 
-    def serve(self, key: Any, where: str, batches: list[Batch], rows: Rows, uneven: int | None) -> list[Batch]:
+    def serve(self, key: Any, where: str, batches: list[Batch], rows: Census, uneven: int | None) -> list[Batch]:
         theirs, their_rows = self.journal.get(key) or ([], rows)
         if not theirs or len(theirs[0]) != len(batches[0]):
             return batches
@@ -56,7 +56,7 @@ class Checker(Side):
             self.outcome.note(_OTHER_ROWS)
         return theirs
 
-    def settle(self, step: Step, values: Values, is_over: bool) -> Values:
+    def settle(self, step: Observation, values: Values, is_over: bool) -> Values:
         theirs, count = self.journal.get((step.key, is_over)) or (None, 0)
         self._is_matched = count > self._read
         if theirs is None or not self._is_matched:
@@ -73,11 +73,11 @@ class Checker(Side):
         self._agreed |= shared
         return {key: value for key, value in changed.items() if not self.variables.is_per_replica(key)}
 
-    def has_trained(self, step: Step, devices: int) -> None:
+    def has_trained(self, step: Observation, devices: int) -> None:
         self.outcome.devices = max(self.outcome.devices, devices)
         self.outcome.steps += self._is_matched
 
-    def _compare_step(self, theirs: Step, own: Step) -> dict[Key, Gap]:
+    def _compare_step(self, theirs: Observation, own: Observation) -> dict[Key, Gap]:
         """The losses and the gradients. Returns the latter."""
         faults, self._of_arguments = self._of_arguments, []
         for quantity, gap, cause in faults if theirs.losses and theirs.replicas > 1 else ():
@@ -114,7 +114,7 @@ class Checker(Side):
         return everything
 
     def _compare_variables(
-        self, theirs: Step, values: Values, shared: Values, gradients: Mapping[Key, Gap], where: str
+        self, theirs: Observation, values: Values, shared: Values, gradients: Mapping[Key, Gap], where: str
     ) -> None:
         """What the two runs have added to each since they last agreed."""
         updates, floors, noise = {}, {}, 0.0
@@ -146,7 +146,7 @@ class Checker(Side):
                 gap_text = updates[key].describe(self.settings.spread)
                 self._report(key, where, f"the change in {self.variables.by_key[key].path}", gap_text, cause)
 
-    def _compare_results(self, theirs: Step, own: Step) -> None:
+    def _compare_results(self, theirs: Observation, own: Observation) -> None:
         for (number, name), value in own.results.items():
             if _matches(spread := theirs.results.get((number, name)), value) and _TRAINING not in self._reported:
                 self._note_compared("metrics" if "metric" in name else "results")
@@ -166,7 +166,13 @@ class Checker(Side):
         return max(apart, key=lambda key: gaps[key].size, default=None)
 
     def _report_training(
-        self, theirs: Step, where: str, gaps: Mapping[Key, Gap], worst: Key, kind: str, cause: Cause | None = None
+        self,
+        theirs: Observation,
+        where: str,
+        gaps: Mapping[Key, Gap],
+        worst: Key,
+        kind: str,
+        cause: Cause | None = None,
     ) -> None:
         if cause is None:
             cause = self._loss_cause or diagnosis.of_gradients(theirs, gaps, self._agreed, self._loss, self._tolerances)

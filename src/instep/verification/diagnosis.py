@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from instep.verification.causes import Cause
 from instep.verification.gaps import Gap, Tolerances, norm, wide
-from instep.verification.side import Rows, Step, Values
+from instep.verification.side import Census, Observation, Values
 from instep.verification.variables import Key
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 _ROUNDING = 2e-6
 
 
-def of_rows(spread: Rows, alone: Rows, name: str) -> Iterator[tuple[str, str, Cause]]:
+def of_rows(spread: Census, alone: Census, name: str) -> Iterator[tuple[str, str, Cause]]:
     """Each fault in a pass over the data, with the quantity and the gap. The order of the rows does not matter."""
     is_whole = spread.is_whole and alone.is_whole
     total, expected, distinct = len(spread.hashes), len(alone.hashes), len(set(alone.hashes))
@@ -43,11 +43,11 @@ def of_rows(spread: Rows, alone: Rows, name: str) -> Iterator[tuple[str, str, Ca
             yield "the rows of the data", gap, Cause.DROPPED_ROWS
 
 
-def _times(alone: Rows, spread: Rows) -> collections.Counter[int]:
+def _times(alone: Census, spread: Census) -> collections.Counter[int]:
     return collections.Counter(alone.hashes * len(set(spread.readers)))
 
 
-def of_loss(spread: Step, total: float, alone: tuple[float, float], tolerance: float) -> Cause | None:
+def of_loss(spread: Observation, total: float, alone: tuple[float, float], tolerance: float) -> Cause | None:
     """`total` is the sum of the replicas' losses, and `alone` one device's loss and the regularisers in it."""
     (loss, penalty), count = alone, spread.replicas
 
@@ -67,7 +67,7 @@ def of_loss(spread: Step, total: float, alone: tuple[float, float], tolerance: f
 
 
 def of_gradients(
-    spread: Step, gaps: Mapping[Key, Gap], weights: Values, loss: Gap | None, tolerances: Tolerances
+    spread: Observation, gaps: Mapping[Key, Gap], weights: Values, loss: Gap | None, tolerances: Tolerances
 ) -> Cause:
     """Where the loss tells nothing by itself. `loss` is None if the program did not use value_and_grad."""
     whole, count = Gap.joining(gaps), spread.replicas
@@ -101,7 +101,7 @@ def is_from_a_regulariser(gaps: Mapping[Key, Gap], weights: Values) -> bool:
     return whole.exceeds(_ROUNDING, 0) and along.size > 0.8 * whole.size
 
 
-def of_result(spread: Step, gap: Gap, tolerance: float) -> Cause:
+def of_result(spread: Observation, gap: Gap, tolerance: float) -> Cause:
     """A metric's, or that of a reduction or a compiled function."""
     if gap.size == math.inf:
         return Cause.NOT_FINITE

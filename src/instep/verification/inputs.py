@@ -18,7 +18,7 @@ from instep.replica.exchange import share_arrays
 from instep.replica.medium import is_array
 from instep.replica.team import Team
 from instep.replica.values import PerReplica, Spread, flatten
-from instep.verification.side import Batch, Rows, Side, Step
+from instep.verification.side import Batch, Census, Observation, Side
 
 import jax
 import numpy as np
@@ -48,7 +48,7 @@ class Inputs:
         finally:
             self._is_whole = outer
 
-    def by_hand(self, step: Step, arguments: Any, team: Team | None) -> Any:
+    def by_hand(self, step: Observation, arguments: Any, team: Team | None) -> Any:
         """The arguments of a step whose rows come from no distributed dataset, with the other run's in their place."""
         leaves, structure = flatten(arguments)
         own = {n: found for n, leaf in enumerate(leaves) if not self._served and (found := _own_pieces(leaf))}
@@ -58,7 +58,7 @@ class Inputs:
         is_spread = [any(not np.array_equal(piece, found[0]) for piece in found) for found in told.values()]
         chosen = [n for n, flag in zip(told, is_spread, strict=True) if flag or not any(is_spread)]
         largest = told[max(chosen, key=lambda n: told[n][0].size)]
-        rows = Rows(first=sum(map(len, largest)), is_per_replica=True)
+        rows = Census(first=sum(map(len, largest)), is_per_replica=True)
         _add(rows, [_hashes([piece]) for piece in largest], range(team.size))
         batch = [np.concatenate(told[n]) if n in chosen else np.zeros(0) for n in told]
         (served,) = self._side.serve(("arguments", step.key), str(step), [batch], rows, None)
@@ -87,13 +87,13 @@ class Inputs:
         for batch in self._serve(source, [leaves for _, leaves in kept], rows):
             yield kept[0][0].unflatten(batch)
 
-    def _of_a_loop(self, stock: Any, dataset: Any, cursor: Any) -> Iterator[pieces.Step]:
+    def _of_a_loop(self, stock: Any, dataset: Any, cursor: Any) -> Iterator[pieces.Pieces]:
         team, is_own = dataset.team, isinstance(dataset, OwnBatches)
         if self._is_whole:
             yield from stock(dataset, cursor)
             return
 
-        def hashes(step: pieces.Step) -> list[list[int]]:
+        def hashes(step: pieces.Pieces) -> list[list[int]]:
             own = [_hashes(piece) for piece in zip(*step.pieces, strict=True)]
             return team.by_replica(team.peers.gather("the rows of a batch", own))  # type: ignore[no-any-return]
 
@@ -113,15 +113,15 @@ class Inputs:
 
     def _survey(
         self, source: Any, items: Iterator[Any], hashes: Any, readers: Sequence[int], peers: Peers
-    ) -> tuple[list[Any], Rows]:
+    ) -> tuple[list[Any], Census]:
         """The items to keep, and the rows of as much of a first pass as can be read in a short time."""
-        is_first, rows = source is not None and not self._served[source], Rows(is_whole=False)
+        is_first, rows = source is not None and not self._served[source], Census(is_whole=False)
         kept = [item for _, item in zip(range(self._side.settings.steps if is_first else 1), items, strict=False)]
         for item in kept:
             _add(rows, hashes(item), readers)
             rows.first = rows.first or len(rows.hashes)
         if not is_first:
-            return kept, Rows(is_whole=False) if self._served[source] else rows
+            return kept, Census(is_whole=False) if self._served[source] else rows
         deadline = time.monotonic() + _MOST_SECONDS
         with randomness.unchanged(), progress.slow_work():
             for item in items:
@@ -133,7 +133,7 @@ class Inputs:
         rows.is_whole = True
         return kept, rows
 
-    def _serve(self, source: Any, batches: list[Batch], rows: Rows) -> list[Batch]:
+    def _serve(self, source: Any, batches: list[Batch], rows: Census) -> list[Batch]:
         if not batches:
             return []
         uneven = 1 - self._served[source] if self._side.settings.tries_uneven else None
@@ -178,7 +178,7 @@ def _hashes(arrays: Sequence[np.ndarray]) -> list[int]:
     return list(map(digest, zip(*(array for array in with_rows if len(array) == len(with_rows[0])), strict=True)))
 
 
-def _add(rows: Rows, by_reader: Sequence[list[int]], readers: Sequence[int]) -> None:
+def _add(rows: Census, by_reader: Sequence[list[int]], readers: Sequence[int]) -> None:
     for hashes, reader in zip(by_reader, readers, strict=True):
         rows.hashes += hashes
         rows.readers += [reader] * len(hashes)

@@ -15,7 +15,7 @@ Batch = list[np.ndarray]  # the arrays of a global batch
 
 
 @dataclass
-class Rows:
+class Census:
     """The rows that the replicas get, as a hash of each."""
 
     hashes: list[int] = field(default_factory=list)
@@ -26,7 +26,7 @@ class Rows:
 
 
 @dataclass
-class Step:
+class Observation:
     """One call of the program's, such as `strategy.run` or a step of `fit`."""
 
     name: str
@@ -58,19 +58,19 @@ class Side(abc.ABC):
         self.outcome, self.variables = Outcome(), Variables()
 
     @abc.abstractmethod
-    def serve(self, key: Any, where: str, batches: list[Batch], rows: Rows, uneven: int | None) -> list[Batch]:
+    def serve(self, key: Any, where: str, batches: list[Batch], rows: Census, uneven: int | None) -> list[Batch]:
         """The batches to use in place of the program's own. `uneven` is the position of one to cut short."""
 
     @abc.abstractmethod
-    def settle(self, step: Step, values: Values, is_over: bool) -> Values:
+    def settle(self, step: Observation, values: Values, is_over: bool) -> Values:
         """Before a step and after it, hear of the variables. Returns those that are to be assigned."""
 
     @abc.abstractmethod
-    def has_trained(self, step: Step, devices: int) -> None:
+    def has_trained(self, step: Observation, devices: int) -> None:
         """The step has updated weights."""
 
 
-class Recorder(Side):
+class Witness(Side):
     """It runs first, on several replicas."""
 
     def __init__(self, journal: Journal, settings: Settings, is_chief: bool) -> None:
@@ -79,13 +79,13 @@ class Recorder(Side):
         self._checksums: dict[Key, int] = {}
         self._count = 0
 
-    def serve(self, key: Any, where: str, batches: list[Batch], rows: Rows, uneven: int | None) -> list[Batch]:
+    def serve(self, key: Any, where: str, batches: list[Batch], rows: Census, uneven: int | None) -> list[Batch]:
         batches = [self._cut(batch) if position == uneven else batch for position, batch in enumerate(batches)]
         if self._is_chief:
             self.journal.put(key, (batches, rows))
         return batches
 
-    def settle(self, step: Step, values: Values, is_over: bool) -> Values:
+    def settle(self, step: Observation, values: Values, is_over: bool) -> Values:
         if self._is_chief:
             checksums = {key: zlib.crc32(value.tobytes()) for key, value in values.items()}
             self._count += 1
@@ -94,7 +94,7 @@ class Recorder(Side):
             self._checksums |= checksums
         return {}
 
-    def has_trained(self, step: Step, devices: int) -> None:
+    def has_trained(self, step: Observation, devices: int) -> None:
         self.outcome.steps += 1
         self.outcome.devices = max(self.outcome.devices, devices)
         self.outcome.was_uneven |= step.is_uneven

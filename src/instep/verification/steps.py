@@ -21,8 +21,8 @@ from instep.strategies.base import Strategy
 from instep.training import stateful, steps
 from instep.training.driver import ModelDriver
 from instep.verification.inputs import Inputs
-from instep.verification.side import Side, Step, Values
-from instep.verification.taps import Taps
+from instep.verification.probes import Probes
+from instep.verification.side import Observation, Side, Values
 
 import jax
 import numpy as np
@@ -40,9 +40,9 @@ class Steps:
     """A step is a call from outside all others: of a compiled function, a strategy, an optimizer or a Keras loop."""
 
     def __init__(self, side: Side) -> None:
-        self.running: Step | None = None
+        self.running: Observation | None = None
         self.pieces: Sequence[int] = ()  # each replica's rows, in the latest step that had any
-        self._side, self._inputs, self._taps = side, Inputs(side), Taps(side.variables)
+        self._side, self._inputs, self._probes = side, Inputs(side), Probes(side.variables)
         self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
         self._calls = 0
         self._team: Team | None = None  # of the latest scope or run
@@ -63,7 +63,7 @@ class Steps:
             return call(arguments)
         side, line = self._side, own_line()
         self._counts[name, line] += 1
-        step = Step(name, line, self._counts[name, line])
+        step = Observation(name, line, self._counts[name, line])
         is_joint = job.peers().all_came(f"a step of {name} at {line}")
         self._calls += is_joint
         if side.outcome.steps >= _TRAINING_STEPS * side.settings.steps or self._calls > _CALLS * side.settings.steps:
@@ -75,7 +75,7 @@ class Steps:
             before = self._settle(step, carried or {}, is_over=False)
         self.running = step
         result = call(arguments)
-        self._taps.empty_into(step)
+        self._probes.empty_into(step)
         self.running = None
         if is_joint:
             placement = self._placements.get(name) or self._placements.get("strategy.run")
@@ -87,7 +87,7 @@ class Steps:
                 side.has_trained(step, max(placement.mesh.size if placement else 1, side.variables.devices))
         return result
 
-    def _settle(self, step: Step, carried: _Carried, is_over: bool) -> Values:
+    def _settle(self, step: Observation, carried: _Carried, is_over: bool) -> Values:
         values = self._side.variables.read(carried)
         assigned = self._side.settle(step, values, is_over)
         for key, value in assigned.items():

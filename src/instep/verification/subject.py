@@ -18,7 +18,7 @@ from instep.launch.worker import run_program
 from instep.verification import alike, overlay
 from instep.verification.checker import Checker
 from instep.verification.journal import Failure, Journal
-from instep.verification.side import Recorder
+from instep.verification.side import Witness
 from instep.verification.steps import Enough, Steps
 
 import jax
@@ -34,7 +34,7 @@ def main() -> None:
     is_spread = folder.name == "spread"
     has_workers = is_spread and settings.has_workers
     jax.config.update("jax_num_cpu_devices", settings.count if is_spread and not has_workers else 1)
-    side = Recorder(journal, settings, is_chief=not worker) if is_spread else Checker(journal, settings)
+    side = Witness(journal, settings, is_chief=not worker) if is_spread else Checker(journal, settings)
     steps = Steps(side)
     alike.install(side, lambda: steps.pieces)
     overlay.install(folder / "files", spared=[journal.folder])

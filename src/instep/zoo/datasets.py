@@ -7,7 +7,7 @@ from pathlib import Path
 from instep.errors import InputError
 from instep.zoo.config import Config
 from instep.zoo.readers import cifar, folders, idx, tfrecord
-from instep.zoo.readers.images import Arrays, Splits, imagenet_classes
+from instep.zoo.readers.images import ImageArrays, Splits, imagenet_classes
 
 import keras
 import numpy as np
@@ -91,14 +91,14 @@ def synthetic(config: Config, shape: tuple[int, ...], white: int, classes: list[
     labels = chance.integers(len(classes), size=_SYNTHETIC_IMAGES)
     batches = max(real_rows // config.rows_per_step, 1) if config.train_steps else _SYNTHETIC_BATCHES
     train, test = (
-        Arrays("the synthetic data", images, labels, count * config.rows_per_step)
+        ImageArrays("the synthetic data", images, labels, count * config.rows_per_step)
         for count in (batches, _SYNTHETIC_TEST_BATCHES)
     )
     return Splits(train, test, classes)
 
 
 def _in_memory(train: Split, test: Split) -> Splits:
-    return Splits(Arrays("the training split", *train), Arrays("the test split", *test), DIGITS)
+    return Splits(ImageArrays("the training split", *train), ImageArrays("the test split", *test), DIGITS)
 
 
 def _existing(given: str | os.PathLike[str], wanted: str) -> Path:

@@ -12,9 +12,9 @@ from instep.data.dataset import INFINITE_CARDINALITY, Dataset, passes_of
 from instep.data.pipeline import Pipeline
 from instep.data.stages import Pass, Shuffle, grouped
 from instep.errors import InputError
-from instep.zoo.batches import Batches, Loading, unreadable
+from instep.zoo.loaders import Loader, Loading, unreadable
 from instep.zoo.readers.decoding import UnreadableImage
-from instep.zoo.readers.images import Arrays, Example, Images, batch_type, check_label
+from instep.zoo.readers.images import Example, ImageArrays, Images, batch_type, check_label
 
 import numpy as np
 
@@ -58,7 +58,7 @@ def open_split(what: str, data: Any, classes: int) -> Images | Stream:
         labels = _labels(labels, what, classes)
         if isinstance(images, list):  # They may differ in size.
             return _Indexed(what, list(zip(images, labels, strict=True)), classes)
-        return Arrays(what, images if isinstance(images, np.ndarray) else np.asarray(images), labels)
+        return ImageArrays(what, images if isinstance(images, np.ndarray) else np.asarray(images), labels)
     if hasattr(data, "__getitem__") and 0 < (_length(data) or 0) < math.inf and not isinstance(data, str | bytes):
         if _rows_in(*_fields(data[0], what)) is None:
             return _Indexed(what, data, classes)
@@ -66,7 +66,7 @@ def open_split(what: str, data: Any, classes: int) -> Images | Stream:
     return Stream(what, data, classes)
 
 
-class StreamBatches(Batches):
+class StreamLoader(Loader):
     """Each worker reads all of a stream. Rows are shuffled in a buffer, and batches keep their order."""
 
     identity = None

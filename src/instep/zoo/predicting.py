@@ -13,7 +13,7 @@ from instep.strategies.base import peers_of, placement_of
 from instep.strategies.factory import create_strategy
 from instep.zoo import results
 from instep.zoo.bar import Bar, ScoringBar
-from instep.zoo.batches import UNREADABLE, Loading, RowBatches
+from instep.zoo.loaders import UNREADABLE, Loading, RowLoader
 from instep.zoo.pretrained import Pretrained
 from instep.zoo.readers import decoding
 from instep.zoo.readers.folders import Files, images_below, is_image_name
@@ -45,7 +45,7 @@ def classify(paths: Sequence[str], output: str, model_dir: str | None, pretraine
             lambda rows: placement.own_rows(rows).values(),
             on_unreadable=faults.__setitem__,
         )
-        batches = RowBatches(Files(files, [0] * len(files)), loading)
+        batches = RowLoader(Files(files, [0] * len(files)), loading)
         bar = ScoringBar(Bar(peers.is_chief), "Classifying", batches.batch_size)
         scores = Scorer(model, strategy, batches).scores([bar])
         faults = {

@@ -3,12 +3,12 @@
 import os
 from typing import Any
 
-from instep.checkpoint.store import Store
+from instep.checkpoint.archive import Archive
 from instep.cluster.peers import Peers
 from instep.errors import InputError
-from instep.training.backup_settings import BackupAndRestore, plan_of
-from instep.zoo.batches import Batches
+from instep.training.backup_settings import BackupAndRestore, terms_of
 from instep.zoo.config import PRUNING, RECIPES, Config, flag
+from instep.zoo.loaders import Loader
 
 _TRAINING_FLAGS = ("seed", "dtype", "data_format", "learning_rate", "steps_per_loop", "pruning_method")
 
@@ -16,7 +16,7 @@ _TRAINING_FLAGS = ("seed", "dtype", "data_format", "learning_rate", "steps_per_l
 class Run:
     """What a checkpoint says about the run that saved it."""
 
-    def __init__(self, config: Config, train: Batches, classes: int) -> None:
+    def __init__(self, config: Config, train: Loader, classes: int) -> None:
         self._config, self._stamp, self._batches = config, train.stamp, len(train.dataset)
         self._steps = config.steps(self._batches)
         names = [*_TRAINING_FLAGS, *["loss_scale"] * (config.dtype == "fp16")]
@@ -41,22 +41,22 @@ class Run:
     def backup(self, peers: Peers) -> BackupAndRestore:
         """The callback for `fit`. By now the folder holds only checkpoints that it may restore."""
         folder = self._config.model_folder / "checkpoints"
-        store = Store(folder, None)
+        archive = Archive(folder, None)
         with peers.joint_work():
-            store.claim(peers)
-            if peers.is_chief and not self._carries_on(store):
-                store.folder.clear()
+            archive.claim(peers)
+            if peers.is_chief and not self._carries_on(archive):
+                archive.folder.clear()
             peers.gather("the choice to resume")
         backup = BackupAndRestore(folder, self._config.save_every or "epoch", delete_checkpoint=False)
-        plan_of(backup).extras = {"run": self}
-        plan_of(backup).last_step = self._steps if self._steps % self._batches else None
+        terms_of(backup).extras = {"run": self}
+        terms_of(backup).last_step = self._steps if self._steps % self._batches else None
         return backup
 
-    def _carries_on(self, store: Store) -> bool:
+    def _carries_on(self, archive: Archive) -> bool:
         if not self._config.resume and os.environ.get("INSTEP_RESTARTS", "0") == "0":
             return False
         saved = _Saved()
-        if (restoration := store.restore({"run": saved}, Peers(), with_random=False)) is None:
+        if (restoration := archive.restore({"run": saved}, Peers(), with_random=False)) is None:
             return True
         if not self._config.resume:
             return bool(saved.state["launch"] == os.environ.get("INSTEP_LAUNCH"))

@@ -15,15 +15,15 @@ from instep.strategies.base import Strategy, peers_of, placement_of
 from instep.training.profile import Profile
 from instep.training.pruning import Pruning, prunable
 from instep.zoo import datasets, hardware, overrides, results
-from instep.zoo.batches import Batches, Loading, RowBatches
 from instep.zoo.config import Config
-from instep.zoo.monitor import Monitor
+from instep.zoo.loaders import Loader, Loading, RowLoader
 from instep.zoo.readers import decoding
 from instep.zoo.readers.images import Splits
 from instep.zoo.recipes import Recipe, recipe_for
 from instep.zoo.report.page import render_report
 from instep.zoo.resuming import Run
 from instep.zoo.scoring import Scorer
+from instep.zoo.tracker import Tracker
 from instep.zoo.views import View
 
 import keras
@@ -111,23 +111,23 @@ def _train(config: Config, strategy: Strategy, recipe: Recipe, splits: Splits, n
     model = _compiled_model(config, strategy, recipe, splits.classes, train)
     test = None if splits.test is None else _batches(config, strategy, recipe, splits.test, is_training=False)
     scorer = None if test is None else Scorer(model, strategy, test, config.run_eagerly)
-    monitor, backup = Monitor(config, train, scorer, peers), Run(config, train, len(splits.classes)).backup(peers)
-    callbacks = [*([Pruning(**config.pruning)] if config.pruning else []), monitor, backup]
+    tracker, backup = Tracker(config, train, scorer, peers), Run(config, train, len(splits.classes)).backup(peers)
+    callbacks = [*([Pruning(**config.pruning)] if config.pruning else []), tracker, backup]
     if config.profile:
         callbacks.append(Profile(config.model_folder / "profile"))
     if config.enable_checkpoint_and_export:
         path = str(config.model_folder).replace("{", "{{").replace("}", "}}") + "/model.ckpt-{epoch:04d}.weights.h5"
         callbacks.append(keras.callbacks.ModelCheckpoint(path, save_weights_only=True))
     model.fit(train.dataset, epochs=math.ceil(steps / batches), shuffle=False, verbose=0, callbacks=callbacks)
-    if scorer and monitor.scores is None:  # The run had finished before.
-        monitor.score(scorer)
-    result = _result(strategy, model, monitor)
+    if scorer and tracker.scores is None:  # The run had finished before.
+        tracker.score(scorer)
+    result = _result(strategy, model, tracker)
     whole = _whole(model, recipe, splits.classes, config)
     if strategy.is_chief:
         texts = {
             results.RESULT: results.as_json(result),
             results.INPUT: results.describe_input(recipe.view, splits.classes),
-            results.REPORT: render_report(config, model.name, result, monitor, test, splits.classes, recipe.view),
+            results.REPORT: render_report(config, model.name, result, tracker, test, splits.classes, recipe.view),
         }
         results.save(config.model_folder, whole.save, texts)
         scored = f"Test accuracy {result['accuracy']:.4f}, top-5 {result['top_5_accuracy']:.4f}. " if scorer else ""
@@ -135,7 +135,7 @@ def _train(config: Config, strategy: Strategy, recipe: Recipe, splits: Splits, n
     return dict(peers.gather("the saving of the results", result)[0])
 
 
-def _batches(config: Config, strategy: Strategy, recipe: Recipe, split: Any, is_training: bool) -> Batches:
+def _batches(config: Config, strategy: Strategy, recipe: Recipe, split: Any, is_training: bool) -> Loader:
     def own_rows(rows: int) -> list[range]:
         return [range(rows)] if config.run_eagerly else list(placement_of(strategy).own_rows(rows).values())
 
@@ -151,12 +151,12 @@ def _batches(config: Config, strategy: Strategy, recipe: Recipe, split: Any, is_
         fills_last_batch=is_training and recipe.needs_full_batches,
     )
     if is_stream:
-        return overrides.StreamBatches(split, loading, config.train_steps if is_training else None)
-    return RowBatches(split, loading)
+        return overrides.StreamLoader(split, loading, config.train_steps if is_training else None)
+    return RowLoader(split, loading)
 
 
 def _compiled_model(
-    config: Config, strategy: Strategy, recipe: Recipe, classes: Sequence[str], train: Batches
+    config: Config, strategy: Strategy, recipe: Recipe, classes: Sequence[str], train: Loader
 ) -> keras.Model:
     batches = len(train.dataset)
     is_fixed = config.dtype == "fp16" and config.loss_scale not in (None, "dynamic")
@@ -201,9 +201,9 @@ def _whole(model: keras.Model, recipe: Recipe, classes: Sequence[str], config: C
     return copy
 
 
-def _result(strategy: Strategy, model: keras.Model, monitor: Monitor) -> dict[str, Any]:
-    history = monitor.history
-    test = {} if monitor.scores is None else history.tests[-1]
+def _result(strategy: Strategy, model: keras.Model, tracker: Tracker) -> dict[str, Any]:
+    history = tracker.history
+    test = {} if tracker.scores is None else history.tests[-1]
     kernels = [np.asarray(variable.value) for variable in prunable(model)]
     result = {
         **{name: test.get(name) for name in ("accuracy", "top_5_accuracy", "loss")},

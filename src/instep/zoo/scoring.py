@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from instep.strategies.base import Strategy
-from instep.zoo.batches import Batches
+from instep.zoo.loaders import Loader
 
 import keras
 import numpy as np
@@ -28,7 +28,7 @@ class Scores(NamedTuple):
 class Scorer:
     """Every worker must make its calls."""
 
-    def __init__(self, model: keras.Model, strategy: Strategy, batches: Batches, run_eagerly: bool = False) -> None:
+    def __init__(self, model: keras.Model, strategy: Strategy, batches: Loader, run_eagerly: bool = False) -> None:
         self._model, self.batches = model, batches
         with strategy.scope():
             self._summary = _Summary(model)

@@ -45,7 +45,7 @@ class Splits(NamedTuple):
     classes: Sequence[str]
 
 
-class Arrays(Images):
+class ImageArrays(Images):
     """An array of images, and one of labels. With more `rows` than they have, they repeat."""
 
     is_in_memory = True

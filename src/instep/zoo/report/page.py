@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from instep.zoo.bar import clock, rate
-from instep.zoo.batches import Batches
 from instep.zoo.config import Config
 from instep.zoo.history import History
-from instep.zoo.monitor import Monitor
+from instep.zoo.loaders import Loader
 from instep.zoo.report import charts
 from instep.zoo.scoring import Scores
+from instep.zoo.tracker import Tracker
 from instep.zoo.views import View
 
 import numpy as np
@@ -27,8 +27,8 @@ def render_report(
     config: Config,
     model: str,
     result: Mapping[str, Any],
-    monitor: Monitor,
-    test: Batches | None,
+    tracker: Tracker,
+    test: Loader | None,
     classes: Sequence[str],
     view: View,
 ) -> str:
@@ -39,16 +39,16 @@ def render_report(
     template: jinja2.Template = jinja2.Template(
         source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    scores = monitor.scores
+    scores = tracker.scores
     return template.render(
         config=config,
         model=model,
         result=result,
         time=clock(result["seconds"]),
         speed=rate(result["examples_per_second"]).split()[0],
-        epochs=len(monitor.history.epochs),
+        epochs=len(tracker.history.epochs),
         frame=charts,
-        charts=_charts(monitor.history),
+        charts=_charts(tracker.history),
         classes=classes,
         confusion=scores and _confusion(scores, len(classes)),
         mistakes=_mistakes(scores, test, view) if scores and test else [],
@@ -88,7 +88,7 @@ def _confusion(scores: Scores, classes: int) -> dict[str, Any]:
     return {"shown": shown, "rows": rows, "images": len(scores.label), "wrong": int((~scores.is_right).sum())}
 
 
-def _mistakes(scores: Scores, test: Batches, view: View) -> list[dict[str, Any]]:
+def _mistakes(scores: Scores, test: Loader, view: View) -> list[dict[str, Any]]:
     """The rows whose labels the model found least probable."""
     wrong = np.flatnonzero((scores.label != scores.guess) & np.isfinite(scores.chance))
     rows = wrong[np.argsort(scores.chance[wrong], kind="stable")[:_MISTAKES]].tolist()

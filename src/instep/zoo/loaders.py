@@ -45,7 +45,7 @@ class Loading:
         return ((images, labels),) if self.seed is None else (images, labels)
 
 
-class Batches(abc.ABC):
+class Loader(abc.ABC):
     """A Dataset, and what a run must know of it."""
 
     dataset: Dataset
@@ -69,7 +69,7 @@ class Batches(abc.ABC):
             yield item
 
 
-class RowBatches(Batches):
+class RowLoader(Loader):
     """Of images that can be read in any order. A row's order and changes follow from the seed, the epoch and itself."""
 
     rows: int

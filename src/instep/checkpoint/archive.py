@@ -18,7 +18,7 @@ from instep.frames import warn
 from instep.sharding import requests
 
 
-class Store:
+class Archive:
     def __init__(self, directory: str | os.PathLike[str], keep: int | None) -> None:
         self.folder, self._name = open_folder(directory), os.fspath(directory)
         self._keep = None if keep is None else whole_number("keep", keep, 1)

@@ -13,7 +13,7 @@ from instep.replica import context
 from instep.replica.collectives import ReduceOp
 from instep.replica.replica_context import all_reduce
 from instep.replica.sparse import densify
-from instep.verification.side import Step
+from instep.verification.side import Observation
 from instep.verification.variables import Variables
 
 import jax
@@ -21,7 +21,7 @@ import keras
 import numpy as np
 
 
-class Taps:
+class Probes:
     def __init__(self, variables: Variables) -> None:
         self._variables = variables
         self._numbers = itertools.count()  # A compiled step gives its values in any order.
@@ -36,7 +36,7 @@ class Taps:
         keras_hooks.intercept("add_loss")(self._add_loss)
         keras_hooks.intercept("apply_gradients")(self._apply)
 
-    def empty_into(self, step: Step) -> None:
+    def empty_into(self, step: Observation) -> None:
         """Give the step what has come since the one before."""
         jax.effects_barrier()
         found, self._found = [value for _, value in sorted(self._found.items())], {}
@@ -44,7 +44,7 @@ class Taps:
         step.gradients = [value for value in found if isinstance(value, dict)]
         step.divisors, step.has_own_gradients = self._divisors, self._has_own_gradients
 
-    def _tap(self, value: Any) -> None:
+    def _take_out(self, value: Any) -> None:
         """It must be the same on all replicas."""
         lane, number = context.shared_lane(), next(self._numbers)
         if lane is None or lane.is_first:
@@ -65,9 +65,9 @@ class Taps:
             if lane is None:
                 weights = [own for own in keras.tree.flatten(variables) if own.regularizer is not None]
                 terms = [own.regularizer(jax_tracing.primal(own.value)) for own in weights]
-                self._tap((loss, sum(map(jax.numpy.sum, terms + [t for t, own in self._added if own is trace]))))
+                self._take_out((loss, sum(map(jax.numpy.sum, terms + [t for t, own in self._added if own is trace]))))
             elif lane.store.trace is trace:  # Replicas cannot meet inside a scan.
-                self._tap((all_reduce(lane, "instep verify", ReduceOp.SUM, [loss])[0], 0))
+                self._take_out((all_reduce(lane, "instep verify", ReduceOp.SUM, [loss])[0], 0))
             return result, gradients
 
         return differentiated
@@ -95,5 +95,5 @@ class Taps:
         if not is_inner:
             variables = keras_seam.optimized_by(optimizer) if trainable_variables is None else trainable_variables
             keyed = zip(map(self._variables.key_of, variables), grads, strict=False)
-            self._tap({key: densify(own) for key, own in keyed if key and own is not None})
+            self._take_out({key: densify(own) for key, own in keyed if key and own is not None})
         return result

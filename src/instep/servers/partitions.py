@@ -21,7 +21,7 @@ class Shard(NamedTuple):
     stop: int
 
 
-class Layout(NamedTuple):
+class Partition(NamedTuple):
     """A variable's shards, in order. Every server has a copy of a scalar, since updates of any weight read it."""
 
     shape: tuple[int, ...]
@@ -48,17 +48,17 @@ class Layout(NamedTuple):
         return (shard.stop - shard.start) * math.prod(self.shape[1:]) * int(self.dtype.itemsize)
 
 
-def lay_out(
+def partition_for(
     name: str, shape: tuple[int, ...], dtype: Any, partitioner: Callable[..., Any] | None, loads: Sequence[int]
-) -> Layout:
+) -> Partition:
     """Split a variable, and give its shards in turn to the servers that hold the fewest bytes."""
     if not shape:
-        return Layout(shape, dtype, tuple(Shard(server, 0, 1) for server in range(len(loads))))
+        return Partition(shape, dtype, tuple(Shard(server, 0, 1) for server in range(len(loads))))
     count = 1 if partitioner is None else _count(name, shape, partitioner(shape, dtype))
     size, longer = divmod(shape[0], count)
     starts = [index * size + min(index, longer) for index in range(count + 1)]
     servers = itertools.cycle(sorted(range(len(loads)), key=loads.__getitem__))
-    return Layout(shape, dtype, tuple(Shard(next(servers), *rows) for rows in itertools.pairwise(starts)))
+    return Partition(shape, dtype, tuple(Shard(next(servers), *rows) for rows in itertools.pairwise(starts)))
 
 
 def _count(name: str, shape: tuple[int, ...], counts: Any) -> int:

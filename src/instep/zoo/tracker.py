@@ -10,18 +10,18 @@ from instep.cluster.peers import Peers
 from instep.training.callbacks import Watcher
 from instep.training.summaries import forget_summaries, write_summary
 from instep.zoo.bar import Bar, Pace, ScoringBar, rate
-from instep.zoo.batches import Batches
 from instep.zoo.config import RECIPES, Config
 from instep.zoo.history import METRICS, Figures, History
+from instep.zoo.loaders import Loader
 from instep.zoo.scoring import Scorer, Scores
 
 _CURVE_POINTS = 100
 
 
-class Monitor(Watcher):
+class Tracker(Watcher):
     """Runs on every worker. The chief prints and writes."""
 
-    def __init__(self, config: Config, train: Batches, scorer: Scorer | None, peers: Peers) -> None:
+    def __init__(self, config: Config, train: Loader, scorer: Scorer | None, peers: Peers) -> None:
         super().__init__()
         self.history = History()
         self.scores: Scores | None = None  # of the latest scoring in this process

@@ -9,13 +9,13 @@ from instep.adapters.jaxprs import Operation, Slot
 from instep.compiler.packing import run_packed
 from instep.compiler.rows import follow_rows
 from instep.compiler.site import Site
-from instep.compiler.tracing import Plan
+from instep.compiler.tracing import Graph
 
 
-class View(abc.ABC):
-    """A plan, with the knowledge of which of its values are spread over the devices."""
+class Form(abc.ABC):
+    """A graph, with the knowledge of which of its values are spread over the devices."""
 
-    plan: Plan
+    graph: Graph
     results_are_stacked = False  # whether a spread result stays spread, as blocks
 
     @abc.abstractmethod
@@ -30,15 +30,15 @@ class View(abc.ABC):
     def call(
         self, operations: Sequence[Operation], inputs: Sequence[Slot], outputs: Sequence[Slot], values: Sequence[Any]
     ) -> list[Any]:
-        """Under `jax.jit`, run some of the plan's operations on the replicas."""
+        """Under `jax.jit`, run some of the graph's operations on the replicas."""
 
 
-class WholeBatch(View):
+class WholeBatch(Form):
     """The trace computes on the global batch, and XLA divides the work by rows. Without a site, one device does it."""
 
-    def __init__(self, plan: Plan, site: Site | None, has_rows: Sequence[bool] = ()) -> None:
-        self.plan, self._site = plan, site
-        self._rows = follow_rows(plan.operations, itertools.compress(plan.arguments, has_rows))
+    def __init__(self, graph: Graph, site: Site | None, has_rows: Sequence[bool] = ()) -> None:
+        self.graph, self._site = graph, site
+        self._rows = follow_rows(graph.operations, itertools.compress(graph.arguments, has_rows))
 
     def is_spread(self, slot: Slot) -> bool:
         return slot in self._rows
@@ -51,8 +51,8 @@ class WholeBatch(View):
         for slot, value in zip(inputs, values, strict=True):
             slot.value = value
         rows = {slot: self._rows[slot] for slot in inputs if slot in self._rows}
-        site, plan = self._site, self.plan
-        return run_packed(operations, outputs, rows, site.placement, site.packing, plan.sharded, plan.whole)
+        site, graph = self._site, self.graph
+        return run_packed(operations, outputs, rows, site.placement, site.packing, graph.sharded, graph.whole)
 
 
 def replay(

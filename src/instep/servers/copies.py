@@ -10,7 +10,7 @@ from instep.adapters.keras_hooks import running_metric_method
 from instep.replica import context
 from instep.replica.stores import is_compiling
 from instep.servers.formulas import MERGE, Change
-from instep.servers.layouts import Address, Layout
+from instep.servers.partitions import Address, Partition
 from instep.variables.variable import Variable
 
 import jax
@@ -24,12 +24,12 @@ class ServerLost(BaseException):
     """It passes through the user's handlers, since the coordinator must hear of it."""
 
 
-class View:
+class Copies:
     """`hand_in` gives the updates so far to the coordinator, and returns once the servers have them."""
 
     def __init__(self, hand_in: Callable[[], None]) -> None:
         self.actors: Sequence[Any] = ()
-        self.layouts: dict[int, Layout] = {}
+        self.partitions: dict[int, Partition] = {}
         self.wanted: set[int] = set()  # the variables that this call has read whole
         self.updates: list[list[list[Change]]] = []  # each has a list for each server
         self.written: set[int] = set()
@@ -55,32 +55,32 @@ class View:
             self._values.pop(key, None)
         self.updates, self.written = [], set()
         for key in {key for key, _ in shards}:
-            self._keep(key, [shards[key, shard.start] for shard in self.layouts[key].sources])
+            self._keep(key, [shards[key, shard.start] for shard in self.partitions[key].sources])
 
-    def pull(self, wanted: Sequence[tuple[int, Layout]]) -> list[Any]:
+    def pull(self, wanted: Sequence[tuple[int, Partition]]) -> list[Any]:
         """Whole variables."""
         self.wanted.update(key for key, _ in wanted)
         if any(key in self.written and key not in self._values for key, _ in wanted):
             self._hand_in()
-        missing = [(key, layout) for key, layout in wanted if key not in self._values]
+        missing = [(key, partition) for key, partition in wanted if key not in self._values]
         parts = iter(self._read([(s.server, (key, s.start), None) for key, own in missing for s in own.sources]))
-        for key, layout in missing:
-            self._keep(key, [next(parts) for _ in layout.sources])
+        for key, partition in missing:
+            self._keep(key, [next(parts) for _ in partition.sources])
         return [self._values[key] for key, _ in wanted]
 
     def show(self, key: int) -> Any:
         """A variable, for code that is not compiled."""
-        (self._shown[key],) = self.pull([(key, self.layouts[key])])
+        (self._shown[key],) = self.pull([(key, self.partitions[key])])
         return self._shown[key]
 
-    def pull_rows(self, wanted: Sequence[tuple[int, Layout, np.ndarray, int]]) -> list[np.ndarray]:
+    def pull_rows(self, wanted: Sequence[tuple[int, Partition, np.ndarray, int]]) -> list[np.ndarray]:
         """For each variable these sorted rows, with zeros after them up to that length."""
         if any(key in self.written for key, *_ in wanted):
             self._hand_in()
-        found = [np.zeros((length, *layout.shape[1:]), layout.dtype) for _, layout, _, length in wanted]
+        found = [np.zeros((length, *partition.shape[1:]), partition.dtype) for _, partition, _, length in wanted]
         requests, places = [], []
-        for (key, layout, rows, _), array in zip(wanted, found, strict=True):
-            for shard, span in layout.spans(rows):
+        for (key, partition, rows, _), array in zip(wanted, found, strict=True):
+            for shard, span in partition.spans(rows):
                 requests.append((shard.server, (key, shard.start), rows[span] - shard.start))
                 places.append(array[span])
         for place, part in zip(places, self._read(requests), strict=True):
@@ -98,18 +98,18 @@ class View:
 
     def assign(self, key: int, value: Any, is_increment: bool) -> None:
         """Add an assignment that was not compiled. An increment adds to whatever the servers have by then."""
-        layout, old = self.layouts[key], self._shown.pop(key, None)
-        merges = is_increment and old is not None and layout.dtype != bool
-        arrays = [np.asarray(array, layout.dtype) for array in ((value, old) if merges else (value,))]
+        partition, old = self.partitions[key], self._shown.pop(key, None)
+        merges = is_increment and old is not None and partition.dtype != bool
+        arrays = [np.asarray(array, partition.dtype) for array in ((value, old) if merges else (value,))]
         changes: list[list[Change]] = [[] for _ in self.actors]
-        for shard in layout.shards:
+        for shard in partition.shards:
             address, own = ((key, shard.start),), [a[shard.start : shard.stop] if a.ndim else a for a in arrays]
             changes[shard.server].append(Change(MERGE if merges else None, address, address, own))
         self.push(changes, {key}, (True, True))
         self._values[key] = value
 
     def _keep(self, key: int, parts: list[np.ndarray]) -> None:
-        value = self.layouts[key].join(parts)
+        value = self.partitions[key].join(parts)
         self._values[key] = value if jax.default_backend() == "cpu" else jax.device_put(value)
 
     def _read(self, requests: Sequence[tuple[int, Address, np.ndarray | None]]) -> list[np.ndarray]:
@@ -130,22 +130,22 @@ class Proxy(keras_state.Keeper, keras_state.Held):
 
     is_elsewhere = True
 
-    def __init__(self, view: View, key: int, layout: Layout) -> None:
-        self.key, self.layout, self._view = key, layout, view
+    def __init__(self, copies: Copies, key: int, partition: Partition) -> None:
+        self.key, self.partition, self._copies = key, partition, copies
         self.is_replaced = False  # since its last value was kept
         self.is_optimizer_state = False
-        view.layouts[key] = layout
+        copies.partitions[key] = partition
 
     def read(self) -> Any:
         with context.building():
-            return jnp.asarray(self._view.show(self.key))
+            return jnp.asarray(self._copies.show(self.key))
 
     def outline(self) -> Any:
-        return jax.ShapeDtypeStruct(self.layout.shape, self.layout.dtype)
+        return jax.ShapeDtypeStruct(self.partition.shape, self.partition.dtype)
 
     def keep(self, variable: keras.Variable, value: Any) -> Any:
         if value is not self:
-            self._view.assign(self.key, value, not self.is_replaced)
+            self._copies.assign(self.key, value, not self.is_replaced)
         self.is_replaced = False
         return self
 
