@@ -49,6 +49,21 @@ def test_driven_methods_keep_their_signatures_and_documentation(method):
     assert getattr(keras.Model, method).__wrapped__.__name__ == method
 
 
+def test_keras_hub_finds_the_names_that_keras_has_moved(tmp_path, monkeypatch):
+    (tmp_path / "keras_hub.py").write_text("from keras.src.backend import get_keras_mask, set_keras_mask")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "keras_hub", raising=False)
+    assert importlib.import_module("keras_hub").get_keras_mask(np.ones(2)) is None
+    del sys.modules["keras_hub"]
+
+
+def test_a_warning_points_to_the_users_line():
+    model = Stage(None, None).compiled()
+    with mirrored(2).scope(), pytest.warns(UserWarning, match="outside this strategy's scope") as caught:
+        model.fit(*table(4), verbose=0)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def test_a_driver_leaves_no_trace_in_a_model():
     plain, driven = Stage(None, None).compiled(), Stage(mirrored(2), None).compiled()
     assert keras_seam.driver_of(plain) is None
