@@ -45,7 +45,7 @@ with strategy.scope():
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.Adam(5e-5), loss, metrics=["accuracy"])
 
-model.fit(texts[held_out:], labels[held_out:], batch_size=32, epochs=arguments.epochs, verbose=2)
+model.fit(texts[held_out:], labels[held_out:], batch_size=32, epochs=arguments.epochs, shuffle=False, verbose=2)
 _, accuracy = model.evaluate(texts[:held_out], labels[:held_out], batch_size=32, verbose=0)
 model.save(arguments.output)
 if strategy.is_chief:

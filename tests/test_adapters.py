@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import pkgutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -175,9 +176,10 @@ def test_jax_tells_when_a_worker_holds_all_of_an_array():
     assert list(inspect.signature(jax_arrays.array._process_has_full_value_in_mcjax).parameters)[1:] == ["shape"]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.every_count] * (name != "layers")) for name in instep._SUBMODULES]
-)
+PARTS = sorted({module.name for module in pkgutil.iter_modules(instep.__path__)} & set(instep.__all__))
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.every_count] * (n != "layers")) for n in PARTS])
 def test_any_part_can_be_the_first_to_load(name):
     run([sys.executable, "-c", f"import instep; instep.{name}; instep.Strategy"])
 

@@ -7,7 +7,8 @@ import instep
 
 import pytest
 
-PAGES = {path.name: path.read_text(encoding="utf-8") for path in (Path(__file__).parents[1] / "docs").glob("*.md")}
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path.read_text(encoding="utf-8") for path in ROOT.glob("docs/*.md")}
 EXAMPLES = {name: found for name, text in PAGES.items() if (found := re.findall(r"```python\n(.*?)```", text, re.S))}
 
 
@@ -19,6 +20,11 @@ def test_a_pages_examples_run_in_order(page):
     names = {"__name__": "example"}
     for example in EXAMPLES[page]:
         exec(compile(example, page, "exec"), names)
+
+
+def test_the_readme_shows_the_first_pages_example():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.S)
+    assert example in EXAMPLES["index.md"][0].replace("history = ", "")
 
 
 def test_names_that_keep_their_spelling_exist():

@@ -24,7 +24,7 @@ callbacks = [
     keras.callbacks.CSVLogger("old.txt", append=True),
 ]
 model.fit(x, y, batch_size=BATCH, callbacks=callbacks)
-assert open("old.txt").read().startswith("old") and "loss" in open("old.txt").read() or not strategy.is_chief
+assert open("old.txt").read().startswith("old0,") or not strategy.is_chief
 pathlib.Path("new/deep").mkdir(parents=True, exist_ok=True)
 model.save("new/deep/model.keras")
 keras.models.load_model("new/deep/model.keras")
