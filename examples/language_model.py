@@ -70,7 +70,7 @@ def train(name, strategy, text, steps):
         model = make_model()
     model.fit(rest[:, :-1], rest[:, 1:], batch_size=BATCH, shuffle=False, verbose=0)
     bits = model.evaluate(held_out[:, :-1], held_out[:, 1:], verbose=0) / np.log(2)
-    share = sum(dtensor.unpack(weight)[0].size for weight in model.weights) / model.count_params()
+    share = sum(weight.value.addressable_data(0).size for weight in model.weights) / model.count_params()
     if strategy.is_chief:
         print(f"{name}: {bits:.3f} bits a byte on held-out text; a device holds {share:.0%} of the weights")
 

@@ -150,8 +150,7 @@ def test_stock_callbacks_carry_on(crash):
 
 def test_a_kept_backup_goes_on_to_more_epochs_but_not_past_an_early_stop():
     runs, arguments = Runs(compiled()), lambda: INPUTS["arrays"](None)
-    stock, expected = runs.fit(arguments), runs.fit(arguments, backup())
-    assert_same(expected, stock)
+    expected = runs.fit(arguments, backup())
     runs.fit(arguments, backup(delete_checkpoint=False), epochs=2)
     for steps in (4, 0):
         assert_equal(runs.fit(arguments, backup(delete_checkpoint=False), CrashAt(steps)), expected)
@@ -159,7 +158,7 @@ def test_a_kept_backup_goes_on_to_more_epochs_but_not_past_an_early_stop():
     shutil.rmtree("backup")
     stopped = runs.fit(arguments, backup(delete_checkpoint=False), Scripted(), callbacks.EarlyStopping(), epochs=8)
     assert_equal(runs.fit(arguments, backup(delete_checkpoint=False), CrashAt(0), epochs=8), stopped)
-    assert_equal(runs.fit(arguments), stock)
+    assert_equal(runs.fit(arguments), expected)
 
 
 class Adversaries(keras.Model):

@@ -78,6 +78,7 @@ def test_a_scripts_files_stay_as_they_are(flag):
         ("--workers", START + "\n1 / 0", "ZeroDivisionError"),
         ("--replicas", "def (", "SyntaxError"),
         ("--replicas", "import os; os._exit(5)", "code 5"),
+        ("--replicas", "import argparse; argparse.ArgumentParser().error('Give --data')", "error: Give --data"),
     ],
     ids=lambda value: value[-24:].strip().replace("\n", " "),
 )

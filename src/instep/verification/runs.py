@@ -163,8 +163,10 @@ def _run(journal: Journal, settings: Settings, side: str, timeout: float) -> Out
     outcomes: list[Outcome] = [found for n in range(workers or 1) if (found := journal.get((side, "outcome", n)))]
     failures = sorted(filter(None, (own.failure for own in outcomes)), key=lambda own: own.kind == "PeerError")
     if len(outcomes) < (workers or 1) and not (failures and failures[0].kind != "PeerError"):
-        lines = "\n".join(log.read_text(encoding="utf-8", errors="replace").splitlines()[-_LOG_LINES:])
-        failures.insert(0, Failure("exit", f"A process ended with code {process.returncode}.", "", None, False, lines))
+        failures.insert(0, Failure("exit", f"A process ended with code {process.returncode}.", "", None, False, ""))
+    if failures and failures[0].kind in ("exit", "SystemExit"):  # The reason, such as a missing flag, was printed.
+        lines = log.read_text(encoding="utf-8", errors="replace").splitlines()[-_LOG_LINES:]
+        failures[0] = dataclasses.replace(failures[0], traceback="\n".join([*lines, _summary(failures[0])]))
     return dataclasses.replace(next(iter(outcomes), Outcome()), failure=next(iter(failures), None))
 
 
