@@ -17,7 +17,6 @@ import jax
 import jax.numpy as jnp
 import keras
 import numpy as np
-import ray
 
 
 class ServerLost(BaseException):
@@ -113,6 +112,8 @@ class Copies:
         self._values[key] = value if jax.default_backend() == "cpu" else jax.device_put(value)
 
     def _read(self, requests: Sequence[tuple[int, Address, np.ndarray | None]]) -> list[np.ndarray]:
+        import ray  # It is an extra, and every strategy's factory loads this module.
+
         by_server = collections.defaultdict(list)
         for server, address, rows in requests:
             by_server[server].append((address, rows))
