@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable
 from types import FrameType
 
-_LIBRARIES = {"instep", "keras", "keras_hub", "jax", "numpy", *sys.stdlib_module_names}
+_LIBRARIES = {"instep", "keras", "keras_hub", "jax", "jaxlib", "numpy", "grain", "_pytest", *sys.stdlib_module_names}
 
 
 def users_lines(frames: Iterable[tuple[FrameType, int]] | None = None) -> list[str]:
@@ -32,5 +32,10 @@ def warn(text: str) -> None:
     warnings.warn(text, stacklevel=next((level for level, (frame, _) in frames if _is_users(frame)), 2))
 
 
+def is_users_module(name: str | None) -> bool:
+    """Whether it is neither Python's own nor one of the libraries that instep builds on."""
+    return str(name).partition(".")[0] not in _LIBRARIES
+
+
 def _is_users(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
+    return is_users_module(frame.f_globals.get("__name__"))

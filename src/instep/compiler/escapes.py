@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from instep.adapters.jax_tracing import is_from
+from instep.frames import is_users_module
 
-_LIBRARIES = {"builtins", "instep", "jax", "jaxlib", "keras", "numpy", "grain", "optax", "_pytest", "logging"}
 _DEPTH = 6
 _ITEMS = 64  # of each container; of a list, the last ones
 _OBJECTS = 20_000
@@ -32,7 +32,7 @@ def find_escape(function: Any, arguments: Any, traces: Sequence[Any]) -> str | N
 
 def _contents(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, types.FunctionType):
-        if _is_users(value.__module__):
+        if is_users_module(value.__module__):
             yield from _surroundings(value)
         elif hasattr(value, "__wrapped__"):
             yield name, value.__wrapped__
@@ -46,9 +46,11 @@ def _contents(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from (
             (f"{name}[-{back}]", item) for back, item in enumerate(itertools.islice(reversed(value), _ITEMS), 1)
         )
-    elif isinstance(value, types.SimpleNamespace) or all(_is_users(c.__module__) for c in type(value).__mro__[:-1]):
+    elif isinstance(value, types.SimpleNamespace) or all(
+        is_users_module(c.__module__) for c in type(value).__mro__[:-1]
+    ):
         yield from ((f"{name}.{key}", inner) for key, inner in getattr(value, "__dict__", {}).items())
-    elif _is_users(type(value).__module__):
+    elif is_users_module(type(value).__module__):
         # Of a subclass of a library's class only the lists count: layers often keep their last attention scores.
         fields = getattr(value, "__dict__", {}).items()
         yield from ((f"{name}.{key}", inner) for key, inner in fields if isinstance(inner, list) and key[:1] != "_")
@@ -62,7 +64,3 @@ def _surroundings(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     for code in codes:
         codes.extend(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
         yield from ((name, function.__globals__[name]) for name in code.co_names if name in function.__globals__)
-
-
-def _is_users(module: str | None) -> bool:
-    return (module or "").partition(".")[0] not in _LIBRARIES

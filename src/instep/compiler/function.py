@@ -15,6 +15,7 @@ from instep.checks import whole_number
 from instep.cluster import job, progress
 from instep.cluster.peers import Peers
 from instep.compiler import boundary
+from instep.compiler.bindings import Bindings
 from instep.compiler.boundary import Outline
 from instep.compiler.escapes import find_escape
 from instep.compiler.executables import OneProgram
@@ -46,7 +47,8 @@ ITERATION = (
 def function(fn: Callable[..., Any] | None = None, steps: int | None = None) -> Any:
     """Compile `fn`, which may use variables, Keras objects and `strategy.run`. It also works as a decorator.
 
-    `fn` is traced once for each combination of array shapes, other argument values and frozen variables.
+    `fn` is traced once for each combination of array shapes, other argument values and frozen variables, and again
+    when a model, optimizer, metric, variable or function that it names has been replaced.
 
     Args:
         fn: The function.
@@ -85,6 +87,7 @@ class Function:
         self._attribute: str | None = None
         self._compiled: dict[Any, list[_Compiled]] = {}
         self._births: set[Any] = set()
+        self._bindings, self._traces = Bindings(), 0
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._attribute = name
@@ -101,7 +104,7 @@ class Function:
     @property
     def trace_count(self) -> int:
         """How many times the function has been traced."""
-        return sum(map(len, self._compiled.values()))
+        return self._traces
 
     def definition(self) -> dict[str, Any]:
         """The arguments that make another like it."""
@@ -167,6 +170,8 @@ class Function:
         return compiled.results.from_devices(results, compiled.team)
 
     def _for(self, outline: Outline, values: list[Any]) -> _Compiled:
+        if self._bindings.have_changed():
+            self._compiled, self._births, self._bindings = {}, set(), Bindings()
         place = context.here()
         key = (outline, place.team, place.variable_prefix, jax_tracing.settings_key())
         compiled = next(filter(_Compiled.is_current, self._compiled.get(key, ())), None)
@@ -179,10 +184,12 @@ class Function:
                 with team.peers.joint_work() if team else contextlib.nullcontext():
                     raise
             self._compiled.setdefault(key, []).append(compiled)
+            self._bindings, self._traces = Bindings(self.python_function), self._traces + 1
             if self.trace_count == _TRACES_BEFORE_A_WARNING:
                 warn(
                     f"{self._name} has been compiled {self.trace_count} times. Each new shape and each new Python "
-                    "value costs a compilation: pass a changing number as an array, and pad batches to a few lengths."
+                    "value costs a compilation, as does each new model or metric: pass a changing number as an array, "
+                    "and pad batches to a few lengths."
                 )
         return compiled
 

@@ -93,7 +93,8 @@ class Recorder(Store):
     def medium(self, team: Team) -> Medium:
         if self.team not in (None, team):
             raise RuntimeError(
-                f"One instep.function cannot use both {self.team!r} and {team!r}. Give each a function of its own."
+                f"One instep.function cannot use both {self.team!r} and {team!r}. Give each a function of its own. "
+                "If you have made the strategy again, as in a notebook, make the model and the dataset again too."
             )
         self.team = team
         with jax_tracing.use_trace(self.trace):
