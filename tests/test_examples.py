@@ -6,9 +6,6 @@ import re
 import sys
 from pathlib import Path
 
-import instep
-from instep import tf
-
 import pytest
 from helpers import INSTEP, launch, run
 
@@ -70,17 +67,3 @@ def test_an_example_passes_verify(path):
         pytest.skip("keras-hub is not installed")
     flag = "--workers" if path.name.startswith(("multi_worker", "resumable")) else "--replicas"
     assert run([*INSTEP, "verify", flag, 2, path]).stdout.startswith("SAME")
-
-
-def test_tensorflows_places_hold_insteps_names_or_say_what_to_use():
-    assert (tf.distribute.MirroredStrategy, tf.nn.compute_average_loss) == (
-        instep.MirroredStrategy,
-        instep.compute_average_loss,
-    )
-    for owner, name, repair in (
-        (tf, "GradientTape", "value_and_grad"),
-        (tf.train, "Checkpoint", "instep.Checkpoint"),
-        (tf.nn, "relu", "keras.ops"),
-    ):
-        with pytest.raises(AttributeError, match=repair):
-            getattr(owner, name)

@@ -142,10 +142,12 @@ def test_no_process_outlives_the_launcher(number, code):
         (["--workers", "2", "absent.py"], "absent.py does not exist"),
         (["--workers", "2", "."], "is a folder"),
         (["--workers", "0", "absent.py"], "--workers"),
-        (["absent.py"], "--workers"),
+        (["absent.py", "--workers", "2"], "'--workers'. It goes before the script"),
+        (["--workers", "2", "cells.ipynb"], "nbconvert --to script cells.ipynb"),
     ],
 )
 def test_bad_usage_exits_2(arguments, message):
+    Path("cells.ipynb").write_text("{}")
     error = run([*INSTEP, "launch", *arguments], code=2).stderr
     assert message in error
     assert "Traceback" not in error

@@ -11,7 +11,7 @@ from helpers import assert_same, launch, run, script
 pytestmark = pytest.mark.xdist_group("workers")
 
 PREAMBLE = """
-    import json, os, pathlib, random, signal, time, instep, keras, numpy as np
+    import json, os, pathlib, random, signal, time, warnings, instep, keras, numpy as np
     from instep.data import Dataset
     strategy = instep.create_strategy()
     worker = strategy.cluster_resolver.task_id
@@ -35,6 +35,13 @@ CASES = """
             results[function.__name__] = function()
         except Exception as error:
             results[function.__name__] = [isinstance(error, ValueError), str(error)]
+
+    @case
+    def without_the_scope():
+        model = keras.Sequential([keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        with warnings.catch_warnings(action="error"):
+            model.fit(x, y, verbose=0)
 
     class Tally(keras.layers.Layer):
         def build(self, shape):
@@ -175,6 +182,10 @@ def job(tmp_path_factory):
     done = launch(2, script(PREAMBLE, CASES, name=folder / "job.py"), cwd=folder)
     first, second = (json.loads((folder / f"{worker}.json").read_text()) for worker in (0, 1))
     return {"folder": folder, "output": done, **{name: (first[name], second[name]) for name in first}}
+
+
+def test_a_forgotten_scope_is_named(job):
+    assert all("each worker trains a separate copy" in message for _, message in job["without_the_scope"])
 
 
 def test_without_a_seed_the_workers_agree_and_see_each_row_once_an_epoch(job):

@@ -63,12 +63,13 @@ def test_mnist_reads_idx_files_and_its_model_takes_raw_pixels(bars):
     np.testing.assert_array_equal(model.predict(bars[0][..., None], verbose=0).argmax(1), bars[1])
 
 
-def test_the_seed_and_not_the_strategy_decides_the_result():
+def test_the_seed_and_not_the_strategy_decides_the_result(capsys):
     def loss(seed, strategy):
-        config = instep.zoo.Config("digits", train_epochs=1, batch_size=479, seed=seed, resume=False)
+        config = instep.zoo.Config("digits", train_epochs=1, batch_size=479, seed=seed, resume=seed == 2)
         return instep.zoo.run(config, strategy_override=strategy)["loss"]
 
     assert loss(1, mirrored(3)) == pytest.approx(loss(1, mirrored(1)), rel=2e-4) != loss(2, mirrored(1))
+    assert "holds a finished run, and --seed was 1 and is 2" in capsys.readouterr().err
 
 
 def test_mnist_without_a_folder_comes_from_keras(monkeypatch, bars):

@@ -173,7 +173,9 @@ def _all_reduce(report: _Report, peers: Peers, placement: Placement) -> None:
     )
     if seconds[0] > _SLOW_MEETING or pace < _SLOW_BYTES_A_SECOND:
         report.add(
-            "Note", "That is slow. List the machines by the addresses of their fastest network, or take larger batches."
+            "Note",
+            "That is slow. Stop other work on these cores, list any other machines by the addresses of their fastest "
+            "network, or take larger batches.",
         )
 
 

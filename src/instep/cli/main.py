@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -74,6 +75,10 @@ def _program(command: str, script: str, args: tuple[str, ...]) -> list[str]:
         raise InputError(
             f"The script {script} {found}. Give a Python file, as in: instep {command} --workers 2 train.py"
         )
+    if script.endswith(".ipynb"):
+        raise InputError(
+            f"{script} is a notebook. Export it first: jupyter nbconvert --to script {shlex.quote(script)}"
+        )
     return [script if script != "-m" else "./-m", *args]
 
 
@@ -100,21 +105,28 @@ def main() -> None:
     """
 
 
-@main.command("launch", context_settings={"allow_interspersed_args": False})
-@click.option("--workers", type=_WORKERS, metavar="N", required=True, help="The processes on this machine, or on Ray.")
+@main.command(
+    "launch", short_help="Run a script as several workers.", context_settings={"allow_interspersed_args": False}
+)
+@click.option("--workers", type=_WORKERS, metavar="N", help="The processes on this machine, or on Ray. [required]")
 @_job_flags
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
-def launch_command(workers: int, script: str, args: tuple[str, ...], **flags: Any) -> None:
+def launch_command(workers: int | None, script: str, args: tuple[str, ...], **flags: Any) -> None:
     """Run a Python script as N workers on this machine, or on a Ray cluster.
 
     Each worker gets its own cores and GPUs, and a TF_CONFIG. Everything after SCRIPT goes to the script. If one worker
     fails or stalls, the job restarts, or else ends with that worker's error and exit code.
     """
+    if workers is None:
+        raise click.UsageError("Missing option '--workers'. It goes before the script, which gets all that follows it.")
     _launch(_program("launch", script, args), workers, flags)
 
 
-@main.command(context_settings={"allow_interspersed_args": False})
+@main.command(
+    short_help="Check that a script trains as it does on one device.",
+    context_settings={"allow_interspersed_args": False},
+)
 @click.option("--replicas", type=int, metavar="N", help="Compare with N logical CPUs in one process. [default: 2]")
 @click.option("--workers", type=int, metavar="N", help="Compare with N processes.")
 @click.option("--steps", default=runs.STEPS, metavar="N", help="Batches from each dataset's first pass. [default: 3]")
@@ -131,12 +143,15 @@ def verify(script: str, args: tuple[str, ...], timeout: float, **settings: Any) 
 
     Exit codes: 0 if the runs agree, 1 if they differ, 2 if there was nothing to compare.
     """
+    misplaced = {own.partition("=")[0] for own in args} & {"--workers", "--replicas"}
+    if misplaced and settings["workers"] is None and settings["replicas"] is None:
+        click.echo(f"instep: {min(misplaced)} goes to the script. If it is for verify, put it before.", err=True)
     report = runs.compare(runs.settings_for(_program("verify", script, args), **settings), timeout)
     click.echo(report)
     sys.exit(int(bool(report.differences)))
 
 
-@main.command(cls=zoo_flags.Command, params=zoo_flags.options())
+@main.command(short_help="Train a ready-made image classifier.", cls=zoo_flags.Command, params=zoo_flags.options())
 @click.argument("recipe", type=click.Choice(list(RECIPES)))
 @click.option("--workers", type=_WORKERS, metavar="N", help="Train in N processes. [default: 1, or 2 beside servers]")
 @_job_flags
@@ -175,7 +190,7 @@ def train(recipe: str, workers: int | None, **settings: Any) -> None:
         )
 
 
-@main.command(cls=zoo_flags.Command)
+@main.command(short_help="Classify image files.", cls=zoo_flags.Command)
 @click.option("--model-dir", metavar="DIR", help="The folder of a finished run of instep train.")
 @click.option("--pretrained", metavar="NAME", help="A timm ResNet on Hugging Face, or in a folder.")
 @click.option("--workers", type=_WORKERS, metavar="N", default=1, help="Work in N processes on this machine.")
@@ -196,7 +211,7 @@ def predict(workers: int, paths: tuple[str, ...], **settings: Any) -> None:
     classify(paths, **settings)
 
 
-@main.command()
+@main.command(short_help="Check the versions, the devices and the cluster.")
 @click.option("--workers", type=_WORKERS, metavar="N", help="Start N processes on this machine, and check those.")
 @click.option(
     "--timeout",
@@ -217,7 +232,7 @@ def doctor(workers: int | None, timeout: float) -> None:
     sys.exit(examine(timeout))
 
 
-@main.command()
+@main.command(short_help="Find the cheapest way to fit a model on some devices.")
 @click.argument("model")
 @click.option("--batch-size", type=click.IntRange(1), metavar="N", required=True, help="Rows a step, on all devices.")
 @click.option("--devices", type=click.IntRange(1), metavar="N", required=True, help="The devices, on all workers.")

@@ -27,7 +27,8 @@ def set_logical_cpus(n: int) -> None:
     elif len(_local("cpu")) != n:
         raise RuntimeError(
             f"This process already uses {len(_local('cpu'))} CPU device(s), so it cannot have {n}. "
-            "Call set_logical_cpus straight after the imports, before any strategy, Keras object or JAX array."
+            "Call set_logical_cpus straight after the imports, before any strategy, Keras object or JAX array. "
+            "In a notebook, restart the kernel first."
         )
 
 

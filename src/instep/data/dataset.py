@@ -17,6 +17,7 @@ from instep.checks import whole_number
 from instep.compiler.function import ITERATION
 from instep.data import elements, stages
 from instep.data.columns import Column
+from instep.data.options import Options, check_options
 from instep.data.pipeline import Pipeline, PipelineSource
 from instep.data.position import Elements
 from instep.data.stages import Pass, Shuffle, Size, Start
@@ -198,6 +199,11 @@ class Dataset:
         """Prepare up to `buffer_size` elements ahead, in a thread. AUTOTUNE means 2."""
         ahead = 2 if _count("buffer_size", buffer_size, 0, AUTOTUNE) == AUTOTUNE else buffer_size
         return self._in_threads(lambda at, skip: stages.read_ahead(self._start(at, skip), ahead)) if ahead else self
+
+    def with_options(self, options: Options) -> Dataset:
+        """The same elements. It raises for options that a dataset does not meet."""
+        check_options(options)
+        return self._then(self._start)
 
     def cardinality(self) -> int:
         """The number of elements, INFINITE_CARDINALITY or UNKNOWN_CARDINALITY."""

@@ -190,6 +190,9 @@ def placement_of(strategy: Strategy) -> Placement:
     return strategy._site.placement
 
 
+_has_a_model = False  # Once a strategy has, a model that trains without one may well be meant to.
+
+
 def distribute(model: ModelT, strategy: Strategy) -> ModelT:
     """Make an existing model `strategy`'s, with its weights and optimizer state, and return it."""
     if not isinstance(model, keras.Model) or not isinstance(strategy, Strategy):
@@ -203,6 +206,8 @@ def distribute(model: ModelT, strategy: Strategy) -> ModelT:
 
 
 def _attach(model: keras.Model, strategy: Strategy) -> None:
+    global _has_a_model
+    _has_a_model = True
     driver = keras_seam.driver_of(model)
     if not isinstance(driver, ModelDriver) or driver.site is not strategy._site:
         keras_seam.attach(model, strategy._make_driver(model))
@@ -225,6 +230,11 @@ def _check_stock(model: keras.Model, method: str, arguments: dict[str, Any]) -> 
         warn(
             f"{model.name} was made and compiled outside this strategy's scope, so it trains on one device. "
             "Make it inside the scope, or call instep.distribute(model, strategy)."
+        )
+    elif method == "fit" and job.peers().count > 1 and not _has_a_model:
+        warn(
+            f"{model.name} was made outside the strategy's scope, so each worker trains a separate copy. "
+            "Make it under `with strategy.scope():`, or call instep.distribute(model, strategy)."
         )
     given = arguments["callbacks"] if method == "fit" else None
     if backup_among(given) or pruning_among(given) or any(isinstance(own, Watcher) for own in listed(given)):

@@ -62,7 +62,10 @@ def verify(
         InputError: There was nothing to compare.
     """
     if not callable(fn):
-        raise InputError(f"instep.verify got {fn!r}. Give the function itself, without calling it.")
+        raise InputError(
+            f"instep.verify got {fn!r}. Give the function itself, without calling it. For a script, there is the "
+            "command `instep verify`."
+        )
     settings = settings_for([], replicas, workers, steps, tolerance, seed)
     report = compare(settings, timeout, pickle_call(fn, tuple(args), dict(kwargs or {})))
     if report.differences:
@@ -131,6 +134,8 @@ def _check_spread(together: Outcome, settings: Settings) -> None:
         raise InputError(
             "Nothing to compare: the program takes no training step under a strategy. Make the model in "
             "strategy.scope() and call fit, or update its variables in strategy.run."
+            + " Make both the strategy and the model inside the function."
+            * (not settings.program)
         )
     if together.devices < 2:
         alone = " MirroredStrategy does not span workers." if settings.has_workers else ""

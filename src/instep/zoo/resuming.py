@@ -1,6 +1,7 @@
 """Decide whether a run carries on from the checkpoints in its model folder."""
 
 import os
+import sys
 from typing import Any
 
 from instep.checkpoint.archive import Archive
@@ -72,7 +73,15 @@ class Run:
             return True
         # Keras cannot go on from the middle of a loop of steps.
         is_in_a_loop = step < self._steps and step % self._batches % self._config.steps_per_loop
-        return not (changes or is_in_a_loop or now["the data"] is None or saved.state["stamp"] != self._stamp)
+        changes += ["it ended within a loop of --steps-per-loop"] * bool(is_in_a_loop)
+        changes += ["the data may have changed"] * (now["the data"] is None or saved.state["stamp"] != self._stamp)
+        if changes:
+            print(
+                f"instep: {self._config.model_folder} holds a finished run, and {changes[0]}. Training starts afresh, "
+                "and replaces its model at the end. To keep that, interrupt this and give another --model-dir.",
+                file=sys.stderr,
+            )
+        return not changes
 
 
 class _Saved:
