@@ -8,7 +8,7 @@ from unittest import mock
 
 def is_connected() -> bool:
     """Whether this process uses a Ray. It does not import one."""
-    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+    return bool((ray := sys.modules.get("ray")) and ray.is_initialized())
 
 
 @contextlib.contextmanager
