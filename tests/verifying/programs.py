@@ -88,6 +88,16 @@ BY_HAND = {
         )
 """
 }
+ENDLESS = {
+    "(120).batch(BATCH))": "(120).repeat().batch(BATCH))",
+    "for epoch in range(2):\n    for batch in batches:\n        loss = step(batch)": (
+        "iterator = iter(batches)\nfor _ in range(40):\n    loss = step(next(iterator))"
+    ),
+}
+AUGMENTED = {
+    "own.shuffle(120).": "own.shuffle(120).map(lambda x, y: (x + np.random.rand(), y)).repeat().",
+    "epochs=50": "epochs=50, steps_per_epoch=5",
+}
 
 
 def before_apply(line):
@@ -205,6 +215,19 @@ MISTAKES = {
     "a learning rate for each count": (
         REPLICAS, edited(FIT, {"Adam(0.01)": "Adam(0.01 * N)"}), "the learning rate", "learning rate", "Use the same",
     ),
+    "a mean of means after many steps of an endless dataset": (
+        REPLICAS, edited(LOOP, ENDLESS, {"sum(axis=1)": "sum(axis=1).mean()", "axis=0)": "axis=None)"}),
+        "the result", "unequal pieces", "axis=0",
+    ),
+    "workers that augment and repeat the same rows": (
+        WORKERS, edited(FIT, FIT_FROM_FUNCTION, AUGMENTED, {SHARD: "rows"}),
+        "the rows", "read the same rows", "shard",
+    ),
+    "an epoch that shrinks with the replicas": (
+        REPLICAS,
+        edited(FIT, {"x, y, batch_size=BATCH": "rows.repeat().batch(BATCH), steps_per_epoch=120 // (BATCH * N)"}),
+        "steps_per_epoch", "length of an epoch", "global batch size",
+    ),
 }  # fmt: skip
 
 RIGHT = {
@@ -224,6 +247,21 @@ RIGHT = {
         REPLICAS,
         edited(LOOP, {"@instep.function": "@instep.function(steps=2)",
                       "for batch in batches:\n        loss = step(batch)": "step(iter(batches))"}),
+    ),
+    "an endless dataset": (REPLICAS, edited(LOOP, NOISY, ENDLESS)),
+    "parts that are added up in Python": (
+        REPLICAS,
+        edited(LOOP, {'reduce("sum", strategy.run(replica_step, args=batch), axis=None)':
+                      "local_results(strategy.run(replica_step, args=batch))"}),
+    ),
+    "a key of each replica's own": (
+        REPLICAS,
+        edited(LOOP, {"    loss, grads =": "    key = jax.random.fold_in(jax.random.key(0), "
+                      "context.replica_id_in_sync_group)\n    x *= jax.random.bernoulli(key, 0.8, x.shape)\n"
+                      "    loss, grads ="}),
+    ),
+    "workers that repeat and then shard": (
+        WORKERS, edited(FIT, FIT_FROM_FUNCTION, AUGMENTED, {"rows.shard(": "rows.repeat().shard("}),
     ),
     "full batches alone": (REPLICAS, edited(LOOP, {"model(x, t": "model(x.reshape(BATCH // N, 5), t"})),
     "fit with statistics per replica": (

@@ -8,6 +8,7 @@ from typing import Any
 from instep.adapters import keras_hooks, keras_seam
 from instep.adapters.patching import wrap
 from instep.replica import context
+from instep.replica.lanes import Lane
 from instep.training import steps
 from instep.verification.side import Side
 
@@ -66,6 +67,18 @@ def install(side: Side, pieces: Callable[[], Sequence[int]]) -> None:
         start = jax.numpy.asarray(np.cumsum([0, *sizes]))[lane.medium.replica_id(lane.group)]
         return jax.lax.dynamic_slice_in_dim(stock(*bound.args, **bound.kwargs), start, shape[0])
 
+    ids: dict[int, Any] = {}
+
+    def noted_id(stock: Any, lane: Lane) -> Any:
+        value = stock(lane)
+        ids[id(value)] = value
+        return value
+
+    def without_the_id(stock: Any, key: Any, data: Any) -> Any:
+        return stock(key, 0 if id(data) in ids else data)
+
+    wrap(Lane, "visible_id", noted_id)
+    wrap(jax.random, "fold_in", without_the_id)
     wrap(steps, "statistics_per_replica", whole_batch)
     for name in _DRAWS:
         wrap(jax.random, name, own_rows)

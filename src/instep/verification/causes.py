@@ -55,7 +55,8 @@ class Cause(enum.Enum):
         "replica may add a term that has no rows, or the code may use the replica's id, their number or random keys of "
         "its own.",
         "Join the rows first with get_replica_context().all_gather, and scale a loss of the whole batch with "
-        "instep.scale_regularization_loss. Average one that has a value for each row with instep.compute_average_loss.",
+        "instep.scale_regularization_loss. Average one that has a value for each row with instep.compute_average_loss. "
+        'To divide by a count of tokens or a sum of weights, first all_reduce that with "sum".',
     )
     NOT_FINITE = (
         "A replica computes NaN or infinity from its piece of the batch, as a variance of one row or a mean of none.",
@@ -74,13 +75,18 @@ class Cause(enum.Enum):
         "The global batch size grows with the replicas, so each count of them trains another model.",
         "Choose one global batch size. If it is meant to grow, verify the program with that size fixed.",
     )
+    SHORT_EPOCHS = (
+        "The length of an epoch depends on the replicas, as when the global batch size is taken for a per-replica one.",
+        "Divide the rows by the global batch size alone, which is that of the dataset that you give to fit.",
+    )
     SAME_ROWS = (
         "Several workers or replicas read the same rows.",
         "Use strategy.distribute_dataset. In an input function, call dataset.shard(context.num_input_pipelines, "
-        "context.input_pipeline_id) before any shuffle.",
+        "context.input_pipeline_id) before any shuffle. If you cut the pieces yourself, give each replica other rows "
+        "of one order, which on several workers needs keras.utils.set_random_seed.",
     )
     DROPPED_ROWS = (
-        "The workers drop some rows between them.",
+        "The workers or the replicas drop some rows between them.",
         "Give strategy.distribute_dataset the whole data. In an input function, shard once, by "
         "dataset.shard(context.num_input_pipelines, context.input_pipeline_id), and keep the rows that are left over.",
     )

@@ -38,7 +38,9 @@ class Checker(Side):
         self._of_arguments: list[tuple[str, str, Cause]] = []
         self._loss: Gap | None = None  # the latest, since another call may apply its gradients
         self._loss_cause: Cause | None = None
-        self._is_matched = False
+        self._loss_name = "the loss"
+        self._is_matched = self._has_skipped = False
+        self._of_fit: tuple[str, str] | None = None
         keras_hooks.intercept("new_layer")(self._notice_precision)
 
     def serve(self, key: Any, where: str, batches: list[Batch], rows: Census, uneven: int | None) -> list[Batch]:
@@ -70,25 +72,41 @@ class Checker(Side):
         self._compare_variables(theirs, values, shared, gradients, f"{'' if is_over else 'the start of '}{theirs}")
         if is_over:
             self._compare_results(theirs, step)
-        self._agreed |= shared
+        elif self._has_skipped:  # Nothing can make these agree again.
+            self._reported.update(filter(self.variables.is_per_replica, changed))
+        self._agreed, self._has_skipped = self._agreed | shared, False
         return {key: value for key, value in changed.items() if not self.variables.is_per_replica(key)}
 
     def has_trained(self, step: Observation, devices: int) -> None:
         self.outcome.devices = max(self.outcome.devices, devices)
         self.outcome.steps += self._is_matched
 
+    def may_skip(self, call: int) -> bool:
+        self._agreed, self._has_skipped = {}, True
+        return bool(call != self.journal.get("last call"))
+
+    def start_fit(self, key: Any, where: str, steps_per_epoch: int | None) -> None:
+        if (theirs := self.journal.get(key)) and steps_per_epoch and theirs != steps_per_epoch:
+            self._of_fit = where, f"{theirs} on {self.settings.spread} and {steps_per_epoch} on one device"
+
     def _compare_step(self, theirs: Observation, own: Observation) -> dict[Key, Gap]:
         """The losses and the gradients. Returns the latter."""
         faults, self._of_arguments = self._of_arguments, []
         for quantity, gap, cause in faults if theirs.losses and theirs.replicas > 1 else ():
             self._report(cause, str(theirs), quantity, gap, cause)
+            if cause is Cause.DROPPED_ROWS:  # The runs train on other rows, since these cannot be swapped.
+                self._reported.add(_TRAINING)
+        if self._of_fit:  # By now, another batch size would have explained it.
+            self._report("steps_per_epoch", self._of_fit[0], "steps_per_epoch", self._of_fit[1], Cause.SHORT_EPOCHS)
         losses = [
             (Gap.between(total, mine[0]), total, mine)
             for (total, _), mine in zip(theirs.losses, own.losses, strict=False)
         ]
         if losses:
             self._note_compared("losses")
-            self._loss, total, mine = max(losses, key=lambda loss: loss[0].exceeds(self._tolerances.loss))
+            index = max(range(len(losses)), key=lambda n: losses[n][0].exceeds(self._tolerances.loss))
+            self._loss, total, mine = losses[index]
+            self._loss_name = "the loss" + f" of value_and_grad's call {index + 1} of {len(losses)}" * (len(losses) > 1)
             is_apart = self._loss.exceeds(self._tolerances.loss)
             self._loss_cause = diagnosis.of_loss(theirs, total, mine, self._tolerances.loss) if is_apart else None
             if not np.isfinite(mine[0]):
@@ -110,7 +128,7 @@ class Checker(Side):
         is_telling = self._loss_cause is not Cause.AVERAGED_PER_REPLICA and not theirs.is_uneven and theirs.gradients
         if losses and is_telling and self._loss and self._loss.exceeds(self._tolerances.loss):
             gap = self._loss.describe(self.settings.spread)
-            self._report(_TRAINING, str(theirs), "the loss", gap, self._loss_cause or Cause.ROWS_MEET)
+            self._report(_TRAINING, str(theirs), self._loss_name, gap, self._loss_cause or Cause.ROWS_MEET)
         return everything
 
     def _compare_variables(
@@ -147,7 +165,12 @@ class Checker(Side):
                 self._report(key, where, f"the change in {self.variables.by_key[key].path}", gap_text, cause)
 
     def _compare_results(self, theirs: Observation, own: Observation) -> None:
+        # A result with a part for each replica, as from local_results, has nothing to set beside it.
+        is_alike = {key for key in theirs.results if not key[0]} == {key for key in own.results if not key[0]}
         for (number, name), value in own.results.items():
+            before = theirs.earlier.get((number, name)), own.earlier.get((number, name))
+            if not (is_alike or number) or (before[1] is not None and self._have_drifted(*before)):
+                continue
             if _matches(spread := theirs.results.get((number, name)), value) and _TRAINING not in self._reported:
                 self._note_compared("metrics" if "metric" in name else "results")
                 tolerance = self._tolerances.gradient if value.size > 1 else self._tolerances.result
@@ -155,6 +178,9 @@ class Checker(Side):
                     key = (number, name) if number else (name, own.name, own.line)
                     cause = diagnosis.of_result(theirs, gap, tolerance)
                     self._report(key, str(theirs), name, gap.describe(self.settings.spread), cause)
+
+    def _have_drifted(self, theirs: Any, own: Any) -> bool:
+        return not _matches(theirs, own) or Gap.between(theirs, own).exceeds(self._tolerances.result / 10)
 
     def _worst(self, gaps: Mapping[Key, Gap], floor: float) -> Key | None:
         """The variable with the largest gap, if they differ as a whole or one of them by far."""
@@ -179,7 +205,7 @@ class Checker(Side):
         spread, quantity = self.settings.spread, f"the {kind} of {self.variables.by_key[worst].path}"
         gap = gaps[worst].describe(spread)
         if cause is not Cause.SETTINGS and self._loss and self._loss.exceeds(self._tolerances.loss):
-            quantity, gap = "the loss", f"{self._loss.describe(spread)}. {quantity.capitalize()} has {gap}"
+            quantity, gap = self._loss_name, f"{self._loss.describe(spread)}. {quantity.capitalize()} has {gap}"
         self._report(_TRAINING, where, quantity, gap, cause)
 
     def _report(self, key: Any, where: str, quantity: str, gap: str, cause: Cause) -> None:

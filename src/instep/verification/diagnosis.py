@@ -28,7 +28,12 @@ def of_rows(spread: Census, alone: Census, name: str) -> Iterator[tuple[str, str
     has_same_rows = shared > allowed or is_copied
     if has_same_rows or (is_doubled and spread.first == alone.first):
         gap = f"{total} rows on {name} and {expected} on one device" if is_whole else f"among the first {window} rows"
-        yield "the rows of the data", gap + f", {shared} are read by more than one" * bool(shared), Cause.SAME_ROWS
+        gap += f". {shared} rows are read by several of them" * bool(shared)
+        yield "the rows of the data", gap, Cause.SAME_ROWS
+    elif len(alone.cycles) == 1 < len(spread.cycles) and set(spread.cycles) == set(alone.cycles):
+        # Augmentation makes all rows differ.
+        gap = f"Each of {len(spread.cycles)} input pipelines repeats all {alone.cycles[0]} rows"
+        yield "the rows of the data", gap, Cause.SAME_ROWS
     if spread.first != alone.first and not (is_copied and expected == alone.first):
         large = Cause.LARGE_PIECES if spread.is_per_replica else Cause.GROWING_BATCHES
         gap = f"{spread.first} rows on {name} and {alone.first} on one device"

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import hashlib
+import itertools
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from instep.adapters.patching import wrap
 from instep.cluster import job, progress
 from instep.cluster.peers import Peers
 from instep.data import feed, pieces, randomness
+from instep.data.dataset import Dataset, passes_of
 from instep.data.keras_input import read_whole
 from instep.data.sources import OwnBatches, SplitBatches
 from instep.frames import own_line
@@ -35,6 +37,13 @@ class Inputs:
         self._side = side
         self._served: collections.Counter[Any] = collections.Counter()  # batches, by source
         self._passes = 0
+        self._lengths: dict[Any, int | None] = {}  # of each source's whole pass, in batches, where that is known
+        self._cycles: list[int] = []  # the rows of each dataset that the latest input function repeats for ever
+        self._cycles_of: dict[OwnBatches, list[int]] = {}
+        wrap(Dataset, "repeat", self._repeat)
+        for name in ("shard", "skip", "filter"):
+            wrap(Dataset, name, self._choose_rows)
+        wrap(OwnBatches, "__init__", self._call_input_function)
         wrap(SplitBatches, "steps", self._of_a_loop)
         wrap(OwnBatches, "steps", self._of_a_loop)
         wrap(feed.Batches, "__init__", self._of_fit)
@@ -66,6 +75,21 @@ class Inputs:
             if array is not mine and array.shape == mine.shape and not isinstance(leaves[n], PerReplica):
                 leaves[n] = jax.numpy.asarray(array)
         return structure.unflatten(leaves)
+
+    def _repeat(self, stock: Any, dataset: Dataset, count: int | None = None) -> Any:
+        is_of_rows = passes_of(dataset).pipeline.outline.endswith(" rows")
+        if count in (None, -1) and is_of_rows and dataset.cardinality() > 0:
+            self._cycles.append(dataset.cardinality())
+        return stock(dataset, count)
+
+    def _choose_rows(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+        self._cycles.clear()
+        return stock(*args, **kwargs)
+
+    def _call_input_function(self, stock: Any, dataset: OwnBatches, *args: Any, **kwargs: Any) -> None:
+        self._cycles = []
+        stock(dataset, *args, **kwargs)
+        self._cycles_of[dataset], self._cycles = self._cycles, []
 
     def _of_fit(
         self, stock: Any, own: feed.Batches, batches: Iterator[Any], placement: Any, cursor: Any = None
@@ -101,15 +125,28 @@ class Inputs:
         readers = [0] * team.size if not is_own else range(team.size) if dataset.pipelines == team.size else by_worker
         kept, rows = self._survey(dataset, stock(dataset, cursor), hashes, readers, team.peers)
         rows.is_per_replica = is_own
+        if is_own and not self._served[dataset]:
+            rows.cycles = list(itertools.chain(*team.peers.gather("the repeated rows", self._cycles_of[dataset])))
         if is_own and dataset.pipelines == 1 < team.size:
             self._side.outcome.note(_ONE_PIPELINE)
         if not all(piece.ndim for step in kept for piece, *_ in step.pieces):  # Single numbers cannot be split anew.
-            yield from kept
+            yield from self._at_length(dataset, kept)
             return
         batches = [[np.concatenate(_all_pieces(team, own)) for own in step.pieces] for step in kept]
+        served = []
         for position, batch in enumerate(self._serve(dataset, batches, rows)):
             is_as_read = position < len(kept) and batch is batches[position]
-            yield kept[position] if is_as_read else pieces.split(kept[0].structure.unflatten(batch), team)
+            served.append(kept[position] if is_as_read else pieces.split(kept[0].structure.unflatten(batch), team))
+        yield from self._at_length(dataset, served)
+
+    def _at_length(self, source: Any, steps: list[pieces.Pieces]) -> Iterator[pieces.Pieces]:
+        """The steps once, or else over and over for as long as the whole pass lasts."""
+        length = self._lengths.get(source)
+        if self._side.settings.has_long_passes:
+            yield from itertools.islice(itertools.cycle(steps), length)
+        else:
+            yield from steps
+            self._side.outcome.has_cut_a_pass |= length != len(steps)
 
     def _survey(
         self, source: Any, items: Iterator[Any], hashes: Any, readers: Sequence[int], peers: Peers
@@ -124,13 +161,15 @@ class Inputs:
             return kept, Census(is_whole=False) if self._served[source] else rows
         deadline = time.monotonic() + _MOST_SECONDS
         with randomness.unchanged(), progress.slow_work():
+            length = len(kept)
             for item in items:
                 _add(rows, hashes(item), readers)
+                length += 1
                 if len(rows.hashes) >= _MOST_ROWS or any(
                     peers.gather("a look at the data", time.monotonic() > deadline)
                 ):
                     return kept, rows
-        rows.is_whole = True
+        rows.is_whole, self._lengths[source] = True, length
         return kept, rows
 
     def _serve(self, source: Any, batches: list[Batch], rows: Census) -> list[Batch]:

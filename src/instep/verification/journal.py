@@ -20,6 +20,7 @@ class Settings:
     tolerance: float
     seed: int
     tries_uneven: bool = True
+    has_long_passes: bool = False  # whether a custom loop's passes keep their lengths, by repeating their batches
 
     @property
     def spread(self) -> str:
@@ -45,6 +46,8 @@ class Outcome:
     steps: int = 0  # that trained
     devices: int = 0  # the most that one of those used
     was_uneven: bool = False
+    has_cut_a_pass: bool = False  # of a custom loop
+    stop: str | None = None  # a note, if the program was not left to end
     failure: Failure | None = None
     compared: list[str] = field(default_factory=list)
     differences: list[Difference] = field(default_factory=list)

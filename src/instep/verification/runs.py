@@ -95,6 +95,8 @@ def compare(settings: Settings, timeout: float, call: bytes = b"") -> Report:
         journal = Journal(Path(folder))
         journal.put("settings", (settings, sys.path, call))
         together = _run(journal, settings, "spread", timeout)
+        if together.has_cut_a_pass and _needs_more_batches(together):
+            return compare(dataclasses.replace(settings, has_long_passes=True), timeout, call)
         if together.failure is None:
             _check_spread(together, settings)
         alone = _run(journal, settings, "alone", timeout)
@@ -106,6 +108,7 @@ def compare(settings: Settings, timeout: float, call: bytes = b"") -> Report:
     if alone.devices > 1:
         raise InputError(f"Nothing to compare: the program uses {alone.devices} devices in both runs. {_OWN_DEVICES}")
     differences, notes = alone.differences, list(dict.fromkeys([*together.notes, *alone.notes]))
+    notes += [together.stop] if together.stop and not differences else []
     fails_alike = bool(theirs and own and (theirs.kind, theirs.where) == (own.kind, own.where))
     if theirs and ((cause := Cause.of_error(theirs.message)) or own is None or (not fails_alike and alone.steps)):
         where = theirs.step or theirs.where
@@ -115,8 +118,10 @@ def compare(settings: Settings, timeout: float, call: bytes = b"") -> Report:
             repair = _OWN_DEVICES if "does not exist; this process has" in own.message else "Repair that first."
             raise InputError(f"Nothing to compare: the program fails on one device.\n{own.traceback}\n{repair}")
         _check_spread(together, settings)
-        if own.kind != "OutOfRangeError":
-            notes.append(f"Both runs ended early, perhaps because verify shortens the data: {_summary(own)}")
+        notes.append(
+            "Both runs ended early with an error, so the rest was not checked. Unless that comes from verify's "
+            f"shorter training, it is a fault of the program: {_summary(own)}"
+        )
     if not (differences or alone.steps):
         raise InputError(
             "Nothing to compare: the runs have no training step in common. Have them take the same path on any number "
@@ -127,6 +132,11 @@ def compare(settings: Settings, timeout: float, call: bytes = b"") -> Report:
     elif settings.tries_uneven and not differences:
         notes.append("No batch that the replicas do not divide was tried. That needs two batches of one dataset.")
     return Report(spread, alone.steps, alone.compared, differences, notes)
+
+
+def _needs_more_batches(together: Outcome) -> bool:
+    """As a loop does that calls `next`, or that adds up the gradients of many batches."""
+    return not together.steps or bool(together.failure and "OutOfRangeError" in together.failure.traceback)
 
 
 def _check_spread(together: Outcome, settings: Settings) -> None:
@@ -176,4 +186,4 @@ def _run(journal: Journal, settings: Settings, side: str, timeout: float) -> Out
 
 
 def _summary(failure: Failure) -> str:
-    return f"{failure.kind}{failure.where and ' at '}{failure.where}: {failure.message}"
+    return f"{failure.kind}{failure.where and ' at '}{failure.where}{failure.message and ': '}{failure.message}"

@@ -1,15 +1,18 @@
 """What the probes report, and the run on several replicas, which writes that down."""
 
 import abc
+import time
 import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
+from instep.cluster import job
 from instep.verification.journal import Journal, Outcome, Settings
 from instep.verification.variables import Key, Variables
 
 import numpy as np
 
+_UNWATCHED_SECONDS = 5
 Values = dict[Key, np.ndarray]
 Batch = list[np.ndarray]  # the arrays of a global batch
 
@@ -23,6 +26,7 @@ class Census:
     first: int = 0  # the rows of the first step
     is_whole: bool = True  # or else only the start of the pass
     is_per_replica: bool = False  # whether the program chooses each replica's rows
+    cycles: list[int] = field(default_factory=list)  # the rows that each input pipeline repeats for ever, if known
 
 
 @dataclass
@@ -37,6 +41,7 @@ class Observation:
     losses: list[tuple[float, float]] = field(default_factory=list)  # summed over the replicas, and the regularisers
     gradients: list[Values] = field(default_factory=list)  # that each optimizer got
     results: dict[tuple[int, str], np.ndarray] = field(default_factory=dict)
+    earlier: dict[tuple[int, str], np.ndarray] = field(default_factory=dict)  # metrics, if steps went unwatched
     divisors: set[int | None] = field(default_factory=set)  # those of compute_average_loss and of Keras's losses
     rows: int = 0
     has_own_gradients: bool = False  # whether value_and_grad has left them unsummed
@@ -69,6 +74,14 @@ class Side(abc.ABC):
     def has_trained(self, step: Observation, devices: int) -> None:
         """The step has updated weights."""
 
+    @abc.abstractmethod
+    def may_skip(self, call: int) -> bool:
+        """Whether this call of the program's is to run unwatched, or else end the run."""
+
+    @abc.abstractmethod
+    def start_fit(self, key: Any, where: str, steps_per_epoch: int | None) -> None:
+        """The program calls `fit`."""
+
 
 class Witness(Side):
     """It runs first, on several replicas."""
@@ -78,6 +91,7 @@ class Witness(Side):
         self._is_chief = is_chief
         self._checksums: dict[Key, int] = {}
         self._count = 0
+        self._deadline: float | None = None
 
     def serve(self, key: Any, where: str, batches: list[Batch], rows: Census, uneven: int | None) -> list[Batch]:
         batches = [self._cut(batch) if position == uneven else batch for position, batch in enumerate(batches)]
@@ -92,12 +106,24 @@ class Witness(Side):
             self.journal.put(self._count, {key: values[key] for key, _ in checksums.items() - self._checksums.items()})
             self.journal.put((step.key, is_over), (step, self._count))
             self._checksums |= checksums
+        self.outcome.was_uneven |= step.is_uneven and bool(step.losses)
         return {}
 
     def has_trained(self, step: Observation, devices: int) -> None:
         self.outcome.steps += 1
         self.outcome.devices = max(self.outcome.devices, devices)
         self.outcome.was_uneven |= step.is_uneven
+
+    def may_skip(self, call: int) -> bool:
+        self._deadline = self._deadline or time.monotonic() + _UNWATCHED_SECONDS
+        is_late = any(job.peers().gather("the time", time.monotonic() > self._deadline))
+        if is_late and self._is_chief:
+            self.journal.put("last call", call)
+        return not is_late
+
+    def start_fit(self, key: Any, where: str, steps_per_epoch: int | None) -> None:
+        if self._is_chief:
+            self.journal.put(key, steps_per_epoch)
 
     def _cut(self, batch: Batch) -> Batch:
         """One row more than replicas makes their pieces as unequal as they can be, with none empty."""

@@ -27,7 +27,10 @@ from instep.verification.side import Observation, Side, Values
 import jax
 import numpy as np
 
-_TRAINING_STEPS, _CALLS = 4, 100  # The run ends after so many times the steps of a first pass.
+# In times the steps of a first pass: the calls that are watched at each line, and those after which the run ends.
+_WATCHED, _CALLS = 4, 100
+_OF_RESULTS = ("strategy.reduce", "strategy.gather", "optimizer.apply")
+_OWN_SUMS = "What the program computes from strategy.local_results was not compared. strategy.reduce would be."
 _METHODS = {"train": "fit", "test": "evaluate"}
 _Carried = dict[int, Any]  # by the id of its variable, each value that Keras's loop holds
 
@@ -45,12 +48,14 @@ class Steps:
         self._side, self._inputs, self._probes = side, Inputs(side), Probes(side.variables)
         self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
         self._calls = 0
+        self._skipped = 0  # the latest call that went unwatched
         self._team: Team | None = None  # of the latest scope or run
         self._placements: dict[str, Placement] = {}  # by a step's name, the replicas that it uses
         wrap(Strategy, "scope", self._scope)
         wrap(Strategy, "run", self._run)
         wrap(Strategy, "reduce", functools.partial(self._combine, "strategy.reduce"))
         wrap(Strategy, "gather", functools.partial(self._combine, "strategy.gather"))
+        wrap(Strategy, "local_results", self._local_results)
         wrap(Function, "_run_calls", self._call)
         wrap(steps.Step, "_run", self._step_of_keras)
         wrap(stateful.StatefulStep, "_run", self._step_of_keras)
@@ -66,9 +71,9 @@ class Steps:
         step = Observation(name, line, self._counts[name, line])
         is_joint = job.peers().all_came(f"a step of {name} at {line}")
         self._calls += is_joint
-        if side.outcome.steps >= _TRAINING_STEPS * side.settings.steps or self._calls > _CALLS * side.settings.steps:
-            raise Enough
-        if is_joint:
+        is_watched = is_joint and not self._is_skipped(step)
+        if is_watched:
+            step.earlier = self._results(None, is_of_keras=False) if self._skipped else {}
             arguments = self._inputs.by_hand(step, arguments, self._team)
             self.pieces = _pieces_in(arguments) or self.pieces
             step.is_uneven, step.rows = len(set(self.pieces)) > 1, sum(self.pieces)
@@ -77,7 +82,7 @@ class Steps:
         result = call(arguments)
         self._probes.empty_into(step)
         self.running = None
-        if is_joint:
+        if is_watched:
             placement = self._placements.get(name) or self._placements.get("strategy.run")
             step.replicas = placement.replicas if placement else 1
             step.results = self._results(result, is_of_keras=carried is not None)
@@ -86,6 +91,16 @@ class Steps:
             if step.gradients or any(before[key].tobytes() != after[key].tobytes() for key in weights):
                 side.has_trained(step, max(placement.mesh.size if placement else 1, side.variables.devices))
         return result
+
+    def _is_skipped(self, step: Observation) -> bool:
+        """A line's later calls only lead on to the rest of the program. This ends the run when they take too long."""
+        side, follows = self._side, 0 < self._skipped == self._calls - 1 and step.name in _OF_RESULTS
+        is_skipped = follows or step.number > _WATCHED * side.settings.steps
+        if self._calls > _CALLS * side.settings.steps or (is_skipped and not side.may_skip(self._calls)):
+            side.outcome.stop = f"verify stopped the program at {step}. What comes later was not checked."
+            raise Enough
+        self._skipped = self._calls if is_skipped else self._skipped
+        return is_skipped
 
     def _settle(self, step: Observation, carried: _Carried, is_over: bool) -> Values:
         values = self._side.variables.read(carried)
@@ -127,6 +142,11 @@ class Steps:
         self._placements[name] = strategy._team.placement
         return self._watch(name, lambda _: stock(strategy, *args, **kwargs))
 
+    def _local_results(self, stock: Any, strategy: Strategy, value: Any) -> Any:
+        if len(parts := stock(strategy, value)) > 1 or strategy.num_workers > 1:
+            self._side.outcome.note(_OWN_SUMS)
+        return parts
+
     def _call(self, stock: Any, function: Function, calls: list[Any]) -> Any:
         name = getattr(function, "__name__", "instep.function")
         return [self._watch(name, lambda own: stock(function, [own]), call) for call in calls][-1]
@@ -136,6 +156,9 @@ class Steps:
 
     def _loop_of_keras(self, stock: Any, driver: ModelDriver, method: str, loop: Any, arguments: Any) -> Any:
         if method == "fit":
+            self._counts["a whole fit", line := own_line()] += 1
+            key = ("fit", line, self._counts["a whole fit", line])
+            self._side.start_fit(key, f"fit ({line})", arguments["steps_per_epoch"])
             arguments["epochs"] = min(arguments["epochs"], arguments["initial_epoch"] + 2)
         # Training may be about to use the predictions.
         with self._inputs.whole(method == "predict_on_batch" or (method == "predict" and not self._side.outcome.steps)):
