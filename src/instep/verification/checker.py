@@ -21,6 +21,8 @@ import keras
 import numpy as np
 
 _TRAINING = "training"  # One difference stands for all in the losses, the gradients and the weights.
+# After these, the program's constants are wrong for the batches that this run is given, so all else differs too.
+_OTHER_SIZES = {Cause.SMALL_BATCHES, Cause.LARGE_PIECES, Cause.GROWING_BATCHES, Cause.SHORT_EPOCHS}
 _OTHER_ROWS = (
     "The runs read their rows in another order, or draw other ones. One device was given the replicas' batches."
 )
@@ -98,6 +100,7 @@ class Checker(Side):
                 self._reported.add(_TRAINING)
         if self._of_fit:  # By now, another batch size would have explained it.
             self._report("steps_per_epoch", self._of_fit[0], "steps_per_epoch", self._of_fit[1], Cause.SHORT_EPOCHS)
+            self._reported.add(Cause.SHORT_EPOCHS)
         losses = [
             (Gap.between(total, mine[0]), total, mine)
             for (total, _), mine in zip(theirs.losses, own.losses, strict=False)
@@ -209,8 +212,7 @@ class Checker(Side):
         self._report(_TRAINING, where, quantity, gap, cause)
 
     def _report(self, key: Any, where: str, quantity: str, gap: str, cause: Cause) -> None:
-        # With another batch size, the program's constants are wrong for the batches that this run is given.
-        has_other_size = self._reported & {Cause.SMALL_BATCHES, Cause.LARGE_PIECES, Cause.GROWING_BATCHES}
+        has_other_size = self._reported & _OTHER_SIZES
         if key not in self._reported and (isinstance(key, Cause) or not has_other_size):
             self.outcome.differences.append(Difference(where, quantity, f"{gap}.", *cause.value))
         self._reported.add(key)
