@@ -150,7 +150,8 @@ def test_stock_callbacks_carry_on(crash):
 
 def test_a_kept_backup_goes_on_to_more_epochs_but_not_past_an_early_stop():
     runs, arguments = Runs(compiled()), lambda: INPUTS["arrays"](None)
-    expected = runs.fit(arguments, backup())
+    stock, expected = runs.fit(arguments), runs.fit(arguments, backup())
+    assert_same(expected, stock)  # A backup brings instep's own step, which rounds differently.
     runs.fit(arguments, backup(delete_checkpoint=False), epochs=2)
     for steps in (4, 0):
         assert_equal(runs.fit(arguments, backup(delete_checkpoint=False), CrashAt(steps)), expected)
