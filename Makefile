@@ -23,7 +23,7 @@ test-gpu: $(VENV)/.installed
 
 # The tests of tf.data datasets and PyTorch loaders, in an environment that has both libraries.
 test-foreign: $(FOREIGN)/.installed
-	$(FOREIGN)/bin/pytest -q tests/test_foreign_data.py
+	$(FOREIGN)/bin/pytest -q tests/training/test_foreign_data.py
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

@@ -74,9 +74,9 @@ def memory(photos: Path | None, images: int) -> None:
 @click.argument("folder")
 def epoch(folder: str) -> None:
     """Print the images a second in the second pass, and the peak memory."""
+    from instep.tools.zoo.loaders import Loading, RowLoader
+    from instep.tools.zoo.recipes import recipe_for
     from instep.zoo import Config
-    from instep.zoo.loaders import Loading, RowLoader
-    from instep.zoo.recipes import recipe_for
 
     config = Config("imagenet", folder, skip_eval=True)
     recipe = recipe_for(config)

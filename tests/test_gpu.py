@@ -11,11 +11,11 @@ import jax
 import keras
 import numpy as np
 import pytest
+from engine.test_loops import loop, regularised, twins
 from helpers import INSTEP, assert_same, launch, mirrored, run, script
 from keras import layers
-from replicas.test_loops import loop, regularised, twins
 from scenarios.parts import in_batches, labels, normal, table
-from survival.parts import Crash, CrashAt, X, Y, backup, compiled, outcome
+from training.parts import Crash, CrashAt, X, Y, backup, compiled, outcome
 
 pytestmark = pytest.mark.skipif(not usable_gpus(), reason="JAX has no GPU")
 

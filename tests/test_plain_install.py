@@ -11,7 +11,7 @@ def test_every_public_name_loads_and_a_model_trains():
 
         sys.modules.update(dict.fromkeys("ray psutil pytest hypothesis pandas tensorboard".split()))
         import instep
-        import instep.cli.doctor, instep.cli.main, instep.verification.subject
+        import instep.tools.cli.doctor, instep.tools.cli.main, instep.tools.verification.subject
         import keras
         import numpy as np
 

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import instep
-from instep.zoo.readers.idx import read_split
+from instep.tools.zoo.readers.idx import read_split
 
 import async_workload as workload
 import keras

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import instep
-from instep.zoo import datasets, models
+from instep.tools.zoo import datasets, models
 
 import keras
 import numpy as np

@@ -7,7 +7,7 @@ command line starts without JAX.
 import importlib
 from typing import Any
 
-from instep.adapters.backend import select_jax_backend
+from instep.base.adapters.backend import select_jax_backend
 
 import lazy_loader
 
@@ -15,7 +15,7 @@ select_jax_backend()
 
 __version__ = "0.1.0"
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-_WITHOUT_KERAS = ("cluster", "errors", "partitioners", "replica.options", "testing", "verification")
+_WITHOUT_KERAS = ("base.errors", "cluster", "partitioners", "state.options", "testing", "tools.verification")
 
 
 def __getattr__(name: str) -> Any:
@@ -23,7 +23,7 @@ def __getattr__(name: str) -> Any:
     home = getattr(value, "__module__", None) or getattr(value, "__name__", "")
     if not home.removeprefix("instep.").startswith(_WITHOUT_KERAS):
         # These add to other classes: the old spellings, and the layers that a saved model may name.
-        for addition in ("compat", "layers"):
+        for addition in ("compat.aliases", "layers"):
             importlib.import_module(f"instep.{addition}")
     globals()[name] = value
     return value

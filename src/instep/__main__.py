@@ -1,6 +1,6 @@
 """`python -m instep` is the `instep` command."""
 
-from instep.cli.main import main
+from instep.tools.cli.main import main
 
 if __name__ == "__main__":
     main(prog_name="instep")

@@ -1,13 +1,13 @@
 """The names that TensorFlow keeps under `tf.distribute.experimental`."""
 
 from instep import coordinator, partitioners
-from instep.compat import CollectiveAllReduceStrategy as MultiWorkerMirroredStrategy
-from instep.compat import CollectiveCommunication, CollectiveHints
-from instep.data.sources import ValueContext
-from instep.replica.options import CommunicationImplementation, CommunicationOptions
-from instep.strategies.central_storage import CentralStorageStrategy
-from instep.strategies.parameter_server import ParameterServerStrategy
-from instep.strategies.tpu import TPUStrategy
+from instep.compat.aliases import CollectiveAllReduceStrategy as MultiWorkerMirroredStrategy
+from instep.compat.aliases import CollectiveCommunication, CollectiveHints
+from instep.servers.strategy import ParameterServerStrategy
+from instep.state.options import CommunicationImplementation, CommunicationOptions
+from instep.training.input.sources import ValueContext
+from instep.training.strategies.central_storage import CentralStorageStrategy
+from instep.training.strategies.tpu import TPUStrategy
 
 __all__ = [
     "CentralStorageStrategy",

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, NoReturn
 import instep
 from instep import data as _data
 from instep import dtensor
-from instep.adapters.keras_legacy import add_reduction
+from instep.base.adapters.keras_legacy import add_reduction
+from instep.base.errors import InputError
 from instep.cluster.resources import usable_gpus
-from instep.compiler.function import function
-from instep.errors import InputError
-from instep.replica.sparse import IndexedSlices
-from instep.variables.creation import variable_creator_scope
-from instep.variables.settings import VariableAggregation, VariableSynchronization
-from instep.variables.variable import Variable
+from instep.engine.function import function
+from instep.state.sparse import IndexedSlices
+from instep.state.variables.creation import variable_creator_scope
+from instep.state.variables.settings import VariableAggregation, VariableSynchronization
+from instep.state.variables.variable import Variable
 
 import keras
 import numpy as np

@@ -2,7 +2,7 @@
 
 import instep
 from instep import dtensor
-from instep.dtensor.variable import OnMesh
+from instep.state.dtensor.variable import OnMesh
 
 
 class _LastDimension(OnMesh):
@@ -19,9 +19,9 @@ class _LastDimension(OnMesh):
 
 
 class _TensorParallel(instep.MeshStrategy):
-    def _arrange(self, team):
-        super()._arrange(team)
-        team.arrangement = _LastDimension(self.mesh)
+    def _choose_policy(self, group):
+        super()._choose_policy(group)
+        group.policy = _LastDimension(self.mesh)
 
 
 def spread(kind, devices=None):

@@ -31,7 +31,7 @@ def started():
 @pytest.fixture
 def strategy(started):
     yield started
-    started._fleet.scheduler.max_staleness, started._fleet.scheduler._timeout = None, 30
+    started._pool.scheduler.max_staleness, started._pool.scheduler._timeout = None, 30
     with contextlib.suppress(Exception):
         instep.coordinator.ClusterCoordinator(started).join()
 
@@ -39,7 +39,7 @@ def strategy(started):
 @pytest.fixture
 def in_order(strategy):
     """As with max_staleness=0."""
-    strategy._fleet.scheduler.max_staleness = 0
+    strategy._pool.scheduler.max_staleness = 0
     return strategy
 
 

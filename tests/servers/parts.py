@@ -6,7 +6,7 @@ import instep
 
 import keras
 import numpy as np
-from survival.parts import eventually
+from training.parts import eventually
 
 
 def cluster_of(workers, servers):

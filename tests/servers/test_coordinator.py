@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from helpers import assert_same, mirrored
 from scenarios.parts import table
-from survival.parts import eventually
+from training.parts import eventually
 
 from .parts import await_workers, cluster_of
 
@@ -111,7 +111,7 @@ def test_a_checkpoint_holds_all_calls_that_were_scheduled_before_it(coordinator)
 @pytest.mark.parametrize("bound", [0, 1])
 def test_staleness_keeps_within_its_bound(strategy, coordinator, bound):
     await_workers(strategy)
-    strategy._fleet.scheduler.max_staleness = bound
+    strategy._pool.scheduler.max_staleness = bound
     count, worst = instep.Variable(0), instep.Variable(0)
 
     @instep.function

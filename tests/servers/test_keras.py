@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 from helpers import assert_same, launch, mirrored
 from scenarios.parts import Stage, normal, scenarios_in, table
-from survival.parts import X, Y, compiled, eventually
 from test_same_numbers import played  # noqa: F401
+from training.parts import X, Y, compiled, eventually
 
 from .parts import await_workers
 
@@ -35,7 +35,7 @@ def test_no_staleness_matches_stock_keras(played, in_order, tmp_path, group, nam
 
 def test_steps_that_overlap_are_each_applied_and_scoring_is_exact(strategy):
     await_workers(strategy)
-    strategy._fleet.scheduler.max_staleness = math.inf
+    strategy._pool.scheduler.max_staleness = math.inf
     model, seen = compiled(strategy), []
     note = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.append(int(model.optimizer.iterations.value)))
     losses = model.fit(X, Y, batch_size=4, epochs=5, verbose=0, callbacks=[note]).history["loss"]
@@ -55,8 +55,8 @@ def test_by_default_steps_overlap_only_where_they_are_small(strategy):
         return model
 
     def bound(model):
-        keys = [key for key, _ in strategy._fleet.enrol(model.trainable_variables)]
-        return drift.staleness_for(keys, strategy._fleet.scheduler.servers.drifts)
+        keys = [key for key, _ in strategy._pool.enrol(model.trainable_variables)]
+        return drift.staleness_for(keys, strategy._pool.scheduler.servers.drifts)
 
     await_workers(strategy)
     assert_same(fit(0.05, strategy).get_weights(), fit(0.05).get_weights(), atol=1e-4)

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 from helpers import assert_same
-from survival.parts import X, Y, backup, compiled, outcome
+from training.parts import X, Y, backup, compiled, outcome
 
 from .parts import KillAt, await_workers, is_first_time, pids
 
@@ -21,7 +21,7 @@ from .parts import KillAt, await_workers, is_first_time, pids
 )
 def test_a_call_that_is_retried_counts_once(strategy, coordinator, fault):
     await_workers(strategy)
-    strategy._fleet.scheduler._timeout = 30 if fault == "dies" else 3
+    strategy._pool.scheduler._timeout = 30 if fault == "dies" else 3
     count, mark, before = instep.Variable(np.zeros(6, "int32")), Path("mark").resolve(), pids(strategy, "worker")
     add = instep.function(lambda: count.assign_add(1))
 
@@ -69,7 +69,7 @@ def test_a_custom_loop_hears_of_a_lost_server_and_restores(strategy, coordinator
         checkpoint.save(1)
         coordinator.schedule(add).fetch()
         await_workers(strategy)
-        strategy._fleet.scheduler._timeout = 3
+        strategy._pool.scheduler._timeout = 3
         os.kill(pids(strategy, "ps")[0], number)
         with pytest.raises(instep.UnavailableError, match="Restore a checkpoint"):
             coordinator.schedule(add)

@@ -7,15 +7,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-from instep.cli.main import main
 from instep.cluster.network import free_port
+from instep.tools.cli.main import main
 
 import numpy as np
 import psutil
 import pytest
 from click.testing import CliRunner
 from helpers import INSTEP, assert_same, launch, run, script
-from survival.parts import eventually
+from training.parts import eventually
 
 COUNTING = """
     import sys, time, instep

@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 
-from instep.adapters.ray_runtime import private_settings
+from instep.base.adapters.ray_runtime import private_settings
 
 from ray.cluster_utils import Cluster
 

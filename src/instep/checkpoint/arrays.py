@@ -11,9 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from instep.adapters import orbax_hosts
+from instep.base.adapters import orbax_hosts
 from instep.cluster.devices import worker_of
-from instep.sharding import shards
+from instep.state.sharding import shards
 
 import jax
 import numpy as np

@@ -6,14 +6,14 @@ import random
 from collections.abc import Mapping
 from typing import Any
 
-from instep.adapters import keras_seam, keras_state
+from instep.base.adapters import keras_state, keras_trainer
+from instep.base.errors import InputError
 from instep.checkpoint import kinds
 from instep.checkpoint.divergence import Roles
 from instep.checkpoint.settings import Settings, rates_of
 from instep.data import randomness
-from instep.errors import InputError
-from instep.variables.moving_average import ExponentialMovingAverage, averaged_by
-from instep.variables.variable import stored
+from instep.state.variables.moving_average import ExponentialMovingAverage, averaged_by
+from instep.state.variables.variable import stored
 
 import jax
 import keras
@@ -109,7 +109,7 @@ class Capture:
         if isinstance(owner, keras.Optimizer | ExponentialMovingAverage):
             node["class"] = type(owner).__name__
         if isinstance(owner, keras.Optimizer):
-            self._followers.append((node, keras_seam.optimized_by(owner)))
+            self._followers.append((node, keras_trainer.optimized_by(owner)))
             node["rates"] = {name: self._names.get(id(rate)) for name, rate in rates_of(owner).items()}
         elif isinstance(owner, ExponentialMovingAverage):
             self._followers.append((node, averaged_by(owner)))

@@ -5,12 +5,12 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from instep.checkpoint.archive import Archive
+from instep.base.checks import whole_number
+from instep.base.errors import InputError, Preempted
+from instep.checkpoint.manager import CheckpointManager
 from instep.checkpoint.settings import Settings
-from instep.checks import whole_number
 from instep.cluster import progress
 from instep.cluster.preemption import StopWatch
-from instep.errors import InputError, Preempted
 
 _settings = Settings()  # A script may make a new Checkpoint for each save.
 
@@ -28,26 +28,26 @@ class Checkpoint:
             text; objects with `get_state()` and `set_state(state)`; and dicts, lists and dataclasses of those.
     """
 
-    _archive: Archive
+    _manager: CheckpointManager
     _state: dict[str, Any]
     _watch: StopWatch | None
 
     def __init__(self, directory: str | os.PathLike[str], keep: int | None = 3, **state: Any) -> None:
         if taken := [name for name in state if hasattr(Checkpoint, name) or name.startswith("_")]:
             raise InputError(f"{taken[0]} cannot name a part of the state, since it is Checkpoint's own. Use another.")
-        vars(self).update(_archive=Archive(directory, keep, _settings), _state=state, _watch=None)
+        vars(self).update(_manager=CheckpointManager(directory, keep, _settings), _state=state, _watch=None)
         _settings.note_untrained(state)
 
     @property
     def directory(self) -> Path:
         """The folder."""
-        return self._archive.folder.path
+        return self._manager.folder.path
 
     @property
     def steps(self) -> list[int]:
         """The steps that are on the disk, oldest first."""
-        self._archive.finish_own_part()
-        return sorted({entry.step for entry in self._archive.folder.entries()})
+        self._manager.finish_own_part()
+        return sorted({entry.step for entry in self._manager.folder.entries()})
 
     def save(self, step: int, every: int = 1) -> None:
         """Copy the state, and write it in the background. An error in the writing is raised by the next call.
@@ -60,22 +60,22 @@ class Checkpoint:
         """
         step, every = whole_number("step", step, 0), whole_number("every", every, 1)
         if step % every == 0 or self._watch is None:
-            peers = self._archive.peers_for(f"the checkpoint of step {step}")
+            workers = self._manager.workers_for(f"the checkpoint of step {step}")
         if self._watch is None:
-            vars(self)["_watch"] = watch = StopWatch(peers)
+            vars(self)["_watch"] = watch = StopWatch(workers)
             weakref.finalize(self, watch.close).atexit = False
         assert self._watch is not None
         if step % every == 0:
-            self._watch.peers = peers
+            self._watch.workers = workers
         elif not self._watch.is_time_to_meet():
             return
         must_stop, _ = self._watch.meet(f"step {step} of a loop that saves checkpoints")
         if must_stop:
-            self._archive.save_and_wait(step, self._state, self._watch.peers)
+            self._manager.save_and_wait(step, self._state, self._watch.workers)
             self._close(has_answered=True)
             raise Preempted(step, self.directory)
         if step % every == 0:
-            self._archive.save(step, self._state, self._watch.peers)
+            self._manager.save(step, self._state, self._watch.workers)
 
     def restore(self, step: int | None = None, *, accept_data_change: bool = False) -> int | None:
         """Restore the newest checkpoint that is whole and finite. Return its step, or None if there is none.
@@ -85,13 +85,13 @@ class Checkpoint:
             accept_data_change: Go on although a dataset is not the one that was saved.
         """
         step = None if step is None else whole_number("step", step, 0)
-        peers = self._archive.peers_for("a restore")
-        restoration = self._archive.restore(self._state, peers, step, accepts_change=accept_data_change)
+        workers = self._manager.workers_for("a restore")
+        restoration = self._manager.restore(self._state, workers, step, accepts_change=accept_data_change)
         return None if restoration is None else restoration.step
 
     def wait(self) -> None:
         """Return when the latest save is on the disk, or raise its error."""
-        self._archive.wait(self._archive.peers_for("a wait for a checkpoint"))
+        self._manager.wait(self._manager.workers_for("a wait for a checkpoint"))
 
     def close(self) -> None:
         """`wait`, give SIGTERM its usual effect again, and let another job save in the folder."""
@@ -107,7 +107,7 @@ class Checkpoint:
         if kind is None:
             self.close()
         else:
-            self._archive.abandon()
+            self._manager.abandon()
             self._close()
 
     def __getattr__(self, name: str) -> Any:
@@ -124,7 +124,7 @@ class Checkpoint:
 
     def _close(self, has_answered: bool = False) -> None:
         watch, vars(self)["_watch"] = self._watch, None
-        self._archive.folder.release()
+        self._manager.folder.release()
         progress.pause_steps()
         if watch is not None:
             watch.close(has_answered)

@@ -16,10 +16,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from instep.base.errors import InputError
 from instep.checkpoint import manifest
 from instep.checkpoint.lease import Lease
 from instep.checkpoint.sharing import names_in
-from instep.errors import InputError
 
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 UNFINISHED = "instep-unfinished"

@@ -5,8 +5,8 @@ import random
 import types
 from typing import Any
 
-from instep.adapters import keras_seam
-from instep.variables.moving_average import ExponentialMovingAverage
+from instep.base.adapters import keras_trainer
+from instep.state.variables.moving_average import ExponentialMovingAverage
 
 import keras
 import numpy as np
@@ -55,7 +55,7 @@ def variables_of(owner: Any) -> list[keras.Variable]:
 def optimizers_of(layer: keras.Layer) -> dict[str, keras.Optimizer]:
     """The compiled optimizer, and any other that is an attribute of a model, as a GAN's are."""
     found: dict[int, tuple[str, keras.Optimizer]] = {}
-    models = [own for own in keras_seam.all_layers(layer) if isinstance(own, keras.Model)]
+    models = [own for own in keras_trainer.all_layers(layer) if isinstance(own, keras.Model)]
     for number, model in enumerate(models):
         for name, value in vars(model).items():
             members = (
@@ -72,6 +72,6 @@ def optimizers_of(layer: keras.Layer) -> dict[str, keras.Optimizer]:
 
 def refresh(layer: keras.Layer) -> None:
     """Its variables have been assigned. A Normalization works from copies of its own."""
-    for own in keras_seam.all_layers(layer):
+    for own in keras_trainer.all_layers(layer):
         if isinstance(own, keras.layers.Normalization):
             own.finalize_state()

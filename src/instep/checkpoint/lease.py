@@ -14,8 +14,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from instep.base.errors import InputError
 from instep.cluster import progress
-from instep.errors import InputError
 
 NAME = "instep.lock"
 _RENEWAL_SECONDS = 2.0

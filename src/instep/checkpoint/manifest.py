@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from instep.errors import InputError
+from instep.base.errors import InputError
 
 FORMAT = 1
 NAME = "checkpoint.json"

@@ -10,16 +10,16 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from instep.adapters import keras_state
+from instep.base.adapters import keras_state
+from instep.base.errors import InputError
 from instep.checkpoint import arrays, kinds, settings
 from instep.data import randomness
 from instep.data.position import Resumable
-from instep.errors import InputError
-from instep.replica import context
-from instep.sharding import shards
-from instep.sharding.arrangement import sharding_of
-from instep.variables.moving_average import ExponentialMovingAverage
-from instep.variables.variable import fit_rows, stored
+from instep.state import context
+from instep.state.sharding import shards
+from instep.state.sharding.policy import sharding_of
+from instep.state.variables.moving_average import ExponentialMovingAverage
+from instep.state.variables.variable import fit_rows, stored
 
 import jax
 import keras
@@ -223,7 +223,7 @@ class Restoration:
                 raise self._misfit(f"{path} is not built, and the variables that it belongs to are not being restored")
             variables = [self._variables[name][0] for name in node["follows"]]
             place = context.here()
-            with context.at(place, team=getattr(variables[0], "_instep_team", None) or place.team):
+            with context.at(place, group=getattr(variables[0], "_instep_group", None) or place.group):
                 (owner.build if isinstance(owner, keras.Optimizer) else owner.apply)(variables)
         names, variables, changed = node["variables"], kinds.variables_of(owner), self._changed(node, owner, path)
         for setting, rate in settings.rates_of(owner).items() if changed else ():

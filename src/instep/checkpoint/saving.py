@@ -12,12 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from instep.base.errors import ClusterError, InputError
 from instep.checkpoint import arrays, divergence, manifest, sharing
 from instep.checkpoint.capture import Capture
 from instep.checkpoint.folder import FULL, UNFINISHED, Folder, explained
 from instep.cluster import progress
-from instep.cluster.peers import Peers, exit_now
-from instep.errors import ClusterError, InputError
+from instep.cluster.process_group import ProcessGroup, exit_now
 
 ATTEMPTS = 3  # at one save, in a folder that someone deletes
 _DELETION_SECONDS = 0.3  # for someone's deletion of a checkpoint to end
@@ -28,31 +28,31 @@ class Vanished(ClusterError):
     """A checkpoint was deleted while it was being written, and cannot be written again from what is at hand."""
 
 
-def try_out(folder: Folder, peers: Peers) -> bool:
+def try_out(folder: Folder, workers: ProcessGroup) -> bool:
     """Claim the folder, and see that all workers share it. Return whether its files can be locked and renamed."""
     with explained(f"Checkpoints cannot be saved in {folder.path}"):
-        own = folder.stage(None) if peers.is_chief else None
+        own = folder.stage(None) if workers.is_chief else None
     try:
-        name, is_posix = peers.gather("the start of a checkpoint", own and [own.name, _is_posix(own)])[0]
-        sharing.check_shared(folder.path, peers, folder.path / name, must_open=False)
+        name, is_posix = workers.gather("the start of a checkpoint", own and [own.name, _is_posix(own)])[0]
+        sharing.check_shared(folder.path, workers, folder.path / name, must_open=False)
     finally:
         if own is not None:
             folder.discard(own)
     return bool(is_posix)
 
 
-def start(folder: Folder, peers: Peers, step: int, keep: int | None, capture: Capture, is_posix: bool) -> None:
+def start(folder: Folder, workers: ProcessGroup, step: int, keep: int | None, capture: Capture, is_posix: bool) -> None:
     """Copy the state, and return while it is being written."""
-    index, tree = arrays.snapshot(capture.arrays, peers.is_chief)
+    index, tree = arrays.snapshot(capture.arrays, workers.is_chief)
     with explained(f"Checkpoints cannot be saved in {folder.path}"):
-        own = folder.stage(step) if peers.is_chief else None
+        own = folder.stage(step) if workers.is_chief else None
     try:
-        told = peers.gather(f"the checkpoint of step {step}", [capture.nodes, index, own and own.name])
-        _check_alike([theirs[1] for theirs in told], peers)
+        told = workers.gather(f"the checkpoint of step {step}", [capture.nodes, index, own and own.name])
+        _check_alike([theirs[1] for theirs in told], workers)
         if not tree:
             return
         content = {"step": step, "arrays": index, "workers": [theirs[0] for theirs in told]}
-        save = _Save(folder, peers, folder.path / told[0][2], content, tree, capture, is_posix)
+        save = _Save(folder, workers, folder.path / told[0][2], content, tree, capture, is_posix)
     except BaseException:
         if own is not None:
             folder.discard(own)
@@ -60,7 +60,7 @@ def start(folder: Folder, peers: Peers, step: int, keep: int | None, capture: Ca
 
     def work() -> None:
         with explained(f"Step {step} could not be saved in {folder.path}"):
-            save.lead(keep) if peers.is_chief else save.help()
+            save.lead(keep) if workers.is_chief else save.help()
 
     thread = ThreadPoolExecutor(1, "instep-checkpoint", _give_way)
     folder.pending = thread.submit(work)
@@ -74,18 +74,18 @@ class _Save:
     def __init__(
         self,
         folder: Folder,
-        peers: Peers,
+        workers: ProcessGroup,
         staging: Path,
         content: dict[str, Any],
         tree: dict[str, Any],
         capture: Capture,
         is_posix: bool,
     ) -> None:
-        self._folder, self._peers, self._staging, self._content = folder, peers, staging, content
+        self._folder, self._workers, self._staging, self._content = folder, workers, staging, content
         shared = {name: array for name, array in capture.arrays.items() if arrays.is_shared_work(array)}
-        self._helpers = range(1, peers.count if shared else 1)
+        self._helpers = range(1, workers.count if shared else 1)
         self._merges = bool(shared) and is_posix
-        if not peers.is_chief:
+        if not workers.is_chief:
             sharing.reveal(folder.path, staging, must_open=True)
         self._watched, self._roles = capture.watched.keys() - shared.keys(), capture.roles
         self._flaws = divergence.flaws_of({n: own for n, own in capture.watched.items() if n not in capture.arrays})
@@ -120,7 +120,7 @@ class _Save:
 
     def help(self) -> None:
         """Another worker's."""
-        note = self._staging / f"worker-{self._peers.rank}.json"
+        note = self._staging / f"worker-{self._workers.rank}.json"
         try:
             self._write()
             files = manifest.describe(self._staging, arrays.own_files(self._staging / "arrays"))
@@ -169,8 +169,8 @@ class _Save:
         while f"worker-{rank}.done" not in (names := sharing.names_in(self._staging)):
             if UNFINISHED not in names or f"worker-{rank}.failed-{errno.ENOENT}" in names:
                 raise FileNotFoundError
-            if self._peers.has_lost_one or any(name.startswith(f"worker-{rank}.failed-") for name in names):
-                raise OSError(None, f"{self._peers.names[rank]} did not write its shards")
+            if self._workers.has_lost_one or any(name.startswith(f"worker-{rank}.failed-") for name in names):
+                raise OSError(None, f"{self._workers.names[rank]} did not write its shards")
             time.sleep(0.005)
         told = json.loads(note.read_text())
         note.unlink()
@@ -209,12 +209,12 @@ def _is_posix(probe: Path) -> bool:
     return True
 
 
-def _check_alike(indexes: list[arrays.Index], peers: Peers) -> None:
-    for name, theirs in zip(peers.names, indexes, strict=True):
+def _check_alike(indexes: list[arrays.Index], workers: ProcessGroup) -> None:
+    for name, theirs in zip(workers.names, indexes, strict=True):
         for array, entry in theirs.items():
             if any(indexes[0].get(array, {}).get(fact) != entry[fact] for fact in ("shape", "dtype")):
                 raise InputError(
-                    f"{name} has {array} as {entry['dtype']}{entry['shape']}, and {peers.names[0]} has not. Only the "
+                    f"{name} has {array} as {entry['dtype']}{entry['shape']}, and {workers.names[0]} has not. Only the "
                     "chief's variables and large arrays are saved, so give every worker the same."
                 )
 

@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from instep.adapters import keras_seam
+from instep.base.adapters import keras_trainer
+from instep.base.errors import UnavailableError
 from instep.checkpoint import kinds
-from instep.errors import UnavailableError
 
 import keras
 
@@ -59,7 +59,7 @@ def changes(saved: Mapping[str, Any] | None, own: Mapping[str, Any] | None) -> l
 
 def rates_of(optimizer: keras.Optimizer) -> dict[str, Any]:
     """The variable or the schedule of each of its learning rates, by the name of the setting."""
-    return {f"{prefix}learning_rate": keras_seam.rate_of(part) for prefix, part in _parts(optimizer)}
+    return {f"{prefix}learning_rate": keras_trainer.rate_of(part) for prefix, part in _parts(optimizer)}
 
 
 def _owners_in(state: Any) -> Iterator[Any]:
@@ -78,7 +78,7 @@ def _read(owner: Any) -> Values:
         plain = {prefix + name: value for prefix, part in _parts(owner) for name, value in _plain(part).items()}
         return plain | {name: _describe(rate) for name, rate in rates_of(owner).items()}
     found = {"loss": _describe(owner.loss)} if getattr(owner, "compiled", False) else {}
-    for number, layer in enumerate(keras_seam.all_layers(owner)):
+    for number, layer in enumerate(keras_trainer.all_layers(owner)):
         numbers = {name: value for name, value in vars(layer).items() if type(value) is float and name[0] != "_"}
         found |= {f"{name} in layer {number} ({type(layer).__name__})": repr(own) for name, own in numbers.items()}
     return found

@@ -9,20 +9,20 @@ import os
 import time
 from pathlib import Path
 
+from instep.base.errors import InputError
 from instep.cluster import progress
-from instep.cluster.peers import Peers
-from instep.errors import InputError
+from instep.cluster.process_group import ProcessGroup
 
 _LISTING_SECONDS = 10.0  # for a new name to be listed
 _LOOKUP_SECONDS = 120.0  # for a name that is listed to be found too
 
 
-def check_shared(folder: Path, peers: Peers, path: Path, must_open: bool) -> None:
+def check_shared(folder: Path, workers: ProcessGroup, path: Path, must_open: bool) -> None:
     """Raise on all workers unless each has what the chief has at `path`, and if so asked, can open it by now."""
-    told = peers.gather("a look at the checkpoints' folder", peers.is_chief or reveal(folder, path, must_open))
-    if blind := [name for name, sees in zip(peers.names, told, strict=True) if not sees]:
+    told = workers.gather("a look at the checkpoints' folder", workers.is_chief or reveal(folder, path, must_open))
+    if blind := [name for name, sees in zip(workers.names, told, strict=True) if not sees]:
         raise InputError(
-            f"{', '.join(blind)} cannot see what {peers.names[0]} has in {folder}, so the hosts do not share that "
+            f"{', '.join(blind)} cannot see what {workers.names[0]} has in {folder}, so the hosts do not share that "
             "folder. Use one on a file system that all of them mount."
         )
 

@@ -1,1 +1,1 @@
-"""Who and where this process is: the cluster, its peers and its devices."""
+"""Who and where this process is: the cluster, its workers and its devices."""

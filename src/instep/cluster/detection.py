@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
+from instep.base.frames import warn
 from instep.cluster import network
 from instep.cluster.kubernetes import IndexedJobClusterResolver
 from instep.cluster.mpi import OpenMPIClusterResolver
 from instep.cluster.resolvers import ClusterResolver, TFConfigClusterResolver, number_in
 from instep.cluster.slurm import SlurmClusterResolver
-from instep.frames import warn
 
 _SRUN = "Start the program with srun, and do not clear its variables."
 _SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers a batch script, and the shell of salloc, from here on.

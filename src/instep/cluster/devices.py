@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from instep.adapters import jax_runtime
-from instep.checks import whole_number
+from instep.base.adapters import jax_runtime
+from instep.base.checks import whole_number
+from instep.base.errors import InputError
 from instep.cluster import job
 from instep.cluster.detection import find_cluster
-from instep.errors import InputError
 
 import jax
 
@@ -41,7 +41,7 @@ def is_local(device: Device) -> bool:
 def worker_of(device: Device) -> int:
     """The rank of the worker that has it, which need not be JAX's `process_index`."""
     index: int = device.process_index
-    return job.peers().ranks.get((device.client.platform, index), index)
+    return job.workers().ranks.get((device.client.platform, index), index)
 
 
 def by_worker(devices: Iterable[Device]) -> list[Device]:

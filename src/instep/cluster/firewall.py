@@ -12,8 +12,8 @@ import struct
 import sys
 from collections.abc import Iterable, Iterator
 
+from instep.base.frames import warn
 from instep.cluster import network
-from instep.frames import warn
 
 _ATTACH_FILTER = 26
 _LOAD_WORD, _SKIP_UNLESS_EQUAL, _RETURN = 0x20, 0x15, 0x06  # classic BPF

@@ -6,27 +6,27 @@ import gc
 import os
 import random
 
-from instep.adapters import jax_runtime
+from instep.base.adapters import jax_runtime
+from instep.base.errors import ClusterError, InputError
 from instep.cluster import firewall, heap, links, network, program_cache, progress, resources, tunnel
 from instep.cluster.membership import Membership
-from instep.cluster.peers import ConnectedPeers, Peers
+from instep.cluster.process_group import ConnectedGroup, ProcessGroup
 from instep.cluster.resolvers import ClusterResolver
 from instep.cluster.shared_memory import SharedMemory, share_memory
-from instep.errors import ClusterError, InputError
 
 import jax
 
-_joined: dict[Membership, ConnectedPeers] = {}
+_joined: dict[Membership, ConnectedGroup] = {}
 _memory: SharedMemory | None = None
 jax_runtime.follow_compilations(progress.change_slow_work)
 jax_runtime.compile_deterministically()
 resources.limit_threads()
 
 
-def join(resolver: ClusterResolver, timeout: float | None = None) -> Peers:
+def join(resolver: ClusterResolver, timeout: float | None = None) -> ProcessGroup:
     """Connect to any other workers and start JAX across them. `timeout` bounds each wait on another worker's host."""
     if (members := Membership.resolve(resolver)) is None:
-        return Peers()
+        return ProcessGroup()
     if members not in _joined:
         if _joined:
             raise ClusterError("This process already belongs to another cluster. Start a new process for each cluster.")
@@ -49,12 +49,12 @@ def shared_memory() -> SharedMemory | None:
     return _memory
 
 
-def peers() -> Peers:
+def workers() -> ProcessGroup:
     """The workers of the job that this process has joined, or else this process alone."""
-    return next(iter(_joined.values()), None) or Peers()
+    return next(iter(_joined.values()), None) or ProcessGroup()
 
 
-def _start(members: Membership, timeout: float) -> ConnectedPeers:
+def _start(members: Membership, timeout: float) -> ConnectedGroup:
     global _memory
     if jax_runtime.devices_are_in_use():
         raise ClusterError(
@@ -64,14 +64,14 @@ def _start(members: Membership, timeout: float) -> ConnectedPeers:
         )
     ip, wires = links.connect(members, timeout)
     callers = [wire.link.getpeername()[0] for wire in wires.values()]
-    peers = ConnectedPeers(members.names, members.rank, wires)
-    peers.timeout = timeout
+    workers = ConnectedGroup(members.names, members.rank, wires)
+    workers.timeout = timeout
 
-    told = peers.gather("the start of the cluster", [ip, random.getstate() if peers.is_chief else None])
+    told = workers.gather("the start of the cluster", [ip, random.getstate() if workers.is_chief else None])
     ips, (version, words, gaussian) = [theirs[0] for theirs in told], told[0][1]
     # Keras draws every seed that it is not given from this generator, so the workers build the same model.
     random.setstate((version, tuple(words), gaussian))
-    with peers.joint_work(), progress.waiting():
+    with workers.joint_work(), progress.waiting():
         if other := next((theirs for theirs in ips if network.family(theirs) != network.family(ip)), None):
             raise InputError(
                 f"This worker is at {ip} and another at {other}, and collectives cannot mix IPv4 and IPv6. List the "
@@ -80,19 +80,19 @@ def _start(members: Membership, timeout: float) -> ConnectedPeers:
         if all(map(network.is_loopback, ips)):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         cores, gpus = members.shares
-        resources.divide_machine(peers, cores, jax_runtime.own_gpu_choice() if gpus else None)
+        resources.divide_machine(workers, cores, jax_runtime.own_gpu_choice() if gpus else None)
         prepare()
-        _memory = share_memory(peers, ip)
+        _memory = share_memory(workers, ip)
         # A machine with several addresses may call from another than the one that it listens on.
-        sources = peers.gather("the routes", {theirs: network.source_towards(theirs) for theirs in set(ips)})
+        sources = workers.gather("the routes", {theirs: network.source_towards(theirs) for theirs in set(ips)})
         senders = [*ips, *callers, *filter(None, (theirs[ip] for theirs in sources))]
-        with tunnel.to_coordinator(peers, ips) as path:
+        with tunnel.to_coordinator(workers, ips) as path:
             guard = functools.partial(firewall.admitting, ip, senders)
-            jax_runtime.start_runtime(coordinator=path, ip=ip, worker=peers.rank, workers=peers.count, guard=guard)
+            jax_runtime.start_runtime(coordinator=path, ip=ip, worker=workers.rank, workers=workers.count, guard=guard)
         # A TPU slice numbers its hosts by their cables, whatever the order of the tasks.
-        indices = peers.gather("the numbering of the devices", jax_runtime.process_indices())
-        peers.ranks = {own: rank for rank, theirs in enumerate(indices) for own in theirs.items()}
-    atexit.register(peers.leave)
+        indices = workers.gather("the numbering of the devices", jax_runtime.process_indices())
+        workers.ranks = {own: rank for rank, theirs in enumerate(indices) for own in theirs.items()}
+    atexit.register(workers.leave)
     gc.freeze()  # There is no model yet. Tracing one would have the collector walk all of JAX and Keras, many times.
     progress.now.spans_workers = True
-    return peers
+    return workers

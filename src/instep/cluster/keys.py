@@ -9,7 +9,7 @@ import ssl
 import tempfile
 from pathlib import Path
 
-from instep.errors import InputError
+from instep.base.errors import InputError
 
 VARIABLE = "INSTEP_KEY"
 _SHORTEST = 32  # characters. Anyone may fetch the certificate, and try guesses against it at leisure.

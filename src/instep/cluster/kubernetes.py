@@ -2,9 +2,9 @@
 
 import socket
 
+from instep.base.errors import InputError
 from instep.cluster.resolvers import ClusterResolver, number_in
 from instep.cluster.spec import DEFAULT_PORT, ClusterSpec
-from instep.errors import InputError
 
 _COUNT = "Set it in the pod's env to the Job's completions, or to 1 if each pod is to train by itself."
 

@@ -7,10 +7,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from instep.base.errors import ClusterError
 from instep.cluster import keys, network, progress, transport
 from instep.cluster.membership import Membership
 from instep.cluster.wire import Wire
-from instep.errors import ClusterError
 
 START_TIMEOUT_SECONDS = 120.0
 _PATIENCE_SECONDS = 10.0

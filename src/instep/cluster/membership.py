@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from instep.base.errors import InputError
 from instep.cluster.resolvers import ClusterResolver
 from instep.cluster.spec import Address
-from instep.errors import InputError
 
 _TRAINING_JOBS = ("chief", "worker")
 

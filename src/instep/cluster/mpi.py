@@ -7,10 +7,10 @@ import socket
 import time
 import zlib
 
+from instep.base.errors import ClusterError, InputError
 from instep.cluster import keys, links, network, progress, transport
 from instep.cluster.resolvers import ClusterResolver, number_in
 from instep.cluster.spec import Address, ClusterSpec
-from instep.errors import ClusterError, InputError
 
 _REPAIR = "Start the program with mpirun, and do not clear its variables."
 _ANSWER_SECONDS = 10.0

@@ -6,8 +6,8 @@ import socket
 import time
 from collections.abc import Iterable, Sequence
 
+from instep.base.errors import ClusterError
 from instep.cluster.spec import Address
-from instep.errors import ClusterError
 
 
 def resolve(host: str) -> list[str]:

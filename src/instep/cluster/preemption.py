@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from instep.cluster import progress
-from instep.cluster.peers import Peers
+from instep.cluster.process_group import ProcessGroup
 
 STOP_SECONDS = 120.0  # for the job to reach a point at which it can save
 _MEETING_SECONDS = 0.25
@@ -50,8 +50,8 @@ class StopWatch:
     A meeting at every step would cost time, so at each one the chief names the step of the next.
     """
 
-    def __init__(self, peers: Peers, catches: bool = True) -> None:
-        self.peers = peers
+    def __init__(self, workers: ProcessGroup, catches: bool = True) -> None:
+        self.workers = workers
         self._apart, self._left, self._met = 1, 1, time.monotonic()
         # No other thread may handle a signal.
         self._is_open = catches and threading.current_thread() is threading.main_thread()
@@ -70,7 +70,7 @@ class StopWatch:
         now = time.monotonic()
         pace = (now - self._met) / max(self._apart - self._left, 1)
         apart = max(1, min(int(_MEETING_SECONDS / max(pace, 1e-6)), 2 * self._apart, _MOST_STEPS_APART))
-        told = self.peers.gather(place, [_signal.has_come, apart, note])
+        told = self.workers.gather(place, [_signal.has_come, apart, note])
         self._apart = self._left = told[0][1]
         self._met = now
         if must_stop := any(theirs[0] for theirs in told):

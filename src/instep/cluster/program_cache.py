@@ -9,8 +9,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from instep.base.frames import warn
 from instep.cluster.resources import usable_threads
-from instep.frames import warn
 
 VARIABLE = "INSTEP_CACHE_DIR"
 MAX_BYTES, MAX_FILES = 1 << 30, 10_000

@@ -19,10 +19,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from instep.adapters import ray_runtime
+from instep.base.adapters import ray_runtime
+from instep.base.errors import InputError
 from instep.cluster import heap, resources
 from instep.cluster.spec import Address
-from instep.errors import InputError
 
 _DIAL_SECONDS = 10.0
 _LONGEST_TEMPORARY = 15  # characters. Ray's sockets lie below it, and their paths may have 107.

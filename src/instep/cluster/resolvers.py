@@ -3,8 +3,8 @@
 import json
 import os
 
+from instep.base.errors import InputError
 from instep.cluster.spec import ClusterSpec
-from instep.errors import InputError
 
 _EXAMPLE = '{"cluster": {"worker": ["host1:2222", "host2:2222"]}, "task": {"type": "worker", "index": 0}}'
 

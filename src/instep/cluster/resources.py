@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from instep.cluster.peers import Peers
-from instep.errors import InputError
+from instep.base.errors import InputError
+from instep.cluster.process_group import ProcessGroup
 
 T = TypeVar("T")
 _XLA_THREADS = "PJRT_NPROC"
@@ -36,25 +36,25 @@ def share_gpus(workers: int) -> list[list[str]]:
     return _split(gpus, workers)
 
 
-def divide_machine(peers: Peers, cores: bool, gpu_choice: str | None) -> None:
+def divide_machine(workers: ProcessGroup, cores: bool, gpu_choice: str | None) -> None:
     """Take a share of what several of the workers were given alike. JAX must not have made its devices.
 
     `gpu_choice` says which of the visible GPUs JAX is to use. With None, the GPUs are left alone.
     """
     own_cores, gpus = usable_cores() if cores else [], [] if gpu_choice is None else _identities(usable_gpus())
-    told = peers.gather("the sharing of machines", [[socket.gethostname(), own_cores], gpus, gpu_choice])
-    by_cores = [rank for rank, theirs in enumerate(told) if theirs[0] == told[peers.rank][0]]
-    if own_cores and (share := share_cores(len(by_cores))[by_cores.index(peers.rank)]):
+    told = workers.gather("the sharing of machines", [[socket.gethostname(), own_cores], gpus, gpu_choice])
+    by_cores = [rank for rank, theirs in enumerate(told) if theirs[0] == told[workers.rank][0]]
+    if own_cores and (share := share_cores(len(by_cores))[by_cores.index(workers.rank)]):
         os.sched_setaffinity(0, share)
     by_gpus = [rank for rank, theirs in enumerate(told) if set(theirs[1]) & set(gpus)]
     if len(by_gpus) < 2 or any(told[rank][2] != gpu_choice for rank in by_gpus):  # The program has divided them.
         return
-    if others := [peers.names[rank] for rank in by_gpus if told[rank][1] != gpus]:
+    if others := [workers.names[rank] for rank in by_gpus if told[rank][1] != gpus]:
         raise InputError(
-            f"{peers.names[peers.rank]} and {others[0]} see some of the same GPUs, and a GPU serves one worker. Give "
-            "each its own in CUDA_VISIBLE_DEVICES, or give all the same list, which they then divide."
+            f"{workers.names[workers.rank]} and {others[0]} see some of the same GPUs, and a GPU serves one worker. "
+            "Give each its own in CUDA_VISIBLE_DEVICES, or give all the same list, which they then divide."
         )
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share_gpus(len(by_gpus))[by_gpus.index(peers.rank)])
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(share_gpus(len(by_gpus))[by_gpus.index(workers.rank)])
 
 
 def _identities(gpus: Sequence[str]) -> list[str]:

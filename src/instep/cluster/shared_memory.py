@@ -9,8 +9,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from instep.cluster.peers import Peers
-from instep.errors import ClusterError
+from instep.base.errors import ClusterError
+from instep.cluster.process_group import ProcessGroup
 
 import numpy as np
 
@@ -79,7 +79,7 @@ def nameless_file(label: str) -> int:
     return -1 if create is None else int(create(label.encode(), _CLOSE_ON_EXEC))
 
 
-def share_memory(peers: Peers, own_host: str) -> SharedMemory | None:
+def share_memory(workers: ProcessGroup, own_host: str) -> SharedMemory | None:
     """None unless all workers have one address, run on Linux, and may open each other's files."""
     name, files = f"instep-{secrets.token_hex(16)}", []
     with contextlib.ExitStack() as unless_kept:
@@ -87,13 +87,13 @@ def share_memory(peers: Peers, own_host: str) -> SharedMemory | None:
         if (own := nameless_file(name)) >= 0:
             unless_kept.callback(os.close, own)
             path = f"/proc/{os.getpid()}/fd/{own}"
-        for host, their_path, their_name in peers.gather("the sharing of memory", [own_host, path, name]):
+        for host, their_path, their_name in workers.gather("the sharing of memory", [own_host, path, name]):
             with contextlib.suppress(OSError):
                 # On another machine, the same path would be some other file.
                 if host == own_host and their_path and os.readlink(their_path).startswith(f"/memfd:{their_name}"):
                     files.append(os.open(their_path, os.O_RDWR))
                     unless_kept.callback(os.close, files[-1])
-        if not all(peers.gather("the sharing of memory", len(files) == peers.count)):
+        if not all(workers.gather("the sharing of memory", len(files) == workers.count)):
             return None
         unless_kept.pop_all()
-    return SharedMemory(files, peers.rank)
+    return SharedMemory(files, workers.rank)

@@ -5,9 +5,9 @@ import os
 import re
 from collections.abc import Mapping
 
+from instep.base.errors import InputError
 from instep.cluster.resolvers import ClusterResolver, number_in
 from instep.cluster.spec import DEFAULT_PORT, ClusterSpec
-from instep.errors import InputError
 
 _REPAIR = "Start the program with srun, and do not clear its variables."
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from instep.errors import InputError
+from instep.base.errors import InputError
 
 DEFAULT_PORT = 8888
 

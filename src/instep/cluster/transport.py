@@ -13,10 +13,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from instep.base.errors import InputError
 from instep.cluster import keys, network
 from instep.cluster.spec import Address
 from instep.cluster.wire import Wire
-from instep.errors import InputError
 
 _ATTEMPT_SECONDS = 2.0
 _HANDSHAKE_SECONDS = 10.0

@@ -20,7 +20,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from instep.cluster import keys, network, transport
-from instep.cluster.peers import Peers
+from instep.cluster.process_group import ProcessGroup
 from instep.cluster.spec import Address
 from instep.cluster.wire import Wire
 
@@ -31,30 +31,30 @@ _POLL_SECONDS = 0.005
 
 
 @contextlib.contextmanager
-def to_coordinator(peers: Peers, ips: list[str]) -> Iterator[str]:
+def to_coordinator(workers: ProcessGroup, ips: list[str]) -> Iterator[str]:
     """The path of this worker's socket. After the block, the connections live on and no new one can be made.
 
     `ips` has each worker's address.
     """
-    base, ip = tempfile.gettempdir(), ips[peers.rank]
+    base, ip = tempfile.gettempdir(), ips[workers.rank]
     with contextlib.ExitStack() as stack:
         folder = tempfile.TemporaryDirectory("", "instep-", base if len(base) <= _LONGEST_TEMPORARY else "/tmp")
         path = os.path.join(stack.enter_context(folder), "jax")
-        chiefs = peers.gather(_PLACE, path)[0]
+        chiefs = workers.gather(_PLACE, path)[0]
         is_near = ip == ips[0] and os.access(os.path.dirname(chiefs), os.W_OK)
-        if not all(peers.gather(_PLACE, is_near)):
+        if not all(workers.gather(_PLACE, is_near)):
             address = None
-            if peers.is_chief:
-                server = transport.bind(ip, 0, peers.names[0])
+            if workers.is_chief:
+                server = transport.bind(ip, 0, workers.names[0])
                 address = str(network.address_of(ip, server.getsockname()[1]))
                 stack.enter_context(_process(server, path))
-            address = peers.gather(_PLACE, address)[0]
+            address = workers.gather(_PLACE, address)[0]
             if not is_near:
                 stack.enter_context(_process(socket.create_server(path, family=socket.AF_UNIX), path, address))
-        if is_near and not peers.is_chief:
+        if is_near and not workers.is_chief:
             _await(chiefs)  # JAX would try again only after a second.
         yield chiefs if is_near else path
-        peers.gather(_PLACE)
+        workers.gather(_PLACE)
 
 
 @contextlib.contextmanager

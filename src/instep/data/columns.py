@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from instep.base.host_arrays import check_values, is_narrowed
 from instep.cluster import progress
-from instep.replica.host_arrays import check_values, is_narrowed
 
 import google_crc32c
 import jax

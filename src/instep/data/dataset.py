@@ -12,9 +12,10 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from instep.checks import whole_number
+from instep.base.adapters.keras_state import is_compiling
+from instep.base.checks import whole_number
+from instep.base.errors import ITERATION, InputError
 from instep.cluster.resources import usable_threads
-from instep.compiler.function import ITERATION
 from instep.data import elements, stages
 from instep.data.columns import Column
 from instep.data.generators import settings_behind
@@ -22,8 +23,6 @@ from instep.data.options import Options, check_options
 from instep.data.pipeline import Pipeline, PipelineSource
 from instep.data.position import Elements, Resumable
 from instep.data.stages import Cache, Pass, Shuffle, Size, Start
-from instep.errors import InputError
-from instep.replica.stores import is_compiling
 
 import numpy as np
 
@@ -95,8 +94,10 @@ class Dataset(Resumable):
     def range(*args: int) -> Dataset:
         """The int64 numbers of Python's `range(*args)`."""
         values = builtins.range(*args)
-        outline, choices = f"{len(values)} numbers", (f"from {values.start} by {values.step}",)
-        return Dataset(Pipeline(lambda _, skip: map(np.int64, values[skip:]), len(values), outline, choices=choices))
+        description, choices = f"{len(values)} numbers", (f"from {values.start} by {values.step}",)
+        return Dataset(
+            Pipeline(lambda _, skip: map(np.int64, values[skip:]), len(values), description, choices=choices)
+        )
 
     @staticmethod
     def zip(*datasets: Any) -> Dataset:
@@ -266,7 +267,7 @@ class Dataset(Resumable):
             return map(join, stages.grouped(self._start(at, skip * batch_size), batch_size, drop_remainder))
 
         size = self._batches(batch_size, drop_remainder)
-        return self._then(start, size=size, outline=f"{self._pipeline.outline}, in batches of {batch_size}")
+        return self._then(start, size=size, description=f"{self._pipeline.description}, in batches of {batch_size}")
 
     def _batches(self, batch_size: int, drop_remainder: bool) -> Size:
         _count("batch_size", batch_size, 1)

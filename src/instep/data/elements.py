@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from instep.errors import InputError
-from instep.replica.host_arrays import check_unmasked
+from instep.base.errors import InputError
+from instep.base.host_arrays import check_unmasked
 
 import numpy as np
 
@@ -145,10 +145,12 @@ def _pad_arrays(first: np.ndarray, shape: Any, value: Any, *rest: np.ndarray) ->
 def _check_alike(element: Any, others: Sequence[Any], is_alike: Callable[[Any], bool]) -> None:
     for other in others:
         if not is_alike(other):
-            raise InputError(f"Expected {_outline(element)}, received {_outline(other)}. Give both the same nesting.")
+            raise InputError(
+                f"Expected {_description(element)}, received {_description(other)}. Give both the same nesting."
+            )
 
 
-def _outline(value: Any) -> str:
+def _description(value: Any) -> str:
     if isinstance(value, Mapping):
         return f"a dict with keys {list(value)}"
     return f"a tuple of {len(value)}" if isinstance(value, tuple) else "one array"

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any
 
-from instep.adapters import keras_data
+from instep.base.adapters import keras_data
 from instep.cluster import progress
 from instep.data import elements, randomness
 from instep.data.columns import Rows, checksum_of, checksum_of_columns, sample_of
@@ -26,7 +26,7 @@ class ArraySource(Source):
 
     def __init__(self, arrays: keras_data.Arrays, columns: Any) -> None:
         self._arrays, self._columns = arrays, columns
-        self.outline = f"{arrays.rows} rows, in batches of {arrays.order[0]}"
+        self.description = f"{arrays.rows} rows, in batches of {arrays.order[0]}"
 
     def sample(self) -> str:
         return sample_of(jax.tree.leaves(self._columns))
@@ -57,7 +57,7 @@ class IterableSource(Source):
         self._counts: list[int] = []  # the items that each pass has given
         self._owed: int | None = None  # the pass that is to be resumed, until it is read
         self.draws_in_step = isinstance(data, Sequence) or keras_data.is_indexed_grain(data)
-        self.outline, self.makers, self.replays = describe(_length(data)), [data], not self.draws_in_step
+        self.description, self.makers, self.replays = describe(_length(data)), [data], not self.draws_in_step
         self.settings = settings_behind(self.makers)
 
     def checksum(self) -> str:
@@ -147,7 +147,7 @@ class AdapterSource(IterableSource):
         self._events: list[list[Any]] | None = None  # each hook with the generators before it, and each pass
         self._first_epoch, self._is_begun, self._carried = 0, False, 0
         self.draws_in_step, self.has_threads = keras_data.can_jump(adapter), keras_data.has_threads(adapter)
-        self.outline, self.replays = describe(adapter.num_batches), not self.draws_in_step
+        self.description, self.replays = describe(adapter.num_batches), not self.draws_in_step
         self.peeked = keras_data.peeked_batches(adapter)
 
     def record(self) -> None:
@@ -218,7 +218,7 @@ class AdapterSource(IterableSource):
 
 
 def describe(batches: int | None) -> str:
-    """The outline of data of which only the length is known."""
+    """The description of data of which only the length is known."""
     return "data of unknown length" if batches is None else f"{batches} batches"
 
 

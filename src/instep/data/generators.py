@@ -8,8 +8,8 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from instep.adapters import keras_data
-from instep.frames import is_users_module
+from instep.base.adapters import keras_data
+from instep.base.frames import is_users_module
 
 import keras
 import numpy as np

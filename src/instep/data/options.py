@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass, field
 
-from instep.errors import InputError
+from instep.base.errors import InputError
 
 
 class AutoShardPolicy(enum.Enum):

@@ -17,13 +17,13 @@ import numpy as np
 class Pipeline:
     start: Start
     size: Size
-    outline: str
+    description: str
     shuffles: tuple[Shuffle, ...] = ()
     # While there are columns, the pipeline moves indices into them, and rows are read at the end.
     columns: Any = None
     origins: tuple[Column, ...] = ()  # the arrays that it began with
     constants: tuple[Column, ...] = ()  # those that it gives whole
-    choices: tuple[str, ...] = ()  # the settings that decide which rows come, and that the outline does not show
+    choices: tuple[str, ...] = ()  # the settings that decide which rows come, and that the description does not show
     caches: tuple[Cache, ...] = ()
     makers: tuple[Any, ...] = ()  # These five are a `Source`'s.
     settings: dict[str, Any] | None = None
@@ -43,7 +43,7 @@ class Pipeline:
         return cls(
             lambda at, skip: map(join, zip(*(part.start(at, skip) for part in parts), strict=False)),
             min(sizes) if len(sizes) == len(parts) else None,
-            " beside ".join(part.outline for part in parts),
+            " beside ".join(part.description for part in parts),
             tuple(dict.fromkeys(shuffle for part in parts for shuffle in part.shuffles)),
             origins=tuple(column for part in parts for column in part.origins),
             constants=tuple(column for part in parts for column in part.constants),
@@ -74,8 +74,8 @@ class PipelineSource(Source):
     """Its items are the pipeline's own, which may be indices."""
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline, self.outline = pipeline, pipeline.outline
-        self.outline += f" ({pipeline.size} in all)" if pipeline.size not in (None, math.inf) else ""
+        self.pipeline, self.description = pipeline, pipeline.description
+        self.description += f" ({pipeline.size} in all)" if pipeline.size not in (None, math.inf) else ""
         self.draws_in_step, self.has_threads = pipeline.draws_in_step, pipeline.has_threads
         self.makers, self.runs_code, self.replays = pipeline.makers, pipeline.runs_code, pipeline.replays
         self.has_buffer, self.settings = bool(pipeline.shuffles), pipeline.settings

@@ -33,7 +33,7 @@ class Resumable(abc.ABC):
 class Source(abc.ABC):
     """Data that can be passed over. What it gives for JSON must not change afterwards."""
 
-    outline = ""  # the sizes, for a message. Data with another outline is other data.
+    description = ""  # the sizes, for a message. Data with another description is other data.
     # Whether, after a jump, it draws from the generators just what it would have drawn after reading so far.
     draws_in_step = False
     has_threads = False  # that run the user's code ahead of the reader
@@ -78,20 +78,20 @@ class Source(abc.ABC):
         return ""
 
     def marks(self, ticket: Any) -> Any:
-        """What tells this data from other data of the same outline, as JSON, while that pass is under way."""
+        """What tells this data from other data of the same description, as JSON, while that pass is under way."""
         return {"checksum": self.checksum(), "witness": None if self._is_told else self.witness.get_state(ticket)}
 
-    def fits(self, outline: str) -> bool:
-        """Whether a position in data of that outline means anything here."""
-        return outline == self.outline
+    def fits(self, description: str) -> bool:
+        """Whether a position in data of that description means anything here."""
+        return description == self.description
 
     def can_take(self, state: Any) -> bool:
         """Whether `get_state` of this kind of data could have given it."""
         return type(state) is type(self.get_state())
 
-    def explain(self, outline: str) -> str:
-        """How data of another outline differs."""
-        return f"The checkpoint was saved on {outline}, and this run has {self.outline}"
+    def explain(self, description: str) -> str:
+        """How data of another description differs."""
+        return f"The checkpoint was saved on {description}, and this run has {self.description}"
 
     def recognise(self, item: Any) -> list[str]:
         """A fingerprint of each array of an item."""
@@ -194,7 +194,7 @@ class Cursor:
                 "reached": _summary(now) if can_compare else None,
             }
         return {
-            "outline": source.outline,
+            "outline": source.description,
             "sample": source.sample(),
             "marks": source.marks(own and own["ticket"]),
             "generators": randomness.states_of(source.generators),
@@ -209,7 +209,7 @@ class Cursor:
         which epoch it is.
         """
         source = self.source
-        if state["outline"] != source.outline and not accepts_change:
+        if state["outline"] != source.description and not accepts_change:
             raise OtherData(source.explain(state["outline"]))
         if "marks" not in state and state["sample"] not in ("", source.sample()) and not accepts_change:
             raise OtherData("The arrays hold other values than when the checkpoint was saved")

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from instep.adapters import keras_data
+from instep.base.adapters import keras_data
 
 import numpy as np
 

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from instep.base.errors import InputError
 from instep.cluster import progress
 from instep.data import randomness
-from instep.errors import InputError
 
 _EXACTLY = "To go on exactly, use the data and the batch size of the saved run, and seed whatever makes or splits it."
 

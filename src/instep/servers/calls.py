@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from instep.servers import worker as protocol
-from instep.servers.parcels import Shipment
+from instep.servers.payloads import Shipment
 from instep.servers.worker import Answer
 
 

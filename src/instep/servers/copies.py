@@ -5,13 +5,13 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from instep.adapters import keras_state
-from instep.adapters.keras_hooks import running_metric_method
-from instep.replica import context
-from instep.replica.stores import is_compiling
-from instep.servers.formulas import MERGE, Change
+from instep.base.adapters import keras_state
+from instep.base.adapters.keras_hooks import running_metric_method
+from instep.base.adapters.keras_state import is_compiling
 from instep.servers.partitions import Address, Partition
-from instep.variables.variable import Variable
+from instep.servers.update_rules import MERGE, Change
+from instep.state import context
+from instep.state.variables.variable import Variable
 
 import jax
 import jax.numpy as jnp
@@ -141,7 +141,7 @@ class Proxy(keras_state.Keeper, keras_state.Held):
         with context.building():
             return jnp.asarray(self._copies.show(self.key))
 
-    def outline(self) -> Any:
+    def signature(self) -> Any:
         return jax.ShapeDtypeStruct(self.partition.shape, self.partition.dtype)
 
     def keep(self, variable: keras.Variable, value: Any) -> Any:

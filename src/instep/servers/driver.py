@@ -10,19 +10,19 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from instep.adapters import keras_seam, keras_state
+from instep.base.adapters import keras_state, keras_trainer
+from instep.base.errors import UnavailableError
 from instep.cluster import progress
-from instep.compiler.function import Function
-from instep.compiler.site import Site
-from instep.compiler.tracing import Recording
-from instep.data import feed
-from instep.errors import UnavailableError
-from instep.replica import context
-from instep.replica.stores import Store
+from instep.engine.function import Function
+from instep.engine.site import Site
+from instep.engine.tracing import Recording
 from instep.servers.calls import Call
-from instep.servers.fleet import Fleet, Sender
+from instep.servers.pool import Sender, WorkerPool
+from instep.state import context
+from instep.state.scopes import StateScope
 from instep.training.backup import Backup
 from instep.training.driver import ModelDriver
+from instep.training.input import feed
 from instep.training.stateful import call_step, has_tensorflow_steps
 
 import jax
@@ -37,9 +37,9 @@ class ServerDriver(ModelDriver):
 
     _is_stateful = True
 
-    def __init__(self, model: keras.Model, site: Site, fleet: Fleet, strategy: Any) -> None:
+    def __init__(self, model: keras.Model, site: Site, pool: WorkerPool, strategy: Any) -> None:
         super().__init__(model, site)
-        self.fleet, self.strategy = fleet, strategy
+        self.pool, self.strategy = pool, strategy
         self.under_way: collections.deque[Call] = collections.deque()  # training steps
         self.logs: dict[str, Any] = {}  # what the loop has been told of the latest
         self.limits: weakref.WeakKeyDictionary[Any, float] = weakref.WeakKeyDictionary()  # the steps of each pass
@@ -49,7 +49,7 @@ class ServerDriver(ModelDriver):
     @property
     def may_lag(self) -> bool:
         """Whether the loop may go on before its step has ended."""
-        return self._call.method == "fit" and self.fleet.scheduler.max_staleness != 0
+        return self._call.method == "fit" and self.pool.scheduler.max_staleness != 0
 
     def shows_logs(self, kind: str) -> bool:
         """Whether a callback reads an evaluation's logs after each batch, which then need all batches before."""
@@ -65,7 +65,7 @@ class ServerDriver(ModelDriver):
             self._backup, self._goes_back = None, bool(restores)
             try:
                 result = super().run(method, stock, dict(arguments))
-                self.fleet.collect()
+                self.pool.collect()
                 return result
             except UnavailableError:
                 backup = self._backup
@@ -74,10 +74,10 @@ class ServerDriver(ModelDriver):
                 restores[backup.saved_step] += 1
                 print("instep: fit goes back to its last checkpoint.", file=sys.stderr)
 
-    def feed(self, counter: keras_seam.StepCounter) -> Callable[[], Iterator[Any]]:
+    def feed(self, counter: keras_trainer.StepCounter) -> Callable[[], Iterator[Any]]:
         passes, steps = super().feed(counter), counter.steps_per_epoch
         if (backup := self._call.backup) is not None:
-            self._backup, backup.saves_at_start, backup.before_finish = backup, True, self.fleet.collect
+            self._backup, backup.saves_at_start, backup.before_finish = backup, True, self.pool.collect
             backup.accepts_change |= self._goes_back  # The data is the same, even where it cannot be rewound.
 
         def start() -> Iterator[Any]:
@@ -104,7 +104,7 @@ class ServerDriver(ModelDriver):
                     self.under_way.remove(call)
         except BaseException as error:
             left, self.under_way = self.under_way, collections.deque()
-            self.fleet.scheduler.cancel(left.__contains__)
+            self.pool.scheduler.cancel(left.__contains__)
             if isinstance(error, Exception):
                 wait([call.future for call in left])
             raise
@@ -118,7 +118,7 @@ class _Steps:
 
     def __init__(self, driver: ServerDriver, model: keras.Model, kind: str) -> None:
         self._driver, self._model, self._kind = driver, model, kind
-        self._sender = Sender(driver.fleet, driver.strategy)
+        self._sender = Sender(driver.pool, driver.strategy)
         step = functools.partial(_on_worker, model, kind)
         self._function = Function(step, None) if model.jit_compile and not model.run_eagerly else step
         self._template: Call | None = None
@@ -143,14 +143,14 @@ class _Steps:
         is_new, self._pass = batches is not self._pass, batches
         driver.under_way.append(call)
         driver.logs = {} if is_new else dict(driver.logs)
-        driver.await_steps(2 * driver.fleet.workers - 1 if driver.may_lag and driver.logs else 0, driver.logs)
+        driver.await_steps(2 * driver.pool.workers - 1 if driver.may_lag and driver.logs else 0, driver.logs)
         return [driver.logs]
 
     def _next_in_order(self, batches: feed.Batches) -> list[Any]:
         """Updates of metrics are applied here, in the order of the batches, and so give the sums of one device."""
-        fleet, limit = self._driver.fleet, self._driver.limits.get(batches, 1)
+        pool, limit = self._driver.pool, self._driver.limits.get(batches, 1)
         if batches is not self._pass:
-            fleet.scheduler.cancel(self._ahead.__contains__)
+            pool.scheduler.cancel(self._ahead.__contains__)
             self._pass, self._ahead = batches, collections.deque()
         depth = 1 if self._driver.shows_logs(self._kind) else self._depth
         while not self._ahead or (len(self._ahead) < depth and batches.taken < limit):
@@ -161,9 +161,9 @@ class _Steps:
             return []
         call = self._ahead.popleft()
         result = call.future.result()
-        fleet.scheduler.commit_held(call)
+        pool.scheduler.commit_held(call)
         if self._depth == 1 and not self._needs_the_last_step(call, result):
-            self._depth = 2 * fleet.workers
+            self._depth = 2 * pool.workers
         return [result]
 
     def _needs_the_last_step(self, call: Call, result: Any) -> bool:
@@ -184,14 +184,14 @@ class _Steps:
         if self._template is None or self._template.shipment is not self._sender.shipment:
             self._template = self._sender.call(f"{self._model.name}'s {self._kind}_step", self._function, (), {})
         call = dataclasses.replace(self._template, data=(data,), holds=self._kind != "train", future=Future())
-        self._driver.fleet.scheduler.submit(call)
+        self._driver.pool.scheduler.submit(call)
         return call
 
 
 def build_by_tracing(model: keras.Model, kind: str, batch: Any) -> None:
     """Make the variables that a TensorFlow-style step makes when it first runs. Nothing is assigned."""
     if model.run_eagerly:
-        with keras_state.use_store(Store()):
+        with keras_state.use_scope(StateScope()):
             call_step(model, kind, batch)
         return
     leaves, structure = jax.tree.flatten(batch)
@@ -205,5 +205,5 @@ def build_by_tracing(model: keras.Model, kind: str, batch: Any) -> None:
 
 def _on_worker(model: keras.Model, kind: str, data: Any) -> Any:
     # Where it is not compiled, each assignment of a step counts as an increment.
-    with context.at(context.Place(), updating=model.run_eagerly or not model.jit_compile):
+    with context.at(context.ExecutionContext(), updating=model.run_eagerly or not model.jit_compile):
         return call_step(model, kind, jax.tree.map(jax.numpy.asarray, data))

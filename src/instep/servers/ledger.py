@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from instep.adapters import keras_state
-from instep.errors import UnavailableError
+from instep.base.adapters import keras_state
+from instep.base.errors import UnavailableError
 from instep.servers.partitions import Address, Partition, partition_for
-from instep.sharding.keras_objects import reference_of
+from instep.state.sharding.keras_objects import reference_of
 
 import jax
 import keras
@@ -58,7 +58,7 @@ class _Remote(keras_state.Held):
     def read(self) -> Any:
         return self._account.read()
 
-    def outline(self) -> Any:
+    def signature(self) -> Any:
         return jax.ShapeDtypeStruct(self._account.partition.shape, self._account.partition.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:

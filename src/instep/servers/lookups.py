@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from instep.adapters.jaxprs import Operation, Slot, prune
-from instep.compiler.tracing import Graph
-from instep.frames import warn
-from instep.servers.formulas import ELEMENTWISE
+from instep.base.adapters.jaxprs import Operation, Slot, prune
+from instep.base.frames import warn
+from instep.engine.tracing import Graph
+from instep.servers.update_rules import ELEMENTWISE
 
 import jax
 import jax.numpy as jnp

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from instep.errors import InputError
+from instep.base.errors import InputError
 
 import numpy as np
 

@@ -6,14 +6,14 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from instep.adapters import keras_data
-from instep.compiler.taps import Tap
+from instep.base.adapters import keras_data
+from instep.base.adapters.keras_state import is_compiling
+from instep.base.errors import InputError
+from instep.base.host_arrays import check_values
 from instep.data import elements
 from instep.data.dataset import Dataset, passes_of
-from instep.errors import InputError
-from instep.replica.host_arrays import check_values
-from instep.replica.stores import is_compiling
-from instep.servers.parcels import Lasting
+from instep.engine.taps import Tap
+from instep.servers.payloads import Lasting
 
 import jax
 

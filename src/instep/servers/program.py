@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from instep.adapters import keras_state
-from instep.adapters.jaxprs import Operation, Slot, prune
-from instep.compiler.tracing import Graph
+from instep.base.adapters import keras_state
+from instep.base.adapters.jaxprs import Operation, Slot, prune
+from instep.engine.tracing import Graph
 from instep.servers import lookups, updates
 from instep.servers.copies import Copies, proxy_of
-from instep.servers.formulas import Change
 from instep.servers.partitions import Partition
+from instep.servers.update_rules import Change
 
 import jax
 import numpy as np
@@ -99,7 +99,7 @@ class WorkerProgram:
             )
             own = [array[span] if cut else array for array, cut in zip(pushed, is_cut, strict=True)]
             rows = None if choice is None else choice.rows[span] - shard.start
-            changes[shard.server].append(Change(update.formula, read, written, own, rows))
+            changes[shard.server].append(Change(update.rule, read, written, own, rows))
 
 
 class _Stage:

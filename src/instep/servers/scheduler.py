@@ -16,8 +16,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
+from instep.base.errors import CancelledError, ClusterError, UnavailableError
 from instep.cluster import progress
-from instep.errors import CancelledError, ClusterError, UnavailableError
 from instep.servers import drift
 from instep.servers import worker as protocol
 from instep.servers.actors import Requests, Servers
@@ -249,7 +249,7 @@ class Scheduler:
             seat.call = None
             call.fail(error)
             return self._replace(seat, None)
-        self._ask(seat, Order((), parcels=seat.take_parcels(call)), (), self.servers.advance())
+        self._ask(seat, Order((), payloads=seat.take_payloads(call)), (), self.servers.advance())
 
     def _retry(self, call: Call, what: str, seat: Seat) -> None:
         call.losses += 1

@@ -28,7 +28,7 @@ class Seat:
     has: set[int] = dataclasses.field(default_factory=set)  # the variables of which it keeps a copy
     foreseen: Collection[int] = ()  # those of them that it got with a lead, for one step
     _synced: int = 0  # on the ledger's clock
-    _opened: dict[int, int] = dataclasses.field(default_factory=dict)  # by shipment, its number of parcels
+    _opened: dict[int, int] = dataclasses.field(default_factory=dict)  # by shipment, its number of payloads
     _servers: Sequence[Any] = ()
     _dropped: list[tuple[str, int]] = dataclasses.field(default_factory=list)
 
@@ -42,13 +42,13 @@ class Seat:
         settings = None if call.shipment.number in self._opened else call.settings
         news, self._servers = None if self._servers is servers else servers, servers
         dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
-        return Order(stale, call.packed, call.shipment.number, self.take_parcels(call), settings, news, dropped)
+        return Order(stale, call.packed, call.shipment.number, self.take_payloads(call), settings, news, dropped)
 
-    def take_parcels(self, call: Call) -> list[bytes]:
+    def take_payloads(self, call: Call) -> list[bytes]:
         """Those of the call's shipment that the worker has not had."""
-        number, parcels = call.shipment.number, call.shipment.parcels
-        opened, self._opened[number] = self._opened.get(number, 0), len(parcels)
-        return parcels[opened:]
+        number, payloads = call.shipment.number, call.shipment.payloads
+        opened, self._opened[number] = self._opened.get(number, 0), len(payloads)
+        return payloads[opened:]
 
     def release(self, kind: str, number: int) -> None:
         """Have the worker forget a shipment or a per-worker value."""

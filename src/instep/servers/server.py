@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from instep.servers.drift import Drift, Gauge
-from instep.servers.formulas import Change, compiled
 from instep.servers.partitions import Address
+from instep.servers.update_rules import Change, compiled
 
 import jax
 import numpy as np
@@ -79,21 +79,21 @@ class ParameterServer:
         return {"host": socket.gethostname(), "pid": os.getpid(), **traffic}
 
     def _apply(self, changes: Sequence[Change]) -> None:
-        """Every formula reads the values from before the update."""
-        computed = [change for change in changes if change.formula is not None]
+        """Every update rule reads the values from before the update."""
+        computed = [change for change in changes if change.rule is not None]
         groups = [[c for c in computed if c.rows is None], *([c] for c in computed if c.rows is not None)]
         results: list[tuple[Change, list[Any]]]
-        results = [(change, list(map(np.array, change.pushed))) for change in changes if change.formula is None]
+        results = [(change, list(map(np.array, change.pushed))) for change in changes if change.rule is None]
         for group in filter(None, groups):
-            program = compiled(tuple(change.formula for change in group))
+            program = compiled(tuple(change.rule for change in group))
             results += zip(group, program(list(map(self._inputs, group))), strict=True)
         for change, values in results:
             self._received += sum(array.nbytes for array in (*change.pushed, change.rows) if array is not None)
             for address, value in zip(change.written, map(np.asarray, values), strict=True):
                 if address in self._before:
-                    self._before[address] = self._values[address] if change.rows is None and change.formula else None
+                    self._before[address] = self._values[address] if change.rows is None and change.rule else None
                 if change.rows is None:
-                    if address in self._gauges and change.formula:
+                    if address in self._gauges and change.rule:
                         self._gauges[address].note(self._values[address], value)
                     self._values[address] = value
                     continue

@@ -10,10 +10,10 @@ import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from instep.adapters.jaxprs import Operation, Slot, flatten, prune
-from instep.compiler.tracing import Graph
-from instep.servers.formulas import ELEMENTWISE, PARAMETERS, Formula
+from instep.base.adapters.jaxprs import Operation, Slot, flatten, prune
+from instep.engine.tracing import Graph
 from instep.servers.partitions import Partition
+from instep.servers.update_rules import ELEMENTWISE, PARAMETERS, UpdateRule
 
 import jax
 import numpy as np
@@ -23,7 +23,7 @@ import numpy as np
 class Update:
     """The servers' part for some variables of one shape, whose shards lie together."""
 
-    formula: bytes
+    rule: bytes
     read: list[Slot]  # variables. The first is written, and the last ones may be scalars.
     written: list[Slot]
     pushed: list[Slot]
@@ -79,7 +79,7 @@ def _update(operations: Sequence[Operation], pairs: Sequence[tuple[Slot, Slot]],
     pushed = [slot for slot in leaves if slot not in at_hand and not _is_constant(slot)]
     moved = set(written).intersection(slot for operation in region for slot in operation.inputs)
     number = {slot: index for index, slot in enumerate([*read, *pushed, *constants, *made])}
-    formula = Formula(
+    rule = UpdateRule(
         tuple(np.asarray(slot.value, slot.dtype) for slot in constants),
         tuple(
             (
@@ -91,7 +91,7 @@ def _update(operations: Sequence[Operation], pairs: Sequence[tuple[Slot, Slot]],
         ),
         tuple(number[slot] for slot in results),
     )
-    return Update(pickle.dumps(formula), read, written, pushed, moved)
+    return Update(pickle.dumps(rule), read, written, pushed, moved)
 
 
 def _is_constant(slot: Slot) -> bool:

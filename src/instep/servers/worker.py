@@ -12,19 +12,19 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from instep.adapters import keras_seam, keras_state
-from instep.adapters.keras_hooks import intercept
+from instep.base.adapters import keras_state, keras_trainer
+from instep.base.adapters.keras_hooks import intercept
+from instep.base.adapters.keras_state import is_compiling
+from instep.base.errors import InputError
 from instep.cluster import progress
-from instep.compiler import function
-from instep.compiler.tracing import Graph
-from instep.errors import InputError
-from instep.replica import context
-from instep.replica.stores import is_compiling
+from instep.engine import function
+from instep.engine.tracing import Graph
 from instep.servers import per_worker
 from instep.servers.copies import Copies, ServerLost, proxy_of
-from instep.servers.parcels import Unpacked
 from instep.servers.partitions import Address
+from instep.servers.payloads import Unpacked
 from instep.servers.program import WorkerProgram
+from instep.state import context
 
 import cloudpickle
 import jax
@@ -44,7 +44,7 @@ class Order(NamedTuple):
     stale: Sequence[int]  # the variables that have changed since the last order
     call: bytes | None = None
     shipment: int = 0
-    parcels: Sequence[bytes] = ()
+    payloads: Sequence[bytes] = ()
     settings: Mapping[str, Any] | None = None
     servers: Sequence[Any] | None = None  # if they are new
     dropped: Sequence[tuple[str, int]] = ()  # the shipments and per-worker values that the coordinator has let go
@@ -124,8 +124,8 @@ class Worker:
         if order.settings is not None:
             _adopt(order.settings)
         self._shipment = self._shipments.setdefault(order.shipment, Unpacked(copies))
-        for parcel in order.parcels:
-            self._shipment.open(parcel)
+        for payload in order.payloads:
+            self._shipment.open(payload)
 
     def _call(self, order: Order, data: Any) -> bytes:
         assert order.call is not None
@@ -159,11 +159,11 @@ class Worker:
             if None not in names:  # Its state belongs on the servers, so the coordinator builds it.
                 self._reports.put((Answer(UNBUILT, (name, names)), *[()] * self._copies.servers))
                 with context.building():
-                    for parcel in self._orders.get()[0].parcels:
-                        self._shipment.open(parcel)
+                    for payload in self._orders.get()[0].payloads:
+                        self._shipment.open(payload)
         momentum = getattr(optimizer, "beta_1", None) or getattr(optimizer, "momentum", None)
         is_steady = isinstance(momentum, float) and not optimizer.gradient_accumulation_steps
-        trained = variables or keras_seam.optimized_by(optimizer)
+        trained = variables or keras_trainer.optimized_by(optimizer)
         if is_compiling():
             self._momenta |= dict.fromkeys(map(id, trained), momentum if momentum and is_steady else 0.0)
         else:

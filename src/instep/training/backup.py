@@ -13,25 +13,26 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from instep.adapters import keras_callbacks, keras_seam
+from instep.base.adapters import keras_callbacks, keras_trainer
+from instep.base.closures.reach import leaves_of
+from instep.base.errors import Preempted
 from instep.checkpoint import kinds
-from instep.checkpoint.archive import Archive
 from instep.checkpoint.folder import Folder, open_folder
+from instep.checkpoint.manager import CheckpointManager
 from instep.checkpoint.restoring import Restoration
 from instep.checkpoint.settings import Settings
 from instep.cluster import progress
-from instep.cluster.peers import Peers
 from instep.cluster.preemption import StopWatch
-from instep.data import feed, randomness
+from instep.cluster.process_group import ProcessGroup
+from instep.data import randomness
 from instep.data.columns import Column, checksum_of_columns
 from instep.data.dataset import Dataset
-from instep.data.distributed import DistributedDataset
 from instep.data.position import Resumable
 from instep.data.witness import OtherData
-from instep.errors import Preempted
-from instep.replica.reach import leaves_of
 from instep.training import keras_backup
 from instep.training.backup_settings import BackupAndRestore, in_place_of_keras, terms_of
+from instep.training.input import feed
+from instep.training.input.distributed import DistributedDataset
 
 import jax
 import keras
@@ -49,7 +50,9 @@ class Backup(Resumable):
     but not run, and undoes what the start of the epoch has changed.
     """
 
-    def __init__(self, settings: BackupAndRestore, model: keras.Model, peers: Peers, arguments: dict[str, Any]) -> None:
+    def __init__(
+        self, settings: BackupAndRestore, model: keras.Model, workers: ProcessGroup, arguments: dict[str, Any]
+    ) -> None:
         self.epoch = 0
         self.logs: Any = None  # of the latest step or epoch
         self.is_repeating = False
@@ -58,14 +61,14 @@ class Backup(Resumable):
         self.before_finish: Callable[[], None] = lambda: None
         self.saves_at_start = False  # so that this very call has something to go back to
         self.accepts_change = settings.accept_data_change
-        self._settings, self._terms, self._model, self._peers = settings, terms_of(settings), model, peers
+        self._settings, self._terms, self._model, self._workers = settings, terms_of(settings), model, workers
         self._epochs, self._validation = arguments["epochs"], arguments["validation_data"]
         self._shares_draws = False  # whether training and a stream of validation data use the global generators
         if isinstance(self._validation, types.GeneratorType):
             arguments["validation_data"] = self._noting_draws(self._validation, randomness.get_state())
         self._root = open_folder(settings.backup_dir).path
         self._given, self._exits = arguments["callbacks"], contextlib.ExitStack()
-        self._archive = self._archive_in(self._root)
+        self._manager = self._manager_in(self._root)
         self._saved: dict[str, Any] = {}  # its own part of the restored checkpoint
         self._counter: Any = None
         self._callbacks: dict[str, keras.callbacks.Callback] = {}
@@ -83,7 +86,7 @@ class Backup(Resumable):
     def __enter__(self) -> None:
         self._settings._is_carried_out = True
         self._exits.enter_context(in_place_of_keras(self._given))
-        self._watch = StopWatch(self._peers, catches=self._settings.save_before_preemption)
+        self._watch = StopWatch(self._workers, catches=self._settings.save_before_preemption)
 
     def __exit__(self, *_: object) -> None:
         self._settings._is_carried_out = False
@@ -91,11 +94,11 @@ class Backup(Resumable):
         if not self._has_ended_well:
             _scripts_settings.leave(kinds.optimizers_of(self._model))
         keras_callbacks.resume_at(self._model, None)  # Keras would start the next `fit` there too.
-        self._archive.abandon()
-        self._archive.folder.release()
+        self._manager.abandon()
+        self._manager.folder.release()
         self._watch.close(has_answered=self._is_preempted)
 
-    def follow(self, counter: keras_seam.StepCounter, passes: feed.Input) -> None:
+    def follow(self, counter: keras_trainer.StepCounter, passes: feed.Input) -> None:
         """Hear of an input. The first is the training data."""
         if self._counter is None:
             self._counter, self._passes = counter, passes
@@ -103,8 +106,8 @@ class Backup(Resumable):
             _finished[self._root] += _diverged.pop(self._root, lambda: self._model)() is not self._model
             # A later `fit` of the same script neither takes an earlier one's checkpoint nor leaves it its own.
             if not self._terms.owns_folder and (earlier := _finished[self._root]):
-                name = self._later_folder(f"fit-{earlier + 1}") if self._peers.is_chief else None
-                self._archive = self._archive_in(self._root / self._peers.gather("the folder of a backup", name)[0])
+                name = self._later_folder(f"fit-{earlier + 1}") if self._workers.is_chief else None
+                self._manager = self._manager_in(self._root / self._workers.gather("the folder of a backup", name)[0])
 
     def restore(self, callbacks: Sequence[keras.callbacks.Callback]) -> None:
         """Go to the newest checkpoint, before the callbacks begin."""
@@ -112,30 +115,30 @@ class Backup(Resumable):
         for callback in callbacks:
             seen[kind := type(callback).__name__] += 1
             self._callbacks[f"{kind} {seen[kind]}"] = callback
-        self._archive.claim(self._peers)
+        self._manager.claim(self._workers)
         self._passes.record()
         _scripts_settings.note(self._model)
         keras_callbacks.resume_at(self._model, None)
         if self._terms.resumes:
-            folder = self._archive.folder
-            found = [bool(folder.entries()), keras_backup.is_in(folder.path)] if self._peers.is_chief else None
-            has_own, has_stock = self._peers.gather("the start of a backup", found)[0]
+            folder = self._manager.folder
+            found = [bool(folder.entries()), keras_backup.is_in(folder.path)] if self._workers.is_chief else None
+            has_own, has_stock = self._workers.gather("the start of a backup", found)[0]
             if has_own or has_stock:
                 self.build()
-            self._restoration = self._archive.restore(self._state(), self._peers, accepts_change=self.accepts_change)
+            self._restoration = self._manager.restore(self._state(), self._workers, accepts_change=self.accepts_change)
             if has_stock and self._restoration is None:
                 self._restore_stock(folder.path)
         else:
-            self._archive.has_restored(self.step)
+            self._manager.has_restored(self.step)
         if self._restoration is not None:
             self._put_back()
             self.step = self.saved_step = progress.now.step = self._restoration.step
             self.is_repeating = bool(self._done) and self.epoch < self._epochs
             epoch = max(self.epoch, self._epochs * (self._is_stopped and not self._done))
             keras_callbacks.resume_at(self._model, epoch)
-            if self._peers.is_chief:
+            if self._workers.is_chief:
                 rest = "; no epoch is left" * (epoch >= self._epochs)
-                print(f"instep: resuming from step {self.step} in {self._archive.folder.path}{rest}", file=sys.stderr)
+                print(f"instep: resuming from step {self.step} in {self._manager.folder.path}{rest}", file=sys.stderr)
         self._bests = self._best_values()
 
     def restore_again(self) -> None:
@@ -151,7 +154,7 @@ class Backup(Resumable):
         is_new = self._restoration is None
         self.restore_again()
         if is_new and self.saves_at_start and self._terms.resumes:
-            self._archive.save(self.step, self._state(), self._peers)
+            self._manager.save(self.step, self._state(), self._workers)
 
     def end_repeat(self) -> None:
         """The step that was counted again is over."""
@@ -178,10 +181,10 @@ class Backup(Resumable):
     def finish(self) -> None:
         """Training has ended without an error."""
         self.before_finish()
-        self._archive.wait(self._peers, is_wanted=not self._settings.delete_checkpoint)
-        folder = self._archive.folder
-        if ruin := self._archive.ruin_of({"model": self._model}, self._peers):
-            if self._peers.is_chief:
+        self._manager.wait(self._workers, is_wanted=not self._settings.delete_checkpoint)
+        folder = self._manager.folder
+        if ruin := self._manager.ruin_of({"model": self._model}, self._workers):
+            if self._workers.is_chief:
                 print(
                     f"instep: fit has ended, and {ruin[0]}. Step {ruin[1]} is kept in {folder.path}, and the next run "
                     "resumes from it.",
@@ -193,12 +196,12 @@ class Backup(Resumable):
         self._has_ended_well = True
         if not self._settings.delete_checkpoint:
             return
-        if self._peers.is_chief and progress.now.after_success is not None:
+        if self._workers.is_chief and progress.now.after_success is not None:
             # The rest of the script may yet fail, and a restart would then train anew.
             progress.now.after_success.append(functools.partial(_delete, folder, self._root))
-        elif self._peers.is_chief:
+        elif self._workers.is_chief:
             _delete(folder, self._root)
-        self._peers.gather("the end of a backup")
+        self._workers.gather("the end of a backup")
 
     def get_state(self) -> dict[str, Any]:
         count = self._counter.count()
@@ -270,7 +273,7 @@ class Backup(Resumable):
 
     def _restore_stock(self, folder: Path) -> None:
         keras_callbacks.resume_at(self._model, epoch := keras_backup.restore(self._model, folder))
-        if self._peers.is_chief:
+        if self._workers.is_chief:
             print(f"instep: resuming at epoch {epoch + 1} from Keras's own backup in {folder}", file=sys.stderr)
 
     def _meet(self, place: str, is_due: bool, is_final: bool) -> None:
@@ -281,10 +284,10 @@ class Backup(Resumable):
         if is_due or is_late or has_new_best or self._is_preempted:
             self.before_save()
             waits = has_new_best or self._is_preempted or is_final
-            (self._archive.save_and_wait if waits else self._archive.save)(self.step, self._state(), self._peers)
+            (self._manager.save_and_wait if waits else self._manager.save)(self.step, self._state(), self._workers)
             self.saved_step, self._saved_at, self._bests = self.step, time.monotonic(), self._best_values()
             if self._is_preempted:
-                raise Preempted(self.step, self._archive.folder.path)
+                raise Preempted(self.step, self._manager.folder.path)
             self._terms.after_save(self.step)
 
     def _state(self) -> dict[str, Any]:
@@ -303,8 +306,8 @@ class Backup(Resumable):
         are_arrays = leaves and all(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in leaves)
         return checksum_of_columns(map(Column.of, leaves)) if are_arrays else None
 
-    def _archive_in(self, path: Path) -> Archive:
-        return Archive(path, self._terms.keep, self._terms.settings or _scripts_settings)
+    def _manager_in(self, path: Path) -> CheckpointManager:
+        return CheckpointManager(path, self._terms.keep, self._terms.settings or _scripts_settings)
 
     def _later_folder(self, prefix: str) -> str:
         """Calls that have changed places are told apart by their data, unless that is allowed to change."""

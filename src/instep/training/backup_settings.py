@@ -5,12 +5,12 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from instep.adapters import keras_callbacks
+from instep.base.adapters import keras_callbacks
+from instep.base.checks import whole_number
+from instep.base.errors import InputError
 from instep.checkpoint.folder import open_folder
 from instep.checkpoint.settings import Settings
-from instep.checks import whole_number
-from instep.cluster.peers import Peers
-from instep.errors import InputError
+from instep.cluster.process_group import ProcessGroup
 
 import keras
 
@@ -88,7 +88,7 @@ def backup_among(callbacks: Any) -> BackupAndRestore | None:
     return next((callback for callback in listed(callbacks) if isinstance(callback, BackupAndRestore)), None)
 
 
-def backup_for(callbacks: Any, peers: Peers) -> BackupAndRestore | None:
+def backup_for(callbacks: Any, workers: ProcessGroup) -> BackupAndRestore | None:
     """The one that a call of `fit` is to carry out. Keras's stands for instep's, and the chief's counts for all."""
     found = [own for own in listed(callbacks) if isinstance(own, BackupAndRestore | keras.callbacks.BackupAndRestore)]
     if found[1:]:
@@ -96,7 +96,7 @@ def backup_for(callbacks: Any, peers: Peers) -> BackupAndRestore | None:
     own, stock = backup_among(callbacks), None
     if found and own is None:
         stock = [os.fspath(found[0].backup_dir), *(getattr(found[0], name) for name in _ARGUMENTS)]
-    stock = next(filter(None, peers.gather("the start of fit", stock)), None)
+    stock = next(filter(None, workers.gather("the start of fit", stock)), None)
     return own or (BackupAndRestore(*stock) if stock else None)
 
 

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from instep.adapters import keras_callbacks
+from instep.base.adapters import keras_callbacks
 from instep.cluster import progress
-from instep.cluster.peers import Peers
-from instep.sharding import requests
+from instep.cluster.process_group import ProcessGroup
+from instep.state.sharding import requests
 from instep.training.agreement import Agreement
 from instep.training.backup import Backup
 from instep.training.backup_settings import listed
@@ -54,13 +54,13 @@ class JointCallbacks(keras.callbacks.CallbackList):
         kind: str,
         arguments: dict[str, Any],
         steps: Callable[[], int | None],
-        peers: Peers,
+        workers: ProcessGroup,
         agreement: Agreement,
         backup: Backup | None = None,
     ) -> None:
         super().__init__()
         self._backup = backup
-        self._model, self._kind, self._peers, self._agreement = model, kind, peers, agreement
+        self._model, self._kind, self._workers, self._agreement = model, kind, workers, agreement
         self._given, self._verbose, self._epochs = (
             arguments["callbacks"],
             arguments["verbose"],
@@ -86,7 +86,7 @@ class JointCallbacks(keras.callbacks.CallbackList):
 
     def on_train_begin(self, logs: _Logs = None) -> None:
         self._begin("train", logs)
-        epoch = self._peers.gather("the start of fit", keras_callbacks.resumed_epoch(self._model))[0]
+        epoch = self._workers.gather("the start of fit", keras_callbacks.resumed_epoch(self._model))[0]
         keras_callbacks.resume_at(self._model, epoch)
 
     def on_test_begin(self, logs: _Logs = None) -> None:
@@ -109,10 +109,10 @@ class JointCallbacks(keras.callbacks.CallbackList):
         self._event("train", "the end of training", "on_train_end", logs or (self._backup and self._backup.logs) or {})
         if self._backup:
             self._backup.finish()
-        if self._peers.count > 1:
+        if self._workers.count > 1:
             # A script may read `checkpoint.best` on any worker, though only the chief's callback ran.
             own = {_destination(c): float(c.best) for c in self._checkpoints if c.best is not None}
-            bests = self._peers.gather("the end of training", own)[0]
+            bests = self._workers.gather("the end of training", own)[0]
             for checkpoint in self._checkpoints:
                 checkpoint.best = bests.get(_destination(checkpoint), checkpoint.best)
 
@@ -165,22 +165,22 @@ class JointCallbacks(keras.callbacks.CallbackList):
         """Make the list as Keras would, which is possible only now that the number of steps is known."""
         ready_made = isinstance(self._given, keras.callbacks.CallbackList)
         given = [callback for callback in listed(self._given) if not isinstance(callback, _ChiefsLogs | _Helper)]
-        taken = self._peers.gather("the callbacks", [_destination(callback) for callback in given])
+        taken = self._workers.gather("the callbacks", [_destination(callback) for callback in given])
         kept = []
         for callback in given:
-            if self._peers.is_chief or not _is_left_to_chief(callback, taken[0]):
+            if self._workers.is_chief or not _is_left_to_chief(callback, taken[0]):
                 kept.append(callback)
             if _destination(callback) is not None and requests.has_variables():
                 kept.append(_Helper())
             is_subclass = _destination(callback) is not None and type(callback) not in _DESTINATIONS
             if is_subclass and len(taken) > 1 and all(_destination(callback) in theirs for theirs in taken):
-                kept.append(_ChiefsLogs(self._peers))
+                kept.append(_ChiefsLogs(self._workers))
         self._checkpoints = [callback for callback in given if isinstance(callback, keras.callbacks.ModelCheckpoint)]
         if ready_made:
             self._inner = self._given
             self._inner.callbacks = kept
         else:
-            verbose = self._verbose if self._peers.is_chief else 0
+            verbose = self._verbose if self._workers.is_chief else 0
             self._inner = keras.callbacks.CallbackList(
                 kept,
                 add_history=self._kind == "train",
@@ -192,7 +192,7 @@ class JointCallbacks(keras.callbacks.CallbackList):
             )
         keras_callbacks.call_in_order(self._inner)
         own = [hook for hook in _BATCH_HOOKS if keras_callbacks.listens(self._inner, hook)]
-        self._heard = {hook for hooks in self._peers.gather("the callbacks", own) for hook in hooks}
+        self._heard = {hook for hooks in self._workers.gather("the callbacks", own) for hook in hooks}
         self._bars = [bar for bar in self._inner.callbacks if isinstance(bar, keras.callbacks.ProgbarLogger)]
         self._watchers = [watcher for watcher in self._inner.callbacks if isinstance(watcher, Watcher)]
 
@@ -256,15 +256,15 @@ class _Helper(keras.callbacks.Callback):
 class _ChiefsLogs(keras.callbacks.Callback):
     """Follows a subclass that runs on the chief alone, and hands what it put in an epoch's logs to all workers."""
 
-    def __init__(self, peers: Peers) -> None:
+    def __init__(self, workers: ProcessGroup) -> None:
         super().__init__()
-        self._peers = peers
+        self._workers = workers
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
         scalars = {name: np.asarray(value) for name, value in logs.items() if np.isscalar(value) or _is_0d(value)}
         own = {name: value.item() for name, value in scalars.items() if value.dtype.kind in "biufU"}
-        chiefs = self._peers.gather(f"the logs of epoch {epoch + 1}", own)[0]
-        if not self._peers.is_chief:
+        chiefs = self._workers.gather(f"the logs of epoch {epoch + 1}", own)[0]
+        if not self._workers.is_chief:
             logs.update(chiefs)
 
 

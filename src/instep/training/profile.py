@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from instep.checks import whole_number
+from instep.base.checks import whole_number
+from instep.base.errors import InputError
+from instep.base.frames import warn
 from instep.cluster import job, progress
-from instep.errors import InputError
-from instep.frames import warn
 from instep.training import timeline
 from instep.training.callbacks import LEAD, Watcher
 
@@ -91,7 +91,7 @@ class Profile(Watcher):
         self._folder = folder
 
     def _finish(self, folder: str) -> None:
-        name = f"worker-{job.peers().rank}"
+        name = f"worker-{job.workers().rank}"
         with progress.slow_work():
             jax.profiler.stop_trace()
             events = json.loads(gzip.decompress(next(Path(folder).rglob("*.trace.json.gz")).read_bytes()))[

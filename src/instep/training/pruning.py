@@ -8,8 +8,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from instep.checks import whole_number
-from instep.errors import InputError
+from instep.base.checks import whole_number
+from instep.base.errors import InputError
 from instep.training.backup_settings import listed
 
 import jax.numpy as jnp

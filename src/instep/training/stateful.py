@@ -4,15 +4,15 @@ import functools
 import inspect
 from typing import Any
 
-from instep.adapters import keras_seam, keras_state
-from instep.adapters.jax_tracing import on_device
-from instep.compiler.forms import WholeBatch
-from instep.compiler.program import Program
-from instep.compiler.site import Site
-from instep.compiler.tracing import Recorder, Recording
-from instep.data.feed import Placed
-from instep.replica import context
-from instep.replica.stores import Store
+from instep.base.adapters import keras_state, keras_trainer
+from instep.base.adapters.jax_tracing import on_device
+from instep.engine.executor import Program
+from instep.engine.forms import WholeBatch
+from instep.engine.site import Site
+from instep.engine.tracing import Recorder, Recording
+from instep.state import context
+from instep.state.scopes import StateScope
+from instep.training.input.feed import Placed
 from instep.training.steps import Step
 
 import jax
@@ -46,9 +46,7 @@ class StatefulStep(Step):
     def _run(self, state: Any, batch: Placed) -> Any:
         leaves, structure = jax.tree.flatten(batch.data)
         if not self._compiled:
-            return self._run_eagerly(
-                jax.tree.unflatten(structure, map(self._site.placement.localize, leaves)), batch
-            ), state
+            return self._run_eagerly(jax.tree.unflatten(structure, map(self._site.mesh.localize, leaves)), batch), state
         key = (structure, batch.rows, batch.split, *((leaf.shape, leaf.dtype) for leaf in leaves))
         if key not in self.programs:
             self.programs[key] = self._compile(batch)
@@ -56,10 +54,10 @@ class StatefulStep(Step):
         return results.unflatten(program([leaves])), state
 
     def _run_eagerly(self, data: Any, batch: Placed) -> Any:
-        store, home = Store(), self._site.home or self._site.placement.local.devices[0]
-        with keras_state.use_store(store), jax.default_device(home):
+        scope, home = StateScope(), self._site.home or self._site.mesh.local.devices[0]
+        with keras_state.use_scope(scope), jax.default_device(home):
             results = self._on_variables(jax.tree.map(functools.partial(on_device, device=home), data), batch)
-        store.commit()
+        scope.commit()
         return jax.tree.map(jax.numpy.asarray, results)
 
     def _compile(self, batch: Placed) -> tuple[Program, Any]:
@@ -83,7 +81,7 @@ class StatefulStep(Step):
 
     def _on_variables(self, padded: Any, batch: Placed) -> Any:
         data = batch._replace(data=padded).unpadded()
-        with context.at(context.Place()), self._statistics(sum(batch.rows)):
+        with context.at(context.ExecutionContext()), self._statistics(sum(batch.rows)):
             return call_step(self._model, self._kind, data)
 
 
@@ -96,8 +94,8 @@ def call_step(model: keras.Model, kind: str, data: Any) -> Any:
 def call_with_state(model: keras.Model, kind: str, step: Any, data: Any) -> Any:
     """Call a JAX-style step on the variables' values, and assign those that it changes."""
     with context.building():
-        keras_seam.build_for(model, kind, data)
-    groups = keras_seam.step_groups(model, kind)
+        keras_trainer.build_for(model, kind, data)
+    groups = keras_trainer.step_groups(model, kind)
     before = tuple([keras_state.current_value(variable) for variable in group] for group in groups)
     results, after = step(before, data)
     for group, old_values, new_values in zip(
@@ -109,4 +107,4 @@ def call_with_state(model: keras.Model, kind: str, step: Any, data: Any) -> Any:
     return results
 
 
-keras_seam.accept_steps_without_state(call_with_state)
+keras_trainer.accept_steps_without_state(call_with_state)

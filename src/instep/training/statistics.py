@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from instep.adapters import keras_seam
-from instep.kernels.statistics import cheaper_statistics
+from instep.base.adapters import keras_trainer
+from instep.engine.kernels.statistics import cheaper_statistics
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ import keras
 @contextlib.contextmanager
 def statistics_per_replica(model: keras.Model, rows: int, replicas: int) -> Iterator[None]:
     """While a step is traced, have each BatchNormalization work on pieces of the batch."""
-    layers = [layer for layer in keras_seam.all_layers(model) if isinstance(layer, keras.layers.BatchNormalization)]
+    layers = [layer for layer in keras_trainer.all_layers(model) if isinstance(layer, keras.layers.BatchNormalization)]
     layers = [layer for layer in layers if not layer.synchronized]
     own_calls = [vars(layer).get("call") for layer in layers]
     for layer in layers:

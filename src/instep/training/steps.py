@@ -6,14 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from instep.adapters import jax_arrays
+from instep.base.adapters import jax_arrays
 from instep.cluster import progress
-from instep.compiler.packing import call_packed
-from instep.compiler.site import Site
-from instep.compiler.uniformity import check_programs
-from instep.data.feed import Batches, Placed
-from instep.sharding.arrangement import sharding_of
-from instep.sharding.shards import split_dimension
+from instep.engine.passes.bucketing import call_packed
+from instep.engine.site import Site
+from instep.engine.uniformity import check_programs
+from instep.state.sharding.policy import sharding_of
+from instep.state.sharding.shards import split_dimension
+from instep.training.input.feed import Batches, Placed
 from instep.training.statistics import statistics_per_replica
 
 import jax
@@ -31,14 +31,14 @@ class Step:
         # A debugger must be able to read every row, so an eager step gets the whole batch on each replica.
         self._split = not model.run_eagerly
         self._compiled = model.jit_compile and not model.run_eagerly
-        self._shardings: Any = site.placement.replicated  # of the state
+        self._shardings: Any = site.mesh.replicated  # of the state
         self._dimensions: list[int | None] = []
         self._compared: set[tuple[int, ...]] = set()  # the rows for which the workers' programs are known to match
         self._make_programs()
 
     def lay_out(self, groups: Sequence[Sequence[keras.Variable]]) -> None:
         """Keep the state sharded as these variables are."""
-        replicated = self._site.placement.replicated
+        replicated = self._site.mesh.replicated
         own = [list(map(sharding_of, group)) for group in groups]
         shardings = tuple([s or replicated for s in group] for group in own) if any(map(any, own)) else replicated
         if shardings != self._shardings:
@@ -46,10 +46,10 @@ class Step:
             self._make_programs()
 
     def _make_programs(self) -> None:
-        shardings = (self._site.placement.replicated, self._shardings)
+        shardings = (self._site.mesh.replicated, self._shardings)
         self._replicate = jax.jit(lambda results: results, out_shardings=shardings)
         step = functools.update_wrapper(functools.partial(self._step), self._step)  # JAX caches traces by function.
-        options = self._site.placement.compiler_options
+        options = self._site.mesh.compiler_options
         self.jitted = jax.jit(
             step, static_argnums=(2, 3), donate_argnums=0, out_shardings=shardings, compiler_options=options
         )
@@ -70,25 +70,25 @@ class Step:
 
     def _run(self, state: Any, batch: Placed) -> Any:
         if self._compiled:
-            if self._site.peers.count > 1 and batch.rows not in self._compared:
-                peers, platform = self._site.peers, self._site.placement.platform
-                check_programs(peers, platform, f"the model's {self._kind}_step", self.jitted, state, *batch)
+            if self._site.workers.count > 1 and batch.rows not in self._compared:
+                workers, platform = self._site.workers, self._site.mesh.platform
+                check_programs(workers, platform, f"the model's {self._kind}_step", self.jitted, state, *batch)
                 self._compared.add(batch.rows)
             with jax_arrays.in_lockstep():
                 return self.jitted(state, *batch)
         return self._replicate(self._step(state, *batch))
 
     def _step(self, state: Any, padded: Any, rows: tuple[int, ...], split: tuple[bool, ...]) -> Any:
-        placement, packing = self._site.placement, self._site.packing
+        mesh, bucketing = self._site.mesh, self._site.bucketing
         data = Placed(padded, rows, split).unpadded()
         step = functools.partial(self._model_step, rows=sum(rows))
         if not self._compiled:
             return step(state, data)
         has_rows = (jax.tree.map(lambda _: False, state), jax.tree.unflatten(jax.tree.structure(padded), split))
-        return call_packed(step, (state, data), has_rows, self._dimensions, placement, packing)
+        return call_packed(step, (state, data), has_rows, self._dimensions, mesh, bucketing)
 
     def _statistics(self, rows: int) -> contextlib.AbstractContextManager[None]:
-        replicas = self._site.placement.replicas
+        replicas = self._site.mesh.replicas
         by_replica = self._site.batch_statistics == "replica" and replicas > 1
         return statistics_per_replica(self._model, rows, replicas) if by_replica else contextlib.nullcontext()
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from instep.data.feed import READING
-from instep.kernels.sums import SUMMING
+from instep.engine.kernels.sums import SUMMING
 from instep.training.callbacks import LEAD
+from instep.training.input.feed import READING
 
 import numpy as np
 

@@ -1,0 +1,1 @@
+"""Errors, checks, and every private name of another library."""

@@ -1,0 +1,62 @@
+"""Custom lowerings: a copy of one of JAX's primitives that is compiled in another way for the CPU alone."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import sharding_impls
+from jax._src.interpreters import batching, mlir
+from jax.extend import core
+
+
+class Devices(NamedTuple):
+    """Where an operation is going to run."""
+
+    is_partitioned: bool  # whether XLA is yet to divide it between devices
+    mesh: Any  # of its operands, if they have one
+    local: int  # how many of the program's devices share this process
+
+
+def custom_lowering(original: core.Primitive, on_cpu: Callable[..., Any]) -> core.Primitive:
+    """`on_cpu(devices, stock, *operands, **parameters)` computes it. It has the original's name, and no derivative."""
+    lowered = core.Primitive(original.name)
+    lowered.abstract_eval = original.abstract_eval  # type: ignore[method-assign]
+    lowered.def_impl(original.bind)
+    batching.fancy_primitive_batchers[lowered] = batching.fancy_primitive_batchers[original]
+
+    def lower(ctx: Any, *operands: Any, is_cpu: bool, **parameters: Any) -> Any:
+        stock = functools.partial(original.bind, **parameters)
+        is_own = is_cpu and not ctx.module_context.lowering_parameters.for_export  # An export must run anywhere.
+        function = functools.partial(on_cpu, _devices(ctx), stock, **parameters) if is_own else stock
+        return mlir.lower_fun(function, multiple_results=False)(ctx, *operands)
+
+    mlir.register_lowering(lowered, functools.partial(lower, is_cpu=False))
+    mlir.register_lowering(lowered, functools.partial(lower, is_cpu=True), platform="cpu")
+    return lowered
+
+
+def on_cpu_or(on_cpu: Callable[..., Any], stock: Callable[..., Any], arrays: Sequence[Any]) -> list[Any]:
+    """The results of one of two functions, which are like `arrays`. The choice is as in `custom_lowering`."""
+    return _EITHER.bind(*arrays, on_cpu=on_cpu, stock=stock)  # type: ignore[no-any-return]
+
+
+def _lower_either(ctx: Any, *arrays: Any, on_cpu: Any, stock: Any) -> Any:
+    is_own = tuple(ctx.module_context.platforms) == ("cpu",) and not ctx.module_context.lowering_parameters.for_export
+    return mlir.lower_fun(on_cpu if is_own else stock, multiple_results=True)(ctx, *arrays)
+
+
+_EITHER = core.Primitive("either")
+_EITHER.multiple_results = True
+_EITHER.def_abstract_eval(lambda *avals, **_: avals)
+mlir.register_lowering(_EITHER, _lower_either)
+
+
+def _devices(ctx: Any) -> Devices:
+    axes = ctx.module_context.axis_context
+    mesh = next((aval.sharding.mesh for aval in ctx.avals_in if not aval.sharding.mesh.empty), None)
+    if isinstance(axes, sharding_impls.ShardingContext):
+        count, is_partitioned = axes.num_devices, axes.num_devices > 1
+    else:
+        count, is_partitioned = axes.mesh.size, set(axes.manual_axes) != set(axes.mesh.axis_names)
+    return Devices(is_partitioned, mesh, min(count, jax.local_device_count()))

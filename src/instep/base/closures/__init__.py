@@ -1,0 +1,1 @@
+"""Find what a function can read: its globals, closures, attributes and items."""

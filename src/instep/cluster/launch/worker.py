@@ -1,0 +1,98 @@
+"""The start of each launched process: take the cores, run the program, and tell the supervisor how it ended.
+
+python -m instep.cluster.launch.worker SETTINGS_AS_JSON (SCRIPT | -m MODULE) [ARGS...]
+"""
+
+import atexit
+import contextlib
+import faulthandler
+import json
+import os
+import runpy
+import socket
+import sys
+import traceback
+import types
+from pathlib import Path
+
+from instep.base.errors import ClusterError, InputError, PeerError, Preempted
+from instep.cluster import progress
+from instep.cluster.launch.heartbeat import Heartbeat
+from instep.cluster.launch.process import STACK_SIGNAL
+from instep.cluster.launch.status import CAUSED, OWN
+
+# What gloo and JAX's runtime say when another worker has gone.
+_LOST_A_WORKER = ("Gloo", "gloo", "coordination service", "CoordinationService")
+
+
+def main() -> None:
+    """Run the program named on the command line as `python` would."""
+    settings, program = json.loads(sys.argv[1]), sys.argv[2:]
+    if settings["cores"]:
+        os.sched_setaffinity(0, settings["cores"])
+    for descriptor in (settings["link"], settings["stacks"]):
+        os.set_inheritable(descriptor, False)
+    faulthandler.register(STACK_SIGNAL, settings["stacks"])
+    heartbeat = Heartbeat(socket.socket(fileno=settings["link"]), settings["stall_timeout"])
+    progress.now.after_success = [] if settings["may_restart"] else None
+    own_process = os.getpid()
+    atexit.register(_succeed, heartbeat, own_process)  # It runs last, after the other workers have finished too.
+    try:
+        run_program(program)
+    except BaseException as error:
+        if os.getpid() != own_process or (isinstance(error, SystemExit) and error.code in (None, 0)):
+            raise
+        atexit.unregister(_succeed)
+        code, text = _describe(error, program[0])
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        is_caused = isinstance(error, PeerError) or any(words in str(error) for words in _LOST_A_WORKER)
+        heartbeat.tell(code=code, text=text, kind=CAUSED if is_caused else OWN)
+        sys.last_value = error  # marks the exit as a crash, as Python does, so that it does not wait for the others
+        sys.exit(code)
+    finally:
+        progress.pause_steps()
+
+
+def _succeed(heartbeat: Heartbeat, own_process: int) -> None:
+    if os.getpid() == own_process:
+        heartbeat.tell(done=True, all_done=progress.now.spans_workers)
+        for action in progress.now.after_success or ():
+            action()
+
+
+def run_program(program: list[str]) -> None:
+    """Run `python PROGRAM` in this process."""
+    if program[0] == "-m":
+        sys.argv = program[1:]
+        runpy.run_module(program[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = program
+        sys.path.insert(0, os.path.dirname(os.path.realpath(program[0])))
+        # Unlike runpy's, this module stays `__main__` for the threads and exit handlers that outlive the script.
+        script = sys.modules["__main__"] = types.ModuleType("__main__")
+        script.__file__ = os.path.abspath(program[0])
+        exec(compile(Path(script.__file__).read_bytes(), script.__file__, "exec"), vars(script))
+
+
+def _describe(error: BaseException, script: str) -> tuple[int, str]:
+    """The exit code, and what follows the worker's name in the report."""
+    if isinstance(error, Preempted):
+        return Preempted.CODE, str(error)
+    if isinstance(error, SystemExit):
+        if isinstance(error.code, int):
+            return error.code % 256 or 1, f"exited with code {error.code}."
+        return 1, f"exited: {error.code}"
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>", runpy.__file__):
+        frames = frames.tb_next
+    if isinstance(error, InputError | ClusterError):
+        own = [frame for frame in traceback.extract_tb(frames) if frame.filename == os.path.abspath(script)]
+        where = f" at line {own[-1].lineno} of {script}" if own else ""
+        return 2 if isinstance(error, InputError) else 1, f"stopped{where}: {error}"
+    return 1, "failed:\n" + "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+
+
+if __name__ == "__main__":
+    main()

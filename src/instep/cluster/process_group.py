@@ -1,0 +1,258 @@
+"""Keep the workers of a job in step, and turn a missing one into an error.
+
+The workers talk in rounds. Each gives one message to a round, saying where it is in the program. A worker that fails
+gives its error instead, so the others raise at once and the next round starts level.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+from instep.base.errors import ClusterError, PeerError
+from instep.cluster import progress
+from instep.cluster.channel import GONE, Channel, Message
+from instep.cluster.wire import Wire
+
+_ROUND, _FAILED, _WROTE = "round", "failed", "wrote"
+_EXIT = "the end of the program"
+_GRACE_SECONDS = 15.0
+
+
+class ProcessGroup:
+    """A job of one worker, which agrees with itself. `ConnectedGroup` is the job of many."""
+
+    names: Sequence[str] = ("worker 0",)
+    rank = 0
+    timeout: float | None = None
+    ranks: Mapping[tuple[str, int], int] = types.MappingProxyType({})  # by platform and JAX's index of a process
+    has_lost_one = False  # whether another worker's process has ended
+
+    @property
+    def count(self) -> int:
+        """The number of workers."""
+        return len(self.names)
+
+    @property
+    def is_chief(self) -> bool:
+        """Whether this worker writes the files and draws the progress."""
+        return self.rank == 0
+
+    def gather(self, place: str, value: Any = None) -> list[Any]:
+        """Every worker's JSON `value`, in rank order. All must be at the same `place` in the program."""
+        return [value]
+
+    def exchange(self, place: str, value: Any, data: bytes) -> list[tuple[Any, bytes]]:
+        """As `gather`, with raw bytes beside each value."""
+        return [(value, data)]
+
+    @contextlib.contextmanager
+    def waiting_at_most(self, seconds: float | None) -> Iterator[None]:
+        """A block with a timeout of its own. None or 0 keeps the job's."""
+        outer = self.timeout
+        self.timeout = seconds or outer
+        try:
+            yield
+        finally:
+            self.timeout = outer
+
+    def all_came(self, place: str, takes_turns: bool = False) -> bool:
+        """Whether all workers are at `place`. If not, the others wait while this one does that work alone.
+
+        A side thread, such as one that prepares batches, always works alone: threads run in no agreed order.
+        One that `takes_turns` with the main thread is no side thread.
+        """
+        return True
+
+    def all_will_come(self, kind: str, place: str, takes_turns: bool = False) -> bool:
+        """As `all_came`, but it waits for those that are doing work alone, unless that is of this `kind` too."""
+        return True
+
+    def is_side_thread(self) -> bool:
+        """Whether another thread than this one speaks for the worker."""
+        return False
+
+    @contextlib.contextmanager
+    def joint_work(self) -> Iterator[None]:
+        """A stretch in which the others depend on this worker, and must hear of its error."""
+        yield
+
+    def write_once(self, path: str, write: Callable[[], None]) -> None:
+        """Call `write`, unless the chief writes the same `path`. Either way, return when the file is complete."""
+        write()
+
+
+class ConnectedGroup(ProcessGroup):
+    """The workers at the other ends of `links`."""
+
+    def __init__(self, names: Sequence[str], rank: int, links: Mapping[int, Wire]) -> None:
+        self.names = names
+        self.rank = rank
+        self._round = 0
+        self._depth = 0
+        self._told: BaseException | None = None  # the error that needs no further announcement
+        self._broken = False
+        self._pid = os.getpid()
+        self._speaker = threading.current_thread()  # the thread that last began joint work
+        self._written: dict[str, int] = {}  # the round in which the chief wrote each path
+        self._channel = Channel(links, self._watch)
+
+    def gather(self, place: str, value: Any = None) -> list[Any]:
+        return [message.body["value"] for message in self._meet(place, value)]
+
+    def exchange(self, place: str, value: Any, data: bytes) -> list[tuple[Any, bytes]]:
+        return [(message.body["value"], message.data) for message in self._meet(place, value, data)]
+
+    def all_came(self, place: str, takes_turns: bool = False) -> bool:
+        if self.is_side_thread() and not takes_turns:
+            return False
+        return all(message.body["place"] == place for message in self._exchange(place, optional=True))
+
+    def all_will_come(self, kind: str, place: str, takes_turns: bool = False) -> bool:
+        if self.is_side_thread() and not takes_turns:
+            return False
+        while True:
+            others = [m.body for m in self._exchange(place, kind, optional=True) if m.body["place"] != place]
+            if not others or not all(body["optional"] and body["value"] != kind for body in others):
+                return not others
+
+    @contextlib.contextmanager
+    def joint_work(self) -> Iterator[None]:
+        if not self._depth:
+            self._speaker = threading.current_thread()
+        self._depth += 1
+        try:
+            yield
+        except BaseException as error:
+            if error is not self._told:
+                self._told = error
+                self._round += 1
+                summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+                self._channel.send(Message(_FAILED, {"round": self._round, "error": summary}))
+            raise
+        finally:
+            self._depth -= 1
+
+    def write_once(self, path: str, write: Callable[[], None]) -> None:
+        self._written = {known: when for known, when in self._written.items() if when == self._round}
+        if path in self._written:
+            self.all_came(f"saving {path} again")  # A slower worker may still be reading the last version.
+        if self.is_chief:
+            write()
+            self._channel.send(Message(_WROTE, {"round": self._round, "path": path}))
+        elif not self._chief_wrote(path):
+            write()
+            return
+        self._written[path] = self._round
+
+    def is_side_thread(self) -> bool:
+        return self._speaker is not threading.current_thread() and self._speaker.is_alive()
+
+    def _chief_wrote(self, path: str) -> bool:
+        """Wait for the chief's next move, and say whether it was to write `path`."""
+        while True:
+            message = self._wait_for(0)
+            if message.kind == _WROTE and message.body["round"] == self._round:
+                self._channel.drop(0)
+                if message.body["path"] == path:
+                    return True
+            elif message.kind == GONE or message.body["round"] > self._round:
+                return False
+            else:
+                self._channel.drop(0)
+
+    def leave(self) -> None:
+        """At exit, stay until all are done, since JAX ends a job that loses a process. A failed worker goes at once."""
+        if os.getpid() != self._pid:
+            return
+        crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+        self.timeout = None
+        while not (crashed or self._broken):
+            try:
+                if all(message.body["place"] == _EXIT for message in self._exchange(_EXIT)):
+                    return
+            except PeerError as error:
+                if self._broken:
+                    print(f"instep: {error}", file=sys.stderr)
+        exit_now()
+
+    def _meet(self, place: str, value: Any = None, data: bytes = b"") -> list[Message]:
+        while True:
+            messages = self._exchange(place, value, data)
+            if any(message.body["optional"] for message in messages):
+                continue  # Someone is doing work alone, and comes here afterwards.
+            for name, message in zip(self.names, messages, strict=True):
+                if message.body["place"] != place:
+                    self._raise(
+                        ClusterError(
+                            f"The workers are out of step: {self.names[self.rank]} is at {place}, and {name} is at "
+                            f"{message.body['place']}. Every worker must make the same distributed calls, with the "
+                            "same arguments, in the same order; do not put them under `if strategy.is_chief`."
+                        )
+                    )
+            return messages
+
+    def _exchange(self, place: str, value: Any = None, data: bytes = b"", optional: bool = False) -> list[Message]:
+        self._round += 1
+        own = Message(_ROUND, {"round": self._round, "place": place, "value": value, "optional": optional}, data)
+        self._channel.send(own)
+        messages = [own if rank == self.rank else self._take(rank) for rank in range(self.count)]
+        for rank, message in enumerate(messages):
+            if message.kind != _ROUND:
+                self._broken |= message.kind == GONE
+                self._raise(PeerError(self._describe(rank, message)))
+        return messages
+
+    def _take(self, rank: int) -> Message:
+        while True:
+            message = self._wait_for(rank)
+            self._channel.drop(rank)
+            if message.kind == GONE or (message.kind != _WROTE and message.body["round"] == self._round):
+                return message
+
+    def _wait_for(self, rank: int) -> Message:
+        with progress.waiting():
+            message = self._channel.peek(rank, self.timeout)
+        if message is None:
+            self._broken = True
+            raise ClusterError(
+                f"{self.names[rank]} did not answer within {self.timeout:g} s. See what it is doing, or raise "
+                "CommunicationOptions(timeout_seconds=...)."
+            )
+        return message
+
+    def _raise(self, error: ClusterError) -> NoReturn:
+        """Raise an error that the whole round shares."""
+        self._told = error
+        raise error
+
+    def _describe(self, rank: int, message: Message) -> str:
+        if message.kind == GONE:
+            return f"{self.names[rank]} has gone. Its own output has the cause."
+        return f"{self.names[rank]} failed with {message.body['error']}"
+
+    def _watch(self, rank: int, message: Message) -> None:
+        """A device collective cannot be interrupted, so end a worker that is left waiting in one."""
+        if message.kind not in (_FAILED, GONE):
+            return
+        self.has_lost_one |= message.kind == GONE
+
+        def end_if_stuck() -> None:
+            if self._depth and (message.kind == GONE or self._round < message.body["round"]):
+                print(f"instep: stopping, because {self._describe(rank, message)}", file=sys.stderr)
+                exit_now()
+
+        timer = threading.Timer(_GRACE_SECONDS, end_if_stuck)
+        timer.daemon = True
+        timer.start()
+
+
+def exit_now(code: int = 1) -> NoReturn:
+    """Exit without JAX's shutdown, which waits minutes for workers that will not come."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(code)

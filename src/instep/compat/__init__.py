@@ -1,0 +1,1 @@
+"""TensorFlow's older spellings, and its estimators."""

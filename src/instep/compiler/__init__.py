@@ -1,3 +1,0 @@
-"""Turn a function that uses variables and replicas into one XLA program."""
-
-from instep import variables as variables  # routes Keras's variables through the stores

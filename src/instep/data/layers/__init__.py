@@ -1,0 +1,1 @@
+"""Keras layers that would otherwise need TensorFlow."""

@@ -1,0 +1,127 @@
+"""Compile a form: as one program, or in stages between the replicas and the variables' own device."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from instep.base.adapters.jax_tracing import on_device
+from instep.base.adapters.jaxprs import Slot
+from instep.engine.forms import Form, replay
+from instep.engine.passes import stages
+from instep.engine.site import Site
+from instep.state.sharding.policy import sharding_of
+
+import jax
+import jax.numpy as jnp
+
+_Arrays = list[Any]
+Outcome = tuple[_Arrays, _Arrays]  # the written variables' new values, and the results
+
+
+class OneProgram:
+    """One XLA program, which reuses the memory of the variables that it writes. `constants` follow its arguments."""
+
+    def __init__(self, form: Form, site: Site | None, name: str, constants: Sequence[Slot] = ()) -> None:
+        graph = form.graph
+        count, inputs, kept = len(graph.written), [*graph.inputs, *constants], [slot.value for slot in constants]
+
+        def step(written: _Arrays, read: _Arrays, arguments: _Arrays) -> Outcome:
+            values = form.call(graph.operations, inputs, graph.outputs, [*written, *read, *arguments])
+            for slot, value in zip(constants, kept, strict=True):
+                slot.value = value
+            new_values = [
+                jax.lax.convert_element_type(value, value.dtype) for value in map(jnp.asarray, values[:count])
+            ]
+            return new_values, values[count:]
+
+        def loop(written: _Arrays, read: _Arrays, fixed: dict[int, Any], changing: dict[int, _Arrays]) -> Outcome:
+            def body(written: _Arrays, own: dict[int, Any]) -> Outcome:
+                return step(written, read, [value for _, value in sorted({**fixed, **own}.items())])
+
+            written, results = jax.lax.scan(
+                body, written, {key: jnp.stack(v) for key, v in changing.items()}, self._steps
+            )
+            return written, [result[-1] for result in results]
+
+        step.__name__ = step.__qualname__ = name
+        shardings = options = None
+        if site is not None:
+            mesh, options = site.mesh, site.mesh.compiler_options
+            spread = [form.results_are_stacked and form.is_spread(slot) for slot in graph.results]
+            shardings = (
+                [sharding_of(variable) or mesh.replicated for variable in graph.written],
+                [mesh.by_rows if s else mesh.replicated for s in spread] if site.has_replicas else None,
+            )
+        self._jit = functools.partial(jax.jit, donate_argnums=0, out_shardings=shardings, compiler_options=options)
+        self._loop = loop
+        self._loops: dict[int, Callable[..., Outcome]] = {}
+        self._steps = 0
+        self.jitted = self._jit(step)
+
+    def __call__(self, written: _Arrays, read: _Arrays, steps: Sequence[_Arrays]) -> Outcome:
+        """Run once for each list of arguments in `steps`, and return the last results."""
+        if len(steps) == 1:
+            return self.jitted(written, read, steps[0])  # type: ignore[no-any-return]
+        by_position = dict(enumerate(map(list, zip(*steps, strict=True))))
+        fixed = {key: values[0] for key, values in by_position.items() if all(v is values[0] for v in values)}
+        changing = {key: values for key, values in by_position.items() if key not in fixed}
+        self._steps = len(steps)
+        if self._steps not in self._loops:
+            self._loops[self._steps] = self._jit(functools.partial(self._loop))
+        return self._loops[self._steps](written, read, fixed, changing)
+
+
+class Staged:
+    """Programs that take turns: the replicas compute, and the parameter device turns old values into new ones.
+
+    Only the variables that the replicas read are sent to them, so an optimizer's state never leaves its device.
+    """
+
+    def __init__(self, form: Form, site: Site) -> None:
+        self._form, self._site = form, site
+        self.stages = _split(form)
+        self._programs = [
+            jax.jit(
+                functools.partial(
+                    replay if stage.is_outside else form.call, stage.operations, stage.inputs, stage.outputs
+                )
+            )
+            for stage in self.stages
+        ]
+
+    def __call__(self, written: _Arrays, read: _Arrays, steps: Sequence[_Arrays]) -> Outcome:
+        """Run once for each list of arguments in `steps`, and return the last results."""
+        graph = self._form.graph
+        for arguments in steps:
+            values = dict(zip(graph.inputs, [*written, *read, *arguments], strict=True))
+            for stage, program in zip(self.stages, self._programs, strict=True):
+                with jax.default_device(self._site.home if stage.is_outside else self._site.mesh.devices[0]):
+                    results = program([self._move(slot, values[slot], stage.is_outside) for slot in stage.inputs])
+                values.update(zip(stage.outputs, results, strict=True))
+            outputs = [
+                values[slot] if slot in values else jnp.asarray(slot.value, slot.dtype) for slot in graph.outputs
+            ]
+            written = [on_device(value, self._site.home) for value in outputs[: len(written)]]
+        results = outputs[len(written) :]
+        return written, results if self._form.results_are_stacked else list(map(self._site.mesh.replicate, results))
+
+    def _move(self, slot: Slot, value: Any, to_home: bool) -> Any:
+        if to_home:
+            return on_device(value, self._site.home)
+        return value if self._form.is_spread(slot) else self._site.mesh.replicate(value)
+
+
+def _split(form: Form) -> list[stages.Stage]:
+    graph = form.graph
+    # Home does the work that leads from variables to variables without the replicas' help.
+    from_state = set(graph.variables)
+    for operation in graph.operations:
+        if not form.needs_replicas(operation) and not from_state.isdisjoint(operation.inputs):
+            from_state.update(operation.outputs)
+    to_state, at_home = set(graph.outputs[: len(graph.written)]), set()
+    for operation in reversed(graph.operations):
+        if not form.needs_replicas(operation) and not to_state.isdisjoint(operation.outputs):
+            to_state.update(operation.inputs)
+            if not from_state.isdisjoint(operation.outputs):
+                at_home.add(operation)
+    return stages.split(graph.operations, graph.inputs, graph.outputs, at_home.__contains__)

@@ -1,0 +1,1 @@
+"""Make a Keras layer, loss or metric behave inside `strategy.run` as it does on the global batch."""

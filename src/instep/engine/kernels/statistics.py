@@ -1,0 +1,58 @@
+"""Softmax and a normalisation's statistics, in forms with fewer passes over memory and fewer collectives."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from instep.base.adapters.keras_hooks import intercept
+
+import jax
+import jax.numpy as jnp
+
+_MOST_PIECES = 32  # Each replica gets every piece's statistics, so the message grows with their number.
+_pieces: contextvars.ContextVar[int | None] = contextvars.ContextVar("pieces", default=None)
+
+
+@contextlib.contextmanager
+def cheaper_statistics(pieces: int = 1) -> Iterator[None]:
+    """A block in which to trace a step, whose batch lies on the devices in that many pieces."""
+    token = _pieces.set(pieces)
+    try:
+        with jax.softmax_custom_jvp(True):
+            yield
+    finally:
+        _pieces.reset(token)
+
+
+@intercept("moments")
+def _moments(stock: Callable[..., Any], x: Any, axes: Any, keepdims: bool = False, synchronized: bool = False) -> Any:
+    pieces = _pieces.get()
+    if synchronized or not (pieces and isinstance(x, jax.Array) and x.size and x.dtype in ("float32", "float64")):
+        return stock(x, axes, keepdims, synchronized=synchronized)
+    axes = tuple(range(x.ndim)) if axes is None else tuple(jax.tree.leaves(axes))
+    is_divided = 1 < pieces <= _MOST_PIECES and 0 in axes and min(axes) >= 0 and not len(x) % pieces
+    moments = jax.custom_jvp(
+        functools.partial(_from_pieces, axes=axes, pieces=pieces)
+        if is_divided
+        else functools.partial(stock, axes=axes, keepdims=True)
+    )
+
+    @moments.defjvp
+    def with_changes(primals: Any, tangents: Any) -> Any:
+        """JAX would keep `x - mean` for the backward pass, and spend a sum over the batch on a term that is zero."""
+        (x,), (change,) = primals, tangents
+        mean, variance = moments(x)
+        of_mean = change.mean(axes, keepdims=True)
+        return (mean, variance), (of_mean, 2 * ((x * change).mean(axes, keepdims=True) - mean * of_mean))
+
+    return tuple(own if keepdims else jnp.squeeze(own, axes) for own in moments(x))
+
+
+def _from_pieces(x: jax.Array, axes: tuple[int, ...], pieces: int) -> tuple[jax.Array, jax.Array]:
+    """The variance need not wait for the batch's mean, so both travel in one collective."""
+    blocks, within = x.reshape(pieces, -1, *x.shape[1:]), tuple(axis + 1 for axis in axes)
+    is_own = jnp.eye(pieces, dtype=bool).reshape(pieces, pieces, *[1] * x.ndim)
+    means = jnp.where(is_own, blocks.mean(within, keepdims=True)[:, None], 0).sum(0)
+    return means.mean(0), blocks.var(within, keepdims=True).mean(0) + means.var(0)

@@ -1,0 +1,1 @@
+"""Rewrites of a graph. They decide what each device computes, and what travels between devices."""

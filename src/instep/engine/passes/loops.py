@@ -1,0 +1,172 @@
+"""Take a loop's sums over rows once after it, and not on each turn.
+
+The gradient of a recurrent layer adds a sum over rows to a running total at each time step. Here each replica keeps its
+own part of that total. A value *in parts* has one more dimension, which runs over the replicas, and stands for its sum
+along that dimension. It can pass through any linear operation, so this too changes only the order of additions.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+from instep.base.adapters.jaxprs import Operation, Slot, flatten
+from instep.engine.passes.rows import RowSum, as_row_sum, map_blocks, on_own_rows, row_dimension
+from instep.engine.replicas.backend import accumulator
+from instep.state.mesh import AXIS, DeviceMesh
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+Sums = list[tuple[Slot, RowSum]]
+
+# The operands in which an operation is linear: in all of them together, or in any one while the others stay whole.
+_LINEAR_TOGETHER = {
+    **dict.fromkeys(("add", "add_any", "sub", "neg", "copy", "convert_element_type", "reduce_sum"), slice(None)),
+    **dict.fromkeys(("concatenate", "stack", "pad", "slice", "split", "rev", "squeeze", "transpose"), slice(None)),
+    **dict.fromkeys(("reshape", "broadcast_in_dim", "dynamic_slice", "div"), slice(1)),
+    "dynamic_update_slice": slice(2),
+    "select_n": slice(1, None),
+}
+_LINEAR_IN_ONE = {"mul", "dot_general"}
+
+
+class Work(NamedTuple):
+    """An operation as what each replica does by itself, and the outputs that are then still to be summed."""
+
+    run: Callable[[], None] | None
+    sums: Sums
+
+
+def divide(operation: Operation, rows: dict[Slot, int], mesh: DeviceMesh) -> Work:
+    """The operation's work. `rows` gains those of its outputs that run over rows."""
+    if row_sum := as_row_sum(operation, rows):
+        return Work(None, [(operation.outputs[0], row_sum)])
+    if operation.name == "scan":
+        return _Loop(operation, rows, mesh).work
+    for output in operation.outputs:
+        if (dimension := row_dimension(operation, output, rows)) is not None:
+            rows[output] = dimension
+    return Work(on_own_rows(operation, rows, mesh) or operation.run, [])
+
+
+class _Loop:
+    """A `scan`. Its inputs are constants, carried values and stacked ones; its outputs are the last two."""
+
+    def __init__(self, scan: Operation, rows: dict[Slot, int], mesh: DeviceMesh) -> None:
+        self._scan, self._mesh = scan, mesh
+        self._constants, self._carries = scan.loop_counts
+        self._inputs = [Slot(aval.shape, aval.dtype) for aval in scan.params["jaxpr"].in_avals]
+        self._operations, self._outputs = flatten(scan.params["jaxpr"], self._inputs)
+        self._carried = list(zip(self._inputs[self._constants :], self._outputs[: self._carries], strict=False))
+        self._work, inner_rows = self._follow_rows(rows)
+        self._in_parts = self._find_parts(inner_rows)
+        self._results, sums = [], []
+        for index, (inner, outer) in enumerate(zip(self._outputs, scan.outputs, strict=True)):
+            stacked = int(index >= self._carries)
+            self._results.append(Slot((), None) if inner in self._in_parts else outer)
+            if inner in self._in_parts:
+                sums.append((outer, RowSum([self._results[-1]], [stacked], lambda block, d=stacked: block.sum(d))))
+            elif inner in inner_rows:
+                rows[outer] = inner_rows[inner] + stacked
+        has_sums = any(work.sums or work.run != op.run for op, work in zip(self._operations, self._work, strict=True))
+        self.work = Work(self._run if has_sums else scan.run, sums)
+
+    def _follow_rows(self, outer_rows: dict[Slot, int]) -> tuple[list[Work], dict[Slot, int]]:
+        known = {}
+        for index, (inner, outer) in enumerate(zip(self._inputs, self._scan.inputs, strict=True)):
+            if (dimension := outer_rows.get(outer, -1) - (index >= self._constants + self._carries)) >= 0:
+                known[inner] = dimension
+        while True:
+            rows = dict(known)
+            work = [divide(operation, rows, self._mesh) for operation in self._operations]
+            found = {first: rows[last] for first, last in self._carried if last in rows and first not in known}
+            if not found:
+                return work, rows
+            known |= found
+
+    def _find_parts(self, rows: Collection[Slot]) -> set[Slot]:
+        """The sums that only linear operations use on their way out of the loop, and all values on that way."""
+        whole = set(rows)
+        while True:
+            parts = {total for work in self._work for total, _ in work.sums if _is_float(total)} - whole
+            known = -1
+            while known < len(parts):
+                known = len(parts)
+                parts |= {first for first, last in self._carried if last in parts} - whole
+                for operation, work in zip(self._operations, self._work, strict=True):
+                    if not work.sums and _linear_operands(operation, parts) and whole.isdisjoint(operation.outputs):
+                        parts.update(operation.outputs)
+            needed = {last for first, last in self._carried if first not in parts}
+            for operation, work in zip(self._operations, self._work, strict=True):
+                if work.sums or not parts.issuperset(operation.outputs) or not _linear_operands(operation, parts):
+                    needed.update(operation.inputs)
+            if parts.isdisjoint(needed):
+                return parts
+            whole |= parts & needed
+
+    def _run(self) -> None:
+        values, params = [slot.value for slot in self._scan.inputs], self._scan.params
+        constants, stacked = values[: self._constants], values[self._constants + self._carries :]
+        start = [
+            self._as_parts(value) if first in self._in_parts else value
+            for (first, _), value in zip(self._carried, values[self._constants :], strict=False)
+        ]
+
+        def turn(carry: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
+            for slot, value in zip(self._inputs, [*constants, *carry, *items], strict=True):
+                slot.value = value
+            for operation, work in zip(self._operations, self._work, strict=True):
+                self._perform(operation, work)
+            results = [slot.value for slot in self._outputs]
+            return results[: self._carries], results[self._carries :]
+
+        carry, items = jax.lax.scan(turn, start, stacked, params["length"], params["reverse"], params["unroll"])
+        for slot, value in zip(self._results, [*carry, *items], strict=True):
+            slot.value = value
+
+    def _perform(self, operation: Operation, work: Work) -> None:
+        if not work.sums and not self._in_parts.isdisjoint(operation.outputs):
+            self._run_on_parts(operation)
+        elif work.run is not None:
+            work.run()
+        for total, row_sum in work.sums:
+            (parts,) = map_blocks([row_sum], lambda own: [own[0][None]], self._mesh, PartitionSpec(AXIS))
+            if total in self._in_parts:
+                parts = parts.astype(accumulator(total.dtype))
+                total.value = parts if row_sum.base is None else parts + self._as_parts(row_sum.base.value)
+            else:
+                total.value = row_sum.finish(parts.sum(0), total.dtype)
+
+    def _run_on_parts(self, operation: Operation) -> None:
+        linear, dtype = _linear_operands(operation, self._in_parts), accumulator(operation.outputs[0].dtype)
+        values = [
+            slot.value if index not in linear or slot in self._in_parts else self._as_parts(slot.value)
+            for index, slot in enumerate(operation.inputs)
+        ]
+        values = [jnp.asarray(v, dtype) if _is_float(s) else v for s, v in zip(operation.inputs, values, strict=True)]
+        types = {name: dtype for name in ("new_dtype", "preferred_element_type") if name in operation.params}
+        axes = tuple(0 if index in linear else None for index in range(len(values)))
+        results = jax.vmap(lambda *operands: operation.apply(*operands, **types), axes)(*values)
+        for slot, result in zip(operation.outputs, results, strict=True):
+            slot.value = result
+
+    def _as_parts(self, value: Any) -> jax.Array:
+        """The first replica holds all of `value`, and the others zeros."""
+        value = jnp.asarray(value, accumulator(jnp.result_type(value)))
+        is_first = (jnp.arange(self._mesh.replicas) == 0).reshape(-1, *[1] * value.ndim)
+        return jax.lax.with_sharding_constraint(jnp.where(is_first, value, 0), self._mesh.by_rows)  # type: ignore[no-any-return]
+
+
+def _linear_operands(operation: Operation, parts: Collection[Slot]) -> Sequence[int]:
+    """The operands that must be in parts for the operation to run on parts. None are, if it cannot or need not."""
+    given = [index for index, slot in enumerate(operation.inputs) if slot in parts]
+    if not given or not all(map(_is_float, operation.outputs)):
+        return []
+    if operation.name in _LINEAR_IN_ONE:
+        return given if len(given) == 1 else []
+    linear = range(len(operation.inputs))[_LINEAR_TOGETHER.get(operation.name, slice(0))]
+    return linear if set(given) <= set(linear) else []
+
+
+def _is_float(slot: Slot) -> bool:
+    return slot.dtype is not None and bool(jnp.issubdtype(slot.dtype, jnp.floating))

@@ -1,9 +1,0 @@
-"""Keras layers that would otherwise need TensorFlow."""
-
-import instep.strategies.base  # noqa: F401 - Its changes to Keras's loops must lie beneath those for text.
-from instep.layers import text_inputs
-from instep.layers.string_lookup import StringLookup
-
-__all__ = ["StringLookup"]
-
-text_inputs.install()

@@ -1,0 +1,1 @@
+"""Where state lives: the mesh, replica groups, sharding policies, layouts and variables."""

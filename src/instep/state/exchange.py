@@ -1,0 +1,63 @@
+"""Send arrays between the workers' hosts. Where their copies of a value differ, the chief's wins."""
+
+import math
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from instep.cluster.process_group import ProcessGroup
+
+import jax.numpy as jnp
+import numpy as np
+
+
+def share_arrays(
+    workers: ProcessGroup, place: str, arrays: Sequence[Any], note: Any = None
+) -> list[tuple[list[Any], Any]]:
+    """Every worker's arrays of numbers and its JSON `note`, in rank order. This worker's stay as they are."""
+    if workers.count == 1:
+        return [(list(arrays), note)]
+    signatures = [(array.dtype.name, array.shape) for array in arrays]
+    offers = workers.exchange(
+        place, [signatures, note], b"".join(np.asarray(a, a.dtype.name).tobytes() for a in arrays)
+    )
+    return [
+        (list(arrays) if rank == workers.rank else _unpack(theirs, data), their_note)
+        for rank, ((theirs, their_note), data) in enumerate(offers)
+    ]
+
+
+def checksum(value: Any) -> int:
+    """A number that differs, for all practical purposes, when any bit of the array does."""
+    return zlib.crc32(np.asarray(value).tobytes())
+
+
+def chiefs_versions(workers: ProcessGroup, place: str, values: Sequence[Any]) -> dict[int, np.ndarray]:
+    """By position, the chief's version of each value on which the workers differ."""
+    if workers.count == 1:
+        return {}
+    changes = workers.gather(place, {str(index): checksum(value) for index, value in enumerate(values)})
+    return settle_disputes(workers, place, changes, values.__getitem__)
+
+
+def settle_disputes(
+    workers: ProcessGroup, place: str, changes: Sequence[Mapping[str, int]], read: Callable[[int], Any]
+) -> dict[int, np.ndarray]:
+    """The same, where `changes` has each worker's checksums of the values that it has assigned."""
+    disputed = {int(index) for own in changes for index in own if any(c.get(index) != own[index] for c in changes)}
+    return {index: from_chief(workers, place, read(index)) for index in sorted(disputed)}
+
+
+def from_chief(workers: ProcessGroup, place: str, value: Any) -> np.ndarray:
+    """The chief's version of an array that has one shape and type on all workers."""
+    own = np.asarray(value)
+    offers = share_arrays(workers, f"{place}, for {own.dtype}{list(own.shape)}", [own] * workers.is_chief)
+    return np.array(offers[0][0][0])
+
+
+def _unpack(signatures: Sequence[tuple[str, list[int]]], data: bytes) -> list[np.ndarray]:
+    arrays, start = [], 0
+    for dtype, shape in signatures:
+        arrays.append(np.frombuffer(data, jnp.dtype(dtype), math.prod(shape), start).reshape(shape))
+        start += arrays[-1].nbytes
+    return arrays

@@ -1,0 +1,89 @@
+"""TensorFlow's communication settings. Here they choose the bucketing and the timeout."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from instep.base.checks import check_seconds, whole_number
+from instep.base.errors import InputError
+
+
+@dataclass(frozen=True)
+class Bucketing:
+    """How sums that are ready together share collectives: in `packs` of about equal size, or by `bytes_per_pack`."""
+
+    packs: int = 1  # 0 sends each sum by itself
+    bytes_per_pack: int = 0  # 0 leaves it to `packs`
+
+    def split(self, sizes: Sequence[int]) -> list[list[int]]:
+        """Group the indices of arrays of these byte `sizes`, in order."""
+        if not self.packs:
+            return [[index] for index in range(len(sizes))]
+        groups: dict[int, list[int]] = {}
+        group = filled = 0
+        for index, size in enumerate(sizes):
+            if not self.bytes_per_pack:
+                group = min(filled * self.packs // max(sum(sizes), 1), self.packs - 1)
+            elif filled >= self.bytes_per_pack:
+                group, filled = group + 1, 0
+            groups.setdefault(group, []).append(index)
+            filled += size
+        return list(groups.values())
+
+
+class CrossDeviceOps:
+    """The base of the values of `MirroredStrategy(cross_device_ops=)`. XLA chooses the transport."""
+
+    bucketing: Bucketing
+
+
+class ReductionToOneDevice(CrossDeviceOps):
+    """Add up each gradient by itself, without bucketing."""
+
+    bucketing = Bucketing(packs=0)
+
+
+class _PackedAllReduce(CrossDeviceOps):
+    def __init__(self, num_packs: int = 1) -> None:
+        self.bucketing = Bucketing(packs=whole_number("num_packs", num_packs, 0))
+
+
+class NcclAllReduce(_PackedAllReduce):
+    """Add up the gradients in `num_packs` buffers. 0 means no bucketing."""
+
+
+class HierarchicalCopyAllReduce(_PackedAllReduce):
+    """Add up the gradients in `num_packs` buffers. 0 means no bucketing."""
+
+
+class CommunicationImplementation(enum.Enum):
+    """The transport between workers: a ring (gloo) between CPUs, NCCL between GPUs."""
+
+    AUTO = "AUTO"
+    RING = "RING"
+    NCCL = "NCCL"
+
+
+@dataclass(frozen=True)
+class CommunicationOptions:
+    """Settings for `MultiWorkerMirroredStrategy`.
+
+    Args:
+        bytes_per_pack: Start a new buffer of gradients once one holds this much. 0 means one buffer.
+        timeout_seconds: How long a worker's host waits for another's. By default it waits 120 s for the cluster to
+            start, and after that for as long as the other lives.
+        implementation: The transport that you expect. The devices decide it, and a warning says when it differs.
+    """
+
+    bytes_per_pack: int = 0
+    timeout_seconds: float | None = None
+    implementation: CommunicationImplementation = CommunicationImplementation.AUTO
+
+    def __post_init__(self) -> None:
+        whole_number("bytes_per_pack", self.bytes_per_pack, 0)
+        if self.timeout_seconds is not None:
+            check_seconds("timeout_seconds", self.timeout_seconds)
+        if not isinstance(self.implementation, CommunicationImplementation):
+            raise InputError(
+                f"implementation is {self.implementation!r}. Use instep.CommunicationImplementation.AUTO, RING or NCCL."
+            )

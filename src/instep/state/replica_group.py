@@ -1,0 +1,77 @@
+"""What a strategy tells the code that runs its replicas."""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from instep.cluster.devices import Device, is_local
+from instep.cluster.process_group import ProcessGroup
+from instep.state.mesh import DeviceMesh
+from instep.state.options import Bucketing
+
+
+@dataclass(eq=False)
+class ReplicaGroup:
+    """The replicas of one strategy, on all workers."""
+
+    strategy: Any
+    devices: Sequence[Device]
+    workers: ProcessGroup
+    bucketing: Bucketing
+    home: Device | None = None  # where the variables live, unless each replica has a copy
+    distributes_variables: bool = True
+    is_default: bool = False
+    batch_statistics: str = "global"
+    policy: Any = None  # how its variables are sharded
+    given_mesh: DeviceMesh | None = None  # the user's. A replica may be several of its devices, and `devices` has one.
+    variables: weakref.WeakValueDictionary[int, Any] = field(default_factory=weakref.WeakValueDictionary)
+    enrolled: int = 0
+
+    @property
+    def size(self) -> int:
+        """The number of replicas."""
+        return len(self.devices)
+
+    @functools.cached_property
+    def local(self) -> list[int]:
+        """The ids of this worker's replicas."""
+        return [index for index, device in enumerate(self.devices) if is_local(device)]
+
+    @property
+    def device(self) -> Device:
+        """Where this worker computes outside the replicas."""
+        return self.home or self.devices[self.local[0]]
+
+    @functools.cached_property
+    def mesh(self) -> DeviceMesh:
+        """The devices as one compiled program sees them. Eager replicas need none, and so may mix kinds of device."""
+        return self.given_mesh or DeviceMesh.of(self.devices)
+
+    def by_replica(self, by_worker: Sequence[Sequence[Any]]) -> list[Any]:
+        """One value for each replica, from each worker's values for its own."""
+        if self.given_mesh is None:
+            return [value for values in by_worker for value in values]
+        pairs = [
+            pair for own in zip(self.given_mesh.holdings, by_worker, strict=True) for pair in zip(*own, strict=True)
+        ]
+        found = dict(reversed(pairs))
+        return [found[replica] for replica in range(self.size)]
+
+    def enrol(self, variable: Any) -> None:
+        """Number a new variable, so that the workers can name it to each other."""
+        variable._instep_serial, self.enrolled = self.enrolled, self.enrolled + 1
+        self.variables[variable._instep_serial] = variable
+
+    def __repr__(self) -> str:
+        return repr(self.strategy)
+
+
+class DistributedValues:
+    """The base of everything that has a part on each replica."""
+
+    @property
+    def values(self) -> tuple[Any, ...]:
+        """The parts on this worker, in replica order."""
+        raise NotImplementedError

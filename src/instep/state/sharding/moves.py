@@ -1,0 +1,51 @@
+"""Give an array another sharding."""
+
+import functools
+from typing import Any
+
+from instep.base.adapters import jax_arrays, jax_tracing
+from instep.state.sharding import requests, shards
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+
+def lies_as(value: Any, sharding: NamedSharding) -> bool:
+    """Whether `value` is an array on that mesh, cut in that way."""
+    own = getattr(value, "sharding", None)
+    if not isinstance(own, NamedSharding):
+        return False
+    return own == sharding or (own.mesh == sharding.mesh and own.is_equivalent_to(sharding, value.ndim))
+
+
+def move(value: Any, sharding: NamedSharding) -> jax.Array:
+    """`value` with `sharding`. If either spans workers they all must ask, and the chief's whole value wins."""
+    if jax_tracing.is_traced(value):
+        return jax.lax.with_sharding_constraint(value, sharding)  # type: ignore[no-any-return]
+    if lies_as(value, sharding):
+        return value  # type: ignore[no-any-return]
+    with jax_tracing.use_trace(jax_tracing.EAGER):
+        if not isinstance(value, jax.Array):
+            value = np.asarray(value, jax.dtypes.canonicalize_dtype(np.asarray(value).dtype))
+        elif sharding.is_fully_addressable and value.is_fully_addressable:
+            return jax.device_put(value, sharding)  # type: ignore[no-any-return]
+        elif getattr(value.sharding, "mesh", None) == sharding.mesh:
+            requests.require_all(f"lay out an array of shape {value.shape}")
+            with jax_arrays.in_lockstep():
+                return _identity(sharding)(value)  # type: ignore[no-any-return]
+        if not sharding.is_fully_addressable:
+            (value,) = requests.chiefs(f"lay out an array of shape {value.shape}", [np.asarray(value)])
+        return shards.cut(value, sharding)
+
+
+def to_one_worker(value: jax.Array) -> jax.Array:
+    """The whole array, on this worker's default device."""
+    with jax_tracing.use_trace(jax_tracing.EAGER):
+        return jnp.asarray(np.asarray(value))
+
+
+@functools.lru_cache(64)
+def _identity(sharding: NamedSharding) -> Any:
+    return jax.jit(lambda value: value, out_shardings=sharding)

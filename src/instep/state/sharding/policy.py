@@ -1,0 +1,167 @@
+"""Decide how each variable is sharded, and keep it so whatever is assigned to it."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from instep.base.adapters import jax_arrays, jax_tracing, keras_state
+from instep.state.sharding import requests, shards
+from instep.state.sharding.deferred import DeferredInit
+from instep.state.sharding.moves import lies_as, move, to_one_worker
+
+import jax
+import keras
+from jax.sharding import NamedSharding
+
+
+class ShardingPolicy:
+    """A way to shard variables. This one leaves them alone."""
+
+    variable_class: type | None = None  # what its variables become
+    is_explicit = False  # whether the user chose it for these very variables, so that no strategy may change it
+
+    @property
+    def source(self) -> object:
+        """What it was made from. Policies of one source agree with each other."""
+        return self
+
+    def for_block(self) -> "ShardingPolicy":
+        """The policy of one `with scope():` block."""
+        return self
+
+    def take(self, variable: keras.Variable) -> bool:
+        """Whether this decides for the variable, whose value may not exist yet."""
+        return False
+
+    def take_layer(self, layer: keras.Layer) -> None:
+        """Hear of a layer or a model whose variables this may decide for."""
+
+    def sharding_for(self, variable: keras.Variable) -> NamedSharding | None:
+        """The variable's sharding. None leaves it whole."""
+        return None
+
+    def sharding_for_slots(self, variable: keras.Variable) -> NamedSharding | None:
+        """The sharding of an optimizer's state for the variable."""
+        return sharding_of(variable)
+
+    def first_value(self, variable: keras.Variable, initialize: Callable[[], Any]) -> Any:
+        """What a new variable holds."""
+        sharding = sharding_of(variable)
+        return initialize() if sharding is None else initialized(variable, DeferredInit(initialize), sharding)
+
+    def check(self, in_use: bool) -> None:
+        """Raise if something asked for has had no effect. Unless `in_use`, more variables may be on their way."""
+
+
+PLAIN = ShardingPolicy()
+
+
+class Like(ShardingPolicy):
+    """An optimizer's state for `reference`."""
+
+    def __init__(self, reference: keras.Variable) -> None:
+        self._reference = reference
+        self.variable_class = policy_of(reference).variable_class
+
+    def take(self, variable: keras.Variable) -> bool:
+        return bool(variable.shape == self._reference.shape)
+
+    def sharding_for(self, variable: keras.Variable) -> NamedSharding | None:
+        return policy_of(self._reference).sharding_for_slots(self._reference)
+
+    def first_value(self, variable: keras.Variable, initialize: Callable[[], Any]) -> Any:
+        return policy_of(self._reference).first_value(variable, initialize)
+
+
+class Uninitialized(keras_state.Held):
+    """A first value that `make(variable)` computes when it is first needed."""
+
+    def __init__(self, variable: keras.Variable, make: Callable[[keras.Variable], Any]) -> None:
+        self._variable, self._make = weakref.ref(variable), make
+
+    def read(self) -> Any:
+        variable: Any = self._variable()
+        if keras_state.in_symbolic_scope() and jax_tracing.current_trace() is not jax_tracing.EAGER:
+            return jax.numpy.zeros(variable.shape, keras_state.own_dtype(variable))  # Keras wants only its shape.
+        keras_state.hold(variable, value := self._make(variable))
+        return value
+
+
+class _Keeper(keras_state.Keeper):
+    """Asks the policy as late as it can, since a rule may name an attribute that is not set yet."""
+
+    def __init__(self, policy: ShardingPolicy) -> None:
+        self.policy = policy
+        self.is_decided = False
+        self.sharding: NamedSharding | None = None
+
+    def first_value(self, variable: keras.Variable, initialize: Callable[[], Any]) -> Any:
+        return self.policy.first_value(variable, initialize)
+
+    def keep(self, variable: keras.Variable, value: Any) -> Any:
+        sharding = sharding_of(variable)
+        if sharding is None or jax_tracing.is_traced(value):
+            return to_one_worker(value) if shards.is_on_workers(value) else value
+        if lies_as(value, sharding):
+            return value
+        if sharding.is_fully_addressable or (shards.is_on_workers(value) and not value.is_fully_replicated):
+            return move(value, sharding)
+        with jax_tracing.use_trace(jax_tracing.EAGER):
+            if sharding.is_fully_replicated:
+                return shards.cut(value, sharding)  # The next step compares the workers' copies.
+            return requests.assign(variable, value, sharding)
+
+
+def initialized(variable: keras.Variable, deferred: DeferredInit, sharding: NamedSharding) -> jax.Array:
+    """The variable's first value."""
+    return deferred.into(sharding, f"create {variable.name} of shape {variable.shape}")
+
+
+def policy_of(variable: keras.Variable) -> ShardingPolicy:
+    """The policy that decides for the variable."""
+    keeper = keras_state.keeper_of(variable)
+    return keeper.policy if isinstance(keeper, _Keeper) else PLAIN
+
+
+def sharding_of(variable: keras.Variable) -> NamedSharding | None:
+    """The sharding that the variable keeps. None means that it lies wherever its strategy's copies do."""
+    keeper = keras_state.keeper_of(variable)
+    if not isinstance(keeper, _Keeper):
+        return None
+    if not keeper.is_decided:
+        keeper.sharding, keeper.is_decided = keeper.policy.sharding_for(variable), True
+        if shards.is_joint(keeper.sharding):
+            requests.enrol(variable)
+    return keeper.sharding
+
+
+def is_joint(variable: keras.Variable) -> bool:
+    """Whether every worker must take part in computing with the variable, and in assigning it."""
+    return shards.is_joint(sharding_of(variable))
+
+
+def needs_other_workers(variable: keras.Variable) -> bool:
+    """Whether this worker holds only a part of the variable."""
+    sharding = sharding_of(variable)
+    return sharding is not None and jax_arrays.needs_other_workers(sharding, variable.shape)
+
+
+def offer(variable: keras.Variable, policy: ShardingPolicy) -> bool:
+    """Let the policy decide for a variable that has no value yet, if it wants to."""
+    if is_taken := policy.take(variable):
+        keras_state.set_keeper(variable, _Keeper(policy))
+    return is_taken
+
+
+def reshard(variable: keras.Variable, policy: ShardingPolicy) -> None:
+    """Put a variable that has a value under another policy."""
+    value, was_sharded = keras_state.own_value(variable), sharding_of(variable) is not None
+    if not offer(variable, policy) and policy_of(variable) is not PLAIN:
+        keras_state.set_keeper(variable, None)
+    if policy.variable_class and policy_of(variable) is policy:
+        vars(variable).setdefault("_instep_from_keras", type(variable) is keras.Variable)
+        variable.__class__ = policy.variable_class
+    if (sharding := sharding_of(variable)) is not None:
+        keras_state.hold(variable, move(value, sharding))
+    elif was_sharded:
+        keras_state.hold(variable, to_one_worker(value))

@@ -1,0 +1,178 @@
+"""Read and assign arrays that are sharded over several workers, without ever waiting for one that will not come.
+
+As a rule all workers must ask for the same thing, and one that asks alone gets an error. Inside `serving`, any worker
+may ask for a variable, because the others stay to help until all have reached the end of the block.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from instep.base.adapters import keras_state
+from instep.base.errors import ClusterError
+from instep.base.frames import call_site, own_line
+from instep.cluster import job
+from instep.state import context
+from instep.state.exchange import checksum, chiefs_versions, share_arrays
+from instep.state.scopes import StateScope
+from instep.state.sharding import hdf5, shards
+
+import jax
+import keras
+import numpy as np
+from jax.sharding import NamedSharding
+
+_PLACE = "an exchange of shards"
+_enrolled = 0
+_variables: weakref.WeakValueDictionary[int, keras.Variable] = weakref.WeakValueDictionary()
+_preparations: list[Callable[[], None]] = []  # one for each open `serving` block
+
+
+def require_all(what: str, which: Any = None) -> None:
+    """Raise unless every worker has come to do `what`, to the same thing. In a replica they all have."""
+    if context.here().thread is None and not job.workers().all_came(f"{what} ({which})"):
+        raise alone(what)
+
+
+def run_together(program: str) -> None:
+    """Raise unless every worker has come to run one of JAX's programs, whose collectives could not be interrupted."""
+    workers, place, in_replica = job.workers(), f"{program} at {call_site()}", context.here().thread is not None
+    if _preparations and not (in_replica or workers.is_side_thread()):
+        wishes = _round(["run", place])[0]
+        while any(wish[0] not in ("run", "wait") for wish in wishes):  # Another worker needs help first.
+            wishes = _round(["run", place])[0]
+        have_come = wishes.count(["run", place]) == len(wishes)
+    else:
+        have_come = workers.all_will_come("a JAX program", place, takes_turns=in_replica)
+    if not have_come:
+        raise ClusterError(
+            f"{workers.names[workers.rank]} runs {program} at {own_line() or 'an unknown line'} on an array that spans "
+            "the workers, and the others have not come to do the same. Make this call on every worker, from the main "
+            "thread, and not under `if strategy.is_chief`."
+        )
+
+
+def enrol(variable: keras.Variable) -> None:
+    """Number a variable, so that the workers can name it. All do this together, and so count alike."""
+    global _enrolled
+    vars(variable)["_instep_number"], _variables[_enrolled] = _enrolled, variable
+    _enrolled += 1
+
+
+def has_variables() -> bool:
+    """Whether any variable has been sharded over several workers. Each collects its garbage at a time of its own."""
+    return bool(_enrolled)
+
+
+def chiefs(what: str, values: list[Any], which: Any = None) -> list[Any]:
+    """The chief's version of arrays that each worker has made by itself."""
+    workers = job.workers()
+    require_all(what, which)
+    with workers.joint_work():
+        settled = chiefs_versions(workers, what, values)
+    return [settled.get(index, value) for index, value in enumerate(values)]
+
+
+@hdf5.needed_by_drafts()
+def read(array: jax.Array) -> np.ndarray:
+    """The whole of an array."""
+    number = next((n for n, variable in _variables.items() if keras_state.holds(variable, array)), None)
+    name = "an array" if number is None else _variables[number].name
+    what = f"read {name} of shape {array.shape}"
+    if number is None or not _preparations:
+        require_all(what, call_site() if number is None else number)
+        with job.workers().joint_work():
+            return shards.join(job.workers(), what, array)
+    return _round(["read", number])[1][number]  # type: ignore[no-any-return]
+
+
+def assign(variable: keras.Variable, value: Any, sharding: NamedSharding) -> jax.Array:
+    """A whole value, as the shards that the variable is to hold."""
+    number = vars(variable)["_instep_number"]
+    if not _preparations:
+        return shards.cut(chiefs(f"assign {variable.name} of shape {variable.shape}", [value], number)[0], sharding)
+    _round(["assign", number, checksum(value)], value)
+    return keras_state.own_value(variable)  # type: ignore[no-any-return]
+
+
+def write_once(path: str, write: Callable[[], None]) -> None:
+    """As `ProcessGroup.write_once`, for a file that holds sharded variables."""
+    if not _preparations:
+        require_all("save a model")
+    with serving(lambda: None):
+        wishes, _ = _round(["write", path])
+        if job.workers().is_chief or wishes[0] != ["write", path]:
+            with keras_state.use_scope(scope := _WholeValues()):
+                write()
+            scope.commit()
+
+
+class _WholeValues(StateScope):
+    """The writer computes on whole values of its own, as when a layer adds its LoRA factors to its kernel."""
+
+    _latest: tuple[Any, Any] = (None, None)
+
+    def read_below(self, variable: keras.Variable) -> Any:
+        value = super().read_below(variable)
+        if not isinstance(value, jax.Array) or value.is_fully_addressable:
+            return value
+        if value is not self._latest[0]:
+            self._latest = value, jax.device_put(np.asarray(value), jax.local_devices()[0])
+        return self._latest[1]
+
+
+@contextlib.contextmanager
+def serving(prepare: Callable[[], None]) -> Iterator[None]:
+    """A block in which one worker may read or assign a variable alone. `prepare` brings the variables up to date."""
+    _preparations.append(prepare)
+    try:
+        with job.workers().joint_work():
+            yield
+            _wait(2 * len(_preparations))
+    finally:
+        _preparations.pop()
+
+
+def wait_for_all() -> None:
+    """Inside `serving`, help the others until they have come this far."""
+    if _preparations:
+        _wait(2 * len(_preparations) + 1)
+
+
+def _wait(depth: int) -> None:
+    """Help until all wait. Those in the innermost block leave first."""
+    while not all(theirs[0] == "wait" and theirs[1] <= depth for theirs in _round(["wait", depth])[0]):
+        pass
+
+
+def _round(wish: list[Any], value: Any = None) -> tuple[list[list[Any]], dict[int, Any]]:
+    """Say what this worker wants, and help with what each does. Return all wishes, and this worker's reading."""
+    workers, found = job.workers(), {}
+    wishes = workers.gather(_PLACE, wish)
+    for action, number in sorted({(w[0], w[1]) for w in wishes if w[0] in ("read", "assign")}, reverse=True):
+        for prepare in _preparations:
+            prepare()
+        variable = _variables[number]
+        array = keras_state.own_value(variable)
+        if action == "read":
+            whole = shards.join(workers, _PLACE, array)
+            found.update({number: whole} if wish == [action, number] else {})
+            continue
+        whole = value
+        if any(theirs != wish for theirs in wishes):
+            giver = next(rank for rank, theirs in enumerate(wishes) if theirs[:2] == [action, number])
+            offered = [np.asarray(value, array.dtype)] if workers.rank == giver else []
+            (whole,), _ = share_arrays(workers, _PLACE, offered)[giver]
+        keras_state.hold(variable, shards.cut(whole, array.sharding))
+    return wishes, found
+
+
+def alone(what: str) -> ClusterError:
+    """The error for a worker that wants to do `what` by itself."""
+    workers = job.workers()
+    return ClusterError(
+        f"{workers.names[workers.rank]} wants to {what}, which is sharded over the workers, and the others have not "
+        "come to do the same. Make this call on every worker, from the main thread, and not under `if "
+        "strategy.is_chief`. A file is still written only once."
+    )

@@ -1,0 +1,92 @@
+"""Keep XLA from partitioning convolutions and scatters in the ways that it gets wrong.
+
+It gives wrong numbers, without an error, for some kernels that are cut along a spatial dimension. On a mesh with
+several axes it does so for the gradient of a grouped kernel, and for that of an embedding whose rows are cut unevenly.
+Grouped features that are cut can crash it. So on instep's meshes it may cut only what is known to be safe.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from instep.base.adapters import jax_arrays
+from instep.state.sharding.shards import pad_to_divide
+
+import jax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+_meshes: set[AbstractMesh] = set()
+
+
+def protect(mesh: Mesh) -> None:
+    """Use the safe forms on this mesh."""
+    if mesh.size > 1:
+        _meshes.add(mesh.abstract_mesh)
+
+
+def install() -> None:
+    """Patch JAX, once."""
+    lax = jax.lax
+    jax_arrays.lower_with(lax.conv_general_dilated_p, _convolve, _meshes.__contains__)
+    for scatter in (
+        lax.scatter_p,
+        lax.scatter_add_p,
+        lax.scatter_sub_p,
+        lax.scatter_mul_p,
+        lax.scatter_min_p,
+        lax.scatter_max_p,
+    ):
+        jax_arrays.lower_with(
+            scatter, functools.partial(_scatter, scatter), lambda m: m in _meshes and m.size > max(m.axis_sizes)
+        )
+
+
+def _cut_only(mesh: AbstractMesh, value: Any, *dimensions: int) -> Any:
+    """XLA may cut `value` as it likes along these dimensions, and no others."""
+    spec = PartitionSpec(*(PartitionSpec.UNCONSTRAINED if d in dimensions else None for d in range(value.ndim)))
+    return jax.lax.with_sharding_constraint(value, NamedSharding(mesh, spec))
+
+
+def _scatter(primitive: Any, mesh: AbstractMesh, table: Any, indices: Any, updates: Any, **parameters: Any) -> Any:
+    numbers, lengths = parameters["dimension_numbers"], math.lcm(*mesh.axis_sizes)
+    safe = [
+        d
+        for d, size in enumerate(indices.shape[:-1])
+        if not size % lengths or d in numbers.scatter_indices_batching_dims
+    ]
+    if len(safe) < indices.ndim - 1:
+        scattered = [d for d in range(updates.ndim) if d not in numbers.update_window_dims]
+        indices = _cut_only(mesh, indices, *safe)
+        updates = _cut_only(mesh, updates, *numbers.update_window_dims, *(scattered[d] for d in safe))
+    return primitive.bind(table, indices, updates, **parameters)
+
+
+def _convolve(mesh: AbstractMesh, lhs: Any, rhs: Any, **parameters: Any) -> Any:
+    # Each spec begins with the two dimensions that are not spatial.
+    (rows, features, *_), (outputs, inputs, *_), (out_rows, out_features, *_) = parameters["dimension_numbers"]
+    only_along = functools.partial(_cut_only, mesh)
+    groups, axes = parameters["feature_group_count"], mesh.axis_names
+
+    def convolve(lhs: Any, rhs: Any, **changes: Any) -> Any:
+        return jax.lax.conv_general_dilated_p.bind(lhs, rhs, **{**parameters, "out_sharding": None, **changes})
+
+    def spec(cuts: dict[int, Any]) -> PartitionSpec:
+        return PartitionSpec(*map(cuts.get, range(lhs.ndim)))
+
+    def divided(function: Callable[..., Any], *cuts: dict[int, Any]) -> Any:
+        *in_specs, out_specs = map(spec, cuts)
+        return jax.shard_map(function, mesh=mesh, in_specs=tuple(in_specs), out_specs=out_specs, check_vma=False)
+
+    if parameters["batch_group_count"] > 1:  # A grouped kernel's gradient has the rows where features usually are.
+        add_up = divided(lambda *blocks: jax.lax.psum(convolve(*blocks), axes), {features: axes}, {inputs: axes}, {})
+        return add_up(pad_to_divide(lhs, features, mesh.size), pad_to_divide(rhs, inputs, mesh.size))
+    if groups == 1:
+        result = convolve(only_along(lhs, rows, features), only_along(rhs, outputs, inputs))
+        return only_along(result, out_rows, out_features)
+    axis = next((axis for axis in axes if mesh.shape[axis] == groups), None)
+    if axis and rhs.shape[inputs] > 1 and rhs.size > 49 * rhs.shape[inputs] * rhs.shape[outputs]:
+        # A kernel beyond 7x7 is an image. This is a plain kernel's gradient, with one group for each replica.
+        one_group = functools.partial(convolve, feature_group_count=1)
+        return divided(one_group, {features: axis}, {outputs: axis}, {out_features: axis})(lhs, rhs)
+    return only_along(convolve(only_along(lhs, rows), only_along(rhs)), out_rows)

@@ -1,0 +1,53 @@
+"""Draw initial weights with few, quickly compiled programs, and get the numbers that Keras would.
+
+XLA takes seconds to compile a random array of several short dimensions, such as a convolution's kernel, and does so for
+each shape. JAX's numbers depend only on their place in the flattened array, so the start of a longer row is the same.
+"""
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from instep.base.adapters import jax_tracing
+from instep.base.adapters.keras_hooks import intercept
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_ROWS = (2**16, 2**20)  # A longer draw gets a row of its own size.
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def drawing_in_rows() -> Iterator[None]:
+    """A block in which an initializer runs."""
+    outer, _thread.is_on = getattr(_thread, "is_on", False), True
+    try:
+        yield
+    finally:
+        _thread.is_on = outer
+
+
+@intercept("draw")
+def _draw(stock: Callable[..., Any], shape: Any, *args: Any, seed: Any = None, **kwargs: Any) -> Any:
+    is_on = getattr(_thread, "is_on", False)
+    settings = [value for value in (*args, *kwargs.values()) if not isinstance(value, str | None)]
+    if not (is_on and _depends_on_place_alone(seed) and isinstance(shape, tuple) and all(map(np.isscalar, settings))):
+        return stock(shape, *args, seed=seed, **kwargs)
+    size = math.prod(shape)
+    if jax_tracing.current_trace() is not jax_tracing.EAGER:
+        if size > _ROWS[0]:  # It may be sharded, and then each device draws only its part.
+            return stock(shape, *args, seed=seed, **kwargs)
+        return stock(_ROWS[:1], *args, seed=seed, **kwargs)[:size].reshape(shape)
+    length = next((row for row in _ROWS if row >= size), size)
+    row = stock((length,), *args, seed=seed, **kwargs)
+    return row.reshape(shape) if length == size else jnp.array(np.asarray(row)[:size].reshape(shape))
+
+
+def _depends_on_place_alone(seed: Any) -> bool:
+    settings: Any = jax.config
+    is_default = settings.jax_threefry_partitionable and settings.jax_default_prng_impl == "threefry2x32"
+    return bool(is_default) and not isinstance(seed, jax.Array)

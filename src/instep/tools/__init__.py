@@ -1,0 +1,1 @@
+"""Commands that use the library as a user would."""

@@ -1,0 +1,95 @@
+"""Every variable and metric of the program, under names that are the same in both runs."""
+
+import collections
+import contextlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from instep.base.adapters import jax_tracing, keras_hooks, keras_state
+from instep.base.adapters.keras_names import stem_of
+from instep.engine.replicas.merging import rule_of
+from instep.state.sharding.policy import sharding_of
+from instep.state.variables.settings import Rule
+
+import jax
+import keras
+import numpy as np
+
+
+class Key(NamedTuple):
+    stem: str  # a path without the counts that make it unique
+    number: int
+
+
+class Variables:
+    """It hears of each as it is made."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[Key, keras.Variable] = {}
+        self._keys: dict[int, Key] = {}
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._metrics: dict[int, keras.Metric] = {}
+        self.derived: set[Key] = set()  # an optimizer's state, which follows from the gradients
+        keras_hooks.intercept("new_variable")(self._enrol)
+        keras_hooks.intercept("add_weight")(self._leave_out_a_metrics)
+        keras_hooks.intercept("add_optimizer_variable")(self._mark_derived)
+
+    @property
+    def shapes(self) -> set[tuple[int, ...]]:
+        return {tuple(variable.shape) for variable in self.by_key.values() if variable.trainable}
+
+    @property
+    def devices(self) -> int:
+        """The most that one variable is laid out on."""
+        return max((len(own.device_set) for own in map(sharding_of, self.by_key.values()) if own), default=1)
+
+    def key_of(self, variable: keras.Variable) -> Key | None:
+        return self._keys.get(id(variable))
+
+    def is_per_replica(self, key: Key) -> bool:
+        return rule_of(self.by_key[key]) is Rule.ROWS
+
+    def is_learned(self, key: Key) -> bool:
+        """Whether a change of it is training, as that of a weight or of the centres of clusters."""
+        variable = self.by_key[key]
+        return bool(variable.trainable or ("float" in variable.dtype and variable.shape and key not in self.derived))
+
+    def read(self, carried: Mapping[int, Any]) -> dict[Key, np.ndarray]:
+        """Their values. `carried` has, by id, those that Keras's loop holds."""
+        values = {}
+        for key, variable in self.by_key.items():
+            value = carried[id(variable)] if id(variable) in carried else keras_state.own_value(variable)
+            if isinstance(value, jax.Array) and not jax_tracing.is_traced(value) and not value.is_deleted():
+                values[key] = np.array(value)
+            if key in values and self.is_per_replica(key):
+                combine: Any = {"sum": np.sum, "mean": np.mean}.get(variable.aggregation)
+                values[key] = np.asarray(combine(values[key], axis=0) if combine else values[key][0])
+        return values
+
+    def results(self) -> dict[tuple[int, str], Any]:
+        """Each metric's, by its number and its name."""
+        results = {}
+        for number, metric in enumerate(self._metrics.values(), 1):
+            with contextlib.suppress(Exception):  # Some have none before their first update.
+                results[number, f"the metric {metric.name}"] = metric.result()
+        return results
+
+    def _enrol(self, stock: Any, variable: keras.Variable, *args: Any) -> Any:
+        if id(variable) not in self._keys:
+            self._counts[stem := stem_of(variable.path)] += 1
+            self._keys[id(variable)] = key = Key(stem, self._counts[stem])
+            self.by_key[key] = variable
+        return stock(variable, *args)
+
+    def _leave_out_a_metrics(self, stock: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        """Their totals may rightly differ, as long as the result does not."""
+        variable = stock(owner, *args, **kwargs)
+        if isinstance(owner, keras.Metric):
+            self._metrics[id(owner)] = owner
+            self.by_key.pop(self._keys.pop(id(variable), Key("", 0)), None)
+        return variable
+
+    def _mark_derived(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+        variable = stock(*args, **kwargs)
+        self.derived.update(filter(None, [self.key_of(variable)]))
+        return variable

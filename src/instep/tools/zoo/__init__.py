@@ -1,0 +1,1 @@
+"""The recipes behind `instep train` and `instep predict`."""

@@ -1,0 +1,88 @@
+"""Open an image file as a viewer would show it: upright, in 8-bit RGB, on white."""
+
+import contextlib
+import io
+import struct
+import warnings
+from collections.abc import Iterator
+
+from instep.base.errors import InputError
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+MAX_PIXELS = 80_000_000
+# Pillow has more, such as EPS, which it would hand to another program to run.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels"
+
+
+class UnreadableImage(InputError):
+    """Its text is the cause alone, since only the caller knows the image's name."""
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """A block without Pillow's warnings of sizes, which `opened` refuses, and of flaws in metadata."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+        yield
+
+
+@contextlib.contextmanager
+def opened(file: bytes | str) -> Iterator[Image.Image]:
+    """The image, of which only the header has been read. Its content says what kind it is, and not its name."""
+    try:
+        with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise UnreadableImage(f"{_TOO_LARGE} ({image.width:,} x {image.height:,})")
+            yield image
+    except UnreadableImage:
+        raise
+    except Image.DecompressionBombError:
+        raise UnreadableImage(_TOO_LARGE) from None
+    except UnidentifiedImageError:
+        raise UnreadableImage("it is not a JPEG, PNG, WebP, BMP, GIF, TIFF, PPM or AVIF image") from None
+    except Exception as error:  # Each of Pillow's decoders has its own errors for a damaged file.
+        raise UnreadableImage(getattr(error, "strerror", None) or f"it is damaged ({error})") from None
+
+
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    """The width and the height that `shown` is going to give."""
+    is_turned = image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8)
+    return (image.height, image.width) if is_turned else image.size  # Pillow turns a TIFF's size itself.
+
+
+def shown(image: Image.Image) -> Image.Image:
+    """Decode it."""
+    image.load()
+    kind = image.format
+    if kind != "TIFF" and (turn := _TURNS.get(_orientation(image))) is not None:  # Pillow has turned a TIFF.
+        image = image.transpose(turn)
+    if image.mode == "F":
+        raise UnreadableImage("its pixels are floating-point numbers, whose range is not known")
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8.
+        values, clear = np.asarray(image), image.info.get("transparency")
+        if image.mode == "I" and kind == "TIFF":
+            raise UnreadableImage("its pixels are signed or 32-bit numbers, whose range is not known")
+        image = Image.fromarray(np.where(values == clear, 255, np.clip(values / 257 + 0.5, 0, 255)).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _orientation(image: Image.Image) -> int:
+    """As a viewer does, it reads nothing else of the EXIF data, and does without any that is damaged."""
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, TypeError, ValueError, struct.error):
+        return 1

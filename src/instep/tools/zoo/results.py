@@ -1,0 +1,96 @@
+"""The model folder. A run that fails leaves the earlier run's files as they were."""
+
+import dataclasses
+import json
+import os
+import tempfile
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from instep.base.errors import InputError
+from instep.cluster import progress
+from instep.tools.zoo.views import INTERPOLATIONS, View
+
+import keras
+
+MODEL, INPUT, RESULT, REPORT = _FILES = ("model.keras", "model.json", "result.json", "report.html")
+FORMAT = 1  # of model.json
+
+
+def prepare(folder: Path) -> None:
+    """Make the folder, and find out before training whether it can be written."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging:
+            Path(staging, "probe").write_bytes(b"probe")
+    except OSError as error:
+        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"The model folder {folder} cannot be written: {cause}. Choose another --model-dir.") from None
+    for name in _FILES:
+        if (folder / name).is_dir():
+            raise InputError(f"{folder / name} is a folder, so it cannot be written. Move it, or change --model-dir.")
+
+
+def as_json(value: Any) -> str:
+    """The text of a file."""
+    return json.dumps(value, indent=2) + "\n"
+
+
+def describe_input(view: View, classes: Sequence[str]) -> str:
+    """The text of model.json."""
+    return as_json({"format": FORMAT, "view": dataclasses.asdict(view), "classes": list(classes)})
+
+
+def save(folder: Path, save_model: Callable[[Path], None], texts: Mapping[str, str]) -> None:
+    """Write the files beside their places, and move them in only when all are complete."""
+    try:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging, progress.slow_work():
+            save_model(Path(staging, MODEL))
+            for name, text in texts.items():
+                Path(staging, name).write_text(text, encoding="utf-8", errors="backslashreplace")
+            for name in _FILES:
+                with Path(staging, name).open("rb") as file:
+                    os.fsync(file.fileno())
+            for name in _FILES:
+                Path(staging, name).replace(folder / name)
+    except OSError as error:
+        raise InputError(
+            f"The results cannot be saved in {folder}: {error}. Free some space, or use another."
+        ) from None
+
+
+def load(folder: Path) -> tuple[keras.Model, View, list[str]]:
+    """A finished run's model, what it takes, and its classes."""
+    if missing := [name for name in (MODEL, INPUT) if not (folder / name).is_file()]:
+        raise InputError(
+            f"--model-dir {folder} has no {' and no '.join(missing)}. Give the folder of a run of instep train that "
+            "has finished."
+        )
+    view, classes = _read_input(folder / INPUT)
+    try:
+        if not zipfile.is_zipfile(folder / MODEL):  # Keras would try its older format, which is not safe.
+            raise ValueError("it is truncated, or no .keras file")
+        model = keras.models.load_model(folder / MODEL, compile=False, safe_mode=True)
+    except Exception as error:  # Keras, h5py and zipfile each have their own.
+        cause = str(error).strip().partition("\n")[0][:300]
+        raise InputError(f"{folder / MODEL} cannot be loaded: {cause}. Run instep train again to write it.") from None
+    if (model.input_shape[1:], model.output_shape[1:]) != (view.shape, (len(classes),)):
+        raise InputError(f"{folder / MODEL} does not fit the images and classes of {INPUT}. Use the two of one run.")
+    return model, view, classes
+
+
+def _read_input(path: Path) -> tuple[View, list[str]]:
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] > FORMAT:
+            raise InputError(f"{path} has format {content['format']}, and this instep reads {FORMAT}. Upgrade instep.")
+        view = View(**content["view"])
+        if view.interpolation not in INTERPOLATIONS or not view.side <= view.shorter_side <= 10 * view.side:
+            raise ValueError("its view is out of range")
+        return view, list(map(str, content["classes"]))
+    except InputError:
+        raise
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{path} is damaged ({error!r}). Run instep train again to write it.") from None

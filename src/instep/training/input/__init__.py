@@ -1,0 +1,1 @@
+"""Split batches between the replicas, and carry them to the devices."""

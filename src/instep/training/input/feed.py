@@ -1,0 +1,277 @@
+"""Carry the batches of any Keras input to the replicas."""
+
+import collections
+import contextlib
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from instep.base.adapters import keras_data
+from instep.base.errors import InputError
+from instep.base.host_arrays import check_unmasked
+from instep.cluster.process_group import ProcessGroup
+from instep.data.columns import Column, Rows
+from instep.data.dataset import Dataset, passes_of
+from instep.data.foreign import AdapterSource, ArraySource
+from instep.data.keras_input import ENDLESS, NO_ROWS, DatasetAdapter, for_a_step, has_rows, read_whole, rows_in
+from instep.data.position import Cursor, Source
+from instep.state.exchange import share_arrays
+from instep.state.mesh import DeviceMesh
+from instep.training.input.keras_adapters import OwnBatchesAdapter, example_of
+from instep.training.input.pieces import Pieces, array_on_host, read_rows
+from instep.training.input.sameness import compare, compared, share_shuffles
+
+import jax
+import numpy as np
+
+READING = "instep input"  # in a profiler's trace
+
+
+class Placed(NamedTuple):
+    """A global batch on the devices."""
+
+    data: Any
+    rows: tuple[int, ...]  # the true rows at the start of each equal block; one block if they are all together
+    split: tuple[bool, ...]  # for each array: spread by rows and padded, or else whole on every replica
+
+    def unpadded(self) -> Any:
+        """The data without its padding."""
+
+        def cut(array: Any) -> Any:
+            block = len(array) // len(self.rows)
+            runs = [array[index * block : index * block + rows] for index, rows in enumerate(self.rows) if rows]
+            return jax.numpy.concatenate(runs) if runs[1:] else runs[0]
+
+        leaves, structure = jax.tree.flatten(self.data)
+        return jax.tree.unflatten(
+            structure, [cut(leaf) if flag else leaf for leaf, flag in zip(leaves, self.split, strict=True)]
+        )
+
+
+class Batches:
+    """One pass. A step takes placed batches; plain iteration gives host batches, from which Keras builds a model."""
+
+    def __init__(self, batches: Iterator[Any], mesh: DeviceMesh, cursor: Cursor | None = None) -> None:
+        self._batches, self.cursor = batches, cursor
+        self.taken = 0
+        self._mesh = mesh
+        self._ready: collections.deque[Placed] = collections.deque()
+        # A copy to an accelerator can run beside the step before it. The CPU has no copy to hide.
+        self._depth = 1 if mesh.devices[0].platform == "cpu" else 2
+
+    def __iter__(self) -> "Batches":
+        return self
+
+    def __next__(self) -> Any:
+        return read_whole(next(self._batches))
+
+    def take(self, split: bool) -> Placed | None:
+        """The next batch, spread over the replicas if `split`. None is the end of the data."""
+        with jax.profiler.TraceAnnotation(READING):
+            while len(self._ready) < self._depth and (batch := next(self._batches, None)) is not None:
+                self._ready.append(self._place(batch, split))
+        if self.cursor is not None:
+            self.cursor.has_ended, self.cursor.ahead = not self._ready, max(len(self._ready) - 1, 0)
+        self.taken += bool(self._ready)
+        return self._ready.popleft() if self._ready else None
+
+    def _place(self, batch: Any, split: bool) -> Placed:
+        rows = rows_in(batch)
+        leaves, structure = jax.tree.flatten(batch)
+        flags = tuple(split and has_rows(leaf) and len(leaf) == rows for leaf in leaves)
+        placed = [
+            self._mesh.split_rows(_reader(leaf), rows)
+            if flag
+            else self._mesh.replicate(_checked(np.array(read_whole(leaf))))
+            for leaf, flag in zip(leaves, flags, strict=True)
+        ]
+        return Placed(jax.tree.unflatten(structure, placed), (rows,), flags)
+
+
+class OwnPieces(Batches):
+    """A pass in which each worker brings its own replicas' rows. The global batch is the pieces in replica order."""
+
+    def __init__(self, cursor: Cursor, steps: Iterator[Pieces], mesh: DeviceMesh, workers: ProcessGroup) -> None:
+        super().__init__(steps, mesh, cursor)
+        self._workers = workers
+
+    def __next__(self) -> Any:
+        return example_of(next(self._batches))
+
+    def _place(self, batch: Pieces, split: bool) -> Placed:
+        counts = {tuple(shape[0] if shape else -1 for shape in shapes) for shapes in batch.shapes}
+        rows = next(iter(counts))
+        if len(counts) > 1 or -1 in rows:
+            raise InputError(
+                f"Expected batches whose arrays have the same rows, received shapes {[s[0] for s in batch.shapes]}. "
+                "Batch the dataset in the input function."
+            )
+        if not any(rows):
+            raise InputError(NO_ROWS)
+        if not split:
+            return super()._place(self._joined(batch), split)
+        arrays = [self._mesh.stack(list(map(_checked, p)), s) for p, s in zip(batch.pieces, batch.shapes, strict=True)]
+        is_together = all(count == max(rows) or not after for count, after in zip(rows, _later(rows), strict=True))
+        return Placed(batch.structure.unflatten(arrays), (sum(rows),) if is_together else rows, (True,) * len(arrays))
+
+    def _joined(self, batch: Pieces) -> Any:
+        def join(pieces: list[np.ndarray]) -> np.ndarray:
+            offers = share_arrays(self._workers, "the rows of a batch", [_numeric(np.concatenate(pieces))])
+            return np.concatenate([array for (array,), _ in offers])
+
+        return batch.structure.unflatten(map(join, batch.pieces))
+
+
+class Input:
+    """The passes of one of Keras's loops. `start` makes the next, or the rest of the one that it is given."""
+
+    def __init__(self, source: Source, start: Callable[[Cursor | None], Batches]) -> None:
+        self.source, self._start = source, start
+        self._cursor: Cursor | None = None
+        self._resumed: Cursor | None = None
+
+    def __call__(self) -> Batches:
+        batches, self._resumed = self._start(self._resumed), None
+        self._cursor = batches.cursor
+        return batches
+
+    def record(self) -> None:
+        """Training begins, and its position is going to be asked for."""
+        self._cursor = None
+        self.source.checksum()  # before a callback can change the arrays
+        if isinstance(self.source, AdapterSource):
+            self.source.record()
+
+    def get_state(self, goes_on: bool) -> dict[str, Any]:
+        """The position, as JSON. Unless the loop `goes_on` with the present pass, that is the start of the next."""
+        return ((goes_on and (self._resumed or self._cursor)) or Cursor(self.source)).get_state()
+
+    def set_state(self, state: dict[str, Any], accepts_change: bool) -> bool:
+        """Have the next pass be the rest of that one. Return False if the data has no such position."""
+        self._resumed = Cursor(self.source)
+        return self._resumed.set_state(state, accepts_change)
+
+
+def checked_validation_data(data: Any, steps: int | None) -> Any:
+    """Refuse now what Keras would refuse after an epoch of training. To look at a generator would use it up."""
+    if isinstance(data, types.GeneratorType):
+        return _not_empty(data)
+    with naming_validation_data():
+        adapter = keras_data.adapter_for(data, steps)
+        _check_length(adapter, steps)
+        _checked_columns(adapter)
+    return data
+
+
+def _not_empty(batches: Iterator[Any]) -> Iterator[Any]:
+    with naming_validation_data():
+        if (first := next(batches, None)) is None:
+            raise InputError(NO_ROWS)
+    yield first
+    for batch in batches:  # noqa: UP028 - `yield from` would close the user's generator when this one is dropped.
+        yield batch
+
+
+@contextlib.contextmanager
+def naming_validation_data() -> Iterator[None]:
+    """A block whose complaints are about that, and not about the training data."""
+    try:
+        yield
+    except InputError as error:
+        error.args = (f"validation_data cannot be used. {error}",)
+        raise
+
+
+def open_input(adapter: Any, steps: int | None, mesh: DeviceMesh, workers: ProcessGroup) -> Input:
+    """Check a Keras data adapter, and return its passes."""
+    _check_length(adapter, steps)
+    columns = _checked_columns(adapter)
+    if isinstance(adapter, OwnBatchesAdapter):
+        if adapter.dataset.group.mesh.by_rows != mesh.by_rows:
+            raise InputError(
+                f"The dataset is distributed by {adapter.dataset.group!r}, and this call runs on other replicas. Use "
+                "the model's own strategy, and make the call on every worker."
+            )
+        return Input(adapter.dataset.passes, lambda resumed: OwnPieces(*adapter.steps(resumed), mesh, workers))
+    if arrays := keras_data.Arrays.inside(adapter):
+        if workers.count > 1:
+            plan = f"in batches of {arrays.order[0]}, shuffle={arrays.order[1]}, steps={steps}"
+            compare(workers, "the arrays", [*(column.fingerprint for column in jax.tree.leaves(columns)), plan])
+        return _input(ArraySource(arrays, columns), iter, mesh)
+
+    own = adapter.dataset if isinstance(adapter, DatasetAdapter) else None
+    compare(workers, "the dataset", [f"{adapter.num_batches} batches", f"steps={steps}"])
+    share_shuffles(own, workers)
+    passes = 0
+
+    def one_pass(cursor: Cursor) -> Iterator[Any]:
+        nonlocal passes
+        passes += 1
+        batches = cursor if own is None else adapter.unread_batches(cursor)
+        yield from agreed(batches, workers, passes == 1 and cursor.is_new, own)
+
+    return _input(AdapterSource(adapter) if own is None else passes_of(own), one_pass, mesh)
+
+
+def _input(source: Source, read: Callable[[Cursor], Iterator[Any]], mesh: DeviceMesh) -> Input:
+    def start(resumed: Cursor | None) -> Batches:
+        cursor = resumed or source.open()
+        return Batches(read(cursor), mesh, cursor)
+
+    return Input(source, start)
+
+
+def agreed(
+    batches: Any, workers: ProcessGroup, must_have_rows: bool = False, dataset: Dataset | None = None
+) -> Iterator[Any]:
+    """The batches on the host, each compared with the other workers' before it is used."""
+    on_host = (jax.tree.map(_on_host, batch, is_leaf=lambda leaf: hasattr(leaf, "shape")) for batch in batches)
+    for batch in compared(on_host, workers, dataset):
+        must_have_rows = False
+        yield batch
+    if must_have_rows:
+        raise InputError(NO_ROWS)
+
+
+def _later(rows: tuple[int, ...]) -> list[int]:
+    """For each piece, the rows of those after it."""
+    return [sum(rows[index + 1 :]) for index in range(len(rows))]
+
+
+def _check_length(adapter: Any, steps: int | None) -> None:
+    if not steps and keras_data.is_endless(adapter):
+        raise InputError(ENDLESS)
+    if adapter.num_batches == 0:
+        raise InputError(NO_ROWS)
+
+
+def _checked_columns(adapter: Any) -> Any:
+    """Those of Keras's arrays. What a step would refuse in them, or in a dataset's, is refused before the first."""
+    if arrays := keras_data.Arrays.inside(adapter):
+        for array in arrays.given():
+            check_unmasked(array)
+        columns = arrays.columns(lambda read: Column(read, arrays.rows))
+    else:
+        pipeline = passes_of(adapter.dataset).pipeline if isinstance(adapter, DatasetAdapter) else None
+        columns = pipeline.origins if pipeline and pipeline.columns is not None else ()
+    for column in () if keras_data.keeps_wide_types() else jax.tree.leaves(columns):
+        column.check()
+    return columns
+
+
+def _on_host(leaf: Any) -> Any:
+    return leaf if isinstance(leaf, Rows) else _numeric(array_on_host(leaf))  # type: ignore[arg-type]
+
+
+def _reader(leaf: Rows | np.ndarray) -> Callable[[int, int], Any]:
+    return lambda start, stop: _checked(read_rows(leaf, start, stop))
+
+
+def _checked(array: np.ndarray) -> Any:
+    return for_a_step(_numeric(array))
+
+
+def _numeric(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind in "OUSM":
+        raise InputError(f"Expected numbers in a batch, received {array.dtype} values. Convert them before the model.")
+    return array

@@ -1,0 +1,43 @@
+"""One replica on each of this process's devices."""
+
+from collections.abc import Iterable
+
+from instep.base.errors import InputError
+from instep.cluster.detection import is_one_of_several
+from instep.cluster.devices import Device, resolve_devices
+from instep.state.options import CrossDeviceOps
+from instep.training.strategies.base import Strategy
+
+
+class MirroredStrategy(Strategy):
+    """Copy the variables to several local devices, and split each batch between them.
+
+    Args:
+        devices: Names such as "GPU:0", or JAX devices, in replica order. By default, every local accelerator, or
+            else every CPU device (see `set_logical_cpus`).
+        cross_device_ops: How gradients are packed, such as `NcclAllReduce(num_packs=2)`. By default, in one buffer.
+        batch_statistics: "global" normalises over the whole batch, as one device does. "replica" normalises each
+            replica's rows by themselves, which saves communication.
+        shard: "none" gives each replica a whole copy of all state. With "optimizer" each keeps only its piece of the
+            optimizer's state, and with "parameters" of the weights too.
+    """
+
+    def __init__(
+        self,
+        devices: Iterable[str | Device] | None = None,
+        cross_device_ops: CrossDeviceOps | None = None,
+        *,
+        batch_statistics: str = "global",
+        shard: str = "none",
+    ) -> None:
+        if cross_device_ops is not None and not isinstance(cross_device_ops, CrossDeviceOps):
+            raise InputError(f"cross_device_ops is {cross_device_ops!r}. Give instep.NcclAllReduce(), or None.")
+        bucketing = None if cross_device_ops is None else cross_device_ops.bucketing
+        super().__init__(bucketing=bucketing, batch_statistics=batch_statistics, shard=shard)
+        self._devices = resolve_devices(devices)
+        if devices is None and is_one_of_several():
+            raise InputError(
+                "This process is one of several workers, and MirroredStrategy does not span workers, so each would "
+                "train a separate model. Use instep.create_strategy() to train one together. If separate models are "
+                'meant, list the devices, as in MirroredStrategy(["GPU:0"]).'
+            )

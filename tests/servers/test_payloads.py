@@ -1,0 +1,78 @@
+"""A worker's copy of a model computes what the original does. These tests need no other process."""
+
+import instep
+from instep.servers.copies import Copies
+from instep.servers.partitions import partition_for
+from instep.servers.payloads import Shipment, Unpacked
+
+import keras
+import numpy as np
+import pytest
+from helpers import assert_same
+from keras import layers
+from scenarios.parts import normal
+
+IMAGE, SEQUENCE, TOKENS = normal(2, 8, 8, 3), normal(2, 4, 3), np.array([[1, 2, 0], [3, 0, 0]])
+
+
+def copied(value):
+    values = {}
+
+    def enrol(variables):
+        values.update(enumerate(map(np.asarray, variables)))
+        return [(key, partition_for("", value.shape, value.dtype, None, [0])) for key, value in values.items()]
+
+    shipment, view = Shipment(enrol), Copies(lambda: None)
+    packed, unpacked = shipment.pack(value, "It")[0], Unpacked(view)
+    for payload in shipment.payloads:
+        unpacked.open(payload)
+    view.begin([None])
+    view.refresh((), {(key, 0): array for key, array in values.items()})
+    return unpacked.load(packed)
+
+
+def changed(layer, shape, change):
+    layer.build(shape)
+    change(layer)
+    return layer
+
+
+MAKERS = {
+    "augmentation": (
+        IMAGE,
+        lambda: [layers.Rescaling(2), layers.RandomFlip(), layers.Normalization(mean=1, variance=2)],
+    ),
+    "recurrent": (SEQUENCE, lambda: [layers.Bidirectional(layers.GRU(2, return_sequences=True, dropout=0.2))]),
+    "stacked cells": (SEQUENCE, lambda: [layers.RNN([layers.LSTMCell(2), layers.SimpleRNNCell(2)])]),
+    "wrappers": (SEQUENCE, lambda: [layers.TimeDistributed(layers.Dense(2)), layers.Lambda(lambda x: x[:, 1:] * 2)]),
+    "spectral": (IMAGE, lambda: [layers.SpectralNormalization(layers.Conv2D(2, 3)), layers.GroupNormalization(2)]),
+    "pipeline": (IMAGE, lambda: [layers.Pipeline([layers.Resizing(4, 4), layers.RandomBrightness(0.2)])]),
+    "masked": (TOKENS, lambda: [layers.Embedding(4, 2, mask_zero=True), layers.GlobalAveragePooling1D()]),
+    "encoded": (TOKENS, lambda: [layers.CategoryEncoding(4), layers.Discretization([0.5])]),
+    "quantized": (SEQUENCE, lambda: [changed(layers.Dense(2), (None, 4, 3), lambda own: own.quantize("int8"))]),
+    "half": (SEQUENCE, lambda: [layers.EinsumDense("abc,cd->abd", (4, 2), dtype="mixed_float16")]),
+    "looked up": (TOKENS, lambda: [layers.Embedding(4, 2, lora_rank=1), layers.Flatten(), layers.PReLU()]),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.every_count] * (n != "augmentation")) for n in MAKERS]
+)
+def test_layers(name):
+    x, make = MAKERS[name]
+    model = keras.Sequential([keras.Input(x.shape[1:], dtype=x.dtype.name), *make()])
+    assert_same(np.asarray(copied(model)(x, training=True)), np.asarray(model(x, training=True)))
+
+
+def test_a_graph_with_operations_shared_layers_and_attention():
+    inputs, shared = keras.Input((4, 3)), layers.Dense(3)
+    x = layers.MultiHeadAttention(1, 2)(shared(inputs), shared(inputs * 2), use_causal_mask=True)
+    model = keras.Model(inputs, {"out": keras.ops.tanh(x[:, 0] + 1)})
+    copy = copied(model)
+    assert copy is not model and len(copy.weights) == len(model.weights)
+    assert_same(copy(SEQUENCE), model(SEQUENCE))
+
+
+def test_a_lookup_of_text():
+    lookup = instep.layers.StringLookup(vocabulary=["a", "b"])
+    assert np.asarray(copied(lookup)(["b", "c", "a"])).tolist() == [2, 0, 1]
