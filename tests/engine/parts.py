@@ -2,6 +2,7 @@
 
 import instep
 from instep import testing
+from instep.engine.executables import OneProgram
 from instep.testing import strategies as named
 
 import jax
@@ -70,3 +71,21 @@ def twins(strategy, make):
         distributed = make()
     keras.utils.set_random_seed(3)
     return *distributed, *make()
+
+
+def before_each_program(monkeypatch, look):
+    """Call `look(jitted, arguments)` before each compiled step runs."""
+    stock = OneProgram.__call__
+
+    def call(program, written, read, steps):
+        look(program.jitted, (written, read, steps[0]))
+        return stock(program, written, read, steps)
+
+    monkeypatch.setattr(OneProgram, "__call__", call)
+
+
+def compiled_programs(monkeypatch):
+    """A list that gains each step that runs, as XLA has compiled it."""
+    seen = []
+    before_each_program(monkeypatch, lambda jitted, arguments: seen.append(jitted.lower(*arguments).compile()))
+    return seen

@@ -249,7 +249,9 @@ def test_workers_may_compile_constants_of_their_own(strategy):
 def test_programs_that_could_never_meet_are_refused(strategy):
     worker = strategy.cluster_resolver.task_id
     with strategy.scope():
-        model = keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(worker + 1.0), keras.layers.Dense(1)])
+        model = keras.Sequential(
+            [keras.Input((1,)), keras.layers.Activation(["sigmoid", "tanh"][worker]), keras.layers.Dense(1)]
+        )
         model.compile("sgd", "mse")
     step = instep.function(lambda: strategy.reduce("sum", strategy.run(lambda: replica_id() ** (worker + 2)), None))
     with pytest.MonkeyPatch.context() as patch:
@@ -257,6 +259,13 @@ def test_programs_that_could_never_meet_are_refused(strategy):
         for call in (step, lambda: model.fit(np.ones((4, 1)), np.ones(4), verbose=0)):
             with pytest.raises(ClusterError, match=r"worker 1 has compiled .* differently"):
                 call()
+
+
+@testing.generate(testing.combine(strategy=[named.multi_worker_2x1]))
+def test_a_models_constants_are_the_chiefs(strategy):
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(strategy.cluster_resolver.task_id + 3.0)])
+    assert model.predict(np.ones((4, 1)), verbose=0).tolist() == [[3]] * 4
 
 
 @pytest.mark.every_count

@@ -6,6 +6,7 @@ from unittest import mock
 import instep
 from instep.engine.kernels import onednn, products
 from instep.engine.kernels.statistics import cheaper_statistics
+from instep.state import context
 
 import jax
 import keras
@@ -101,7 +102,7 @@ def test_statistics_and_softmax(axes, keepdims, pieces, offset):
         return mean - offset + variance * keras.ops.softmax(x).max()
 
     x = normal(6, 5, 4) + offset
-    with cheaper_statistics(pieces):
+    with cheaper_statistics(), context.at(context.here(), batch=context.Batch(6, mirrored(pieces)._group)):
         found = jax.jit(with_gradients(statistics))(x)
     assert_same(found, jax.jit(with_gradients(statistics))(x), atol=2e-5 + offset * 1e-6)
 

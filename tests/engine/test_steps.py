@@ -3,7 +3,7 @@
 import re
 
 import instep
-from instep.training.steps import Step
+from engine.parts import before_each_program
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +18,8 @@ from scenarios.parts import Stage, labels, normal, table
 @pytest.fixture
 def programs(monkeypatch):
     """The partitioned program of each step that runs."""
-    seen, stock = [], Step._run
-
-    def run(self, state, batch):
-        seen.append(self.jitted.lower(state, *batch).compile().as_text())
-        return stock(self, state, batch)
-
-    monkeypatch.setattr(Step, "_run", run)
+    seen = []
+    before_each_program(monkeypatch, lambda step, arguments: seen.append(step.lower(*arguments).compile().as_text()))
     return seen
 
 

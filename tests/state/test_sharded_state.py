@@ -4,9 +4,8 @@ import re
 
 import instep
 from instep import testing
-from instep.engine.passes import buffers, gathers
+from instep.engine.passes import buffers, gathering
 from instep.state.sharding import shards
-from instep.training.steps import Step
 from instep.training.strategies import tpu
 from state.parts import bytes_on_a_device, mlp, piece_shapes
 from state.test_mesh_strategy import check_a_loop
@@ -15,6 +14,7 @@ import jax
 import keras
 import numpy as np
 import pytest
+from engine.parts import compiled_programs
 from engine.test_loops import loop, twins
 from engine.test_steps import collectives, programs  # noqa: F401
 from helpers import assert_same, mirrored
@@ -76,24 +76,18 @@ def test_a_small_step_needs_three_collectives(programs, shard):  # noqa: F811
 
 @pytest.fixture
 def small_buckets(monkeypatch):
-    for module in (buffers, gathers):
+    for module in (buffers, gathering):
         monkeypatch.setattr(module, "BUCKET_BYTES", 2**14)
 
 
 def test_a_step_never_holds_all_the_weights_whole(monkeypatch, small_buckets):
-    temporaries, stock_run = [], Step._run
-
-    def measure(step, state, batch):
-        temporaries.append(step.jitted.lower(state, *batch).compile().memory_analysis().temp_size_in_bytes)
-        return stock_run(step, state, batch)
-
-    monkeypatch.setattr(Step, "_run", measure)
+    steps = compiled_programs(monkeypatch)
     model, _, stock, _ = twins(mirrored(4, shard="parameters"), lambda: (mlp(*[64] * 13), None))
     for each in (model, stock):
         each.compile(keras.optimizers.SGD(0.1), "mse")
         each.train_on_batch(normal(6, 64), normal(6, 64))
     assert_same(model.get_weights(), stock.get_weights())
-    assert temporaries[0] < 0.6 * 4 * model.count_params()
+    assert steps[0].memory_analysis().temp_size_in_bytes < 0.6 * 4 * model.count_params()
 
 
 @pytest.mark.parametrize(
@@ -107,7 +101,7 @@ def test_a_custom_loop_gives_the_numbers_of_one_device(shard, replicas, mode):
 
 
 def test_a_custom_loop_with_many_buckets_and_loss_scaling(monkeypatch):
-    monkeypatch.setattr(gathers, "BUCKET_BYTES", 16)
+    monkeypatch.setattr(gathering, "BUCKET_BYTES", 16)
 
     def make():
         inner = keras.optimizers.SGD(0.1, momentum=0.9)

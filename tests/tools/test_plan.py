@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 import instep
-from instep.training.steps import Step
+from instep.engine.executables import OneProgram
 
 import jax
 import keras
@@ -48,12 +48,14 @@ class Convolutional(keras.Model):
     ],
 )
 def test_each_option_holds_what_the_plan_says(monkeypatch, make, shape, data):
-    def measure(step, state, batch):
+    def measure(program, written, read, steps):
         if make is Convolutional:
-            temporaries.append(step.jitted.lower(state, *batch).compile().memory_analysis().temp_size_in_bytes)
-        return {}, state
+            temporaries.append(
+                program.jitted.lower(written, read, steps[0]).compile().memory_analysis().temp_size_in_bytes
+            )
+        return written, [jax.numpy.zeros(())]
 
-    monkeypatch.setattr(Step, "_run", measure)
+    monkeypatch.setattr(OneProgram, "__call__", measure)
     plan, temporaries = instep.plan(make, 32, 4, "1GB", input_shape=shape), []
     names = ["replicated", 'shard="optimizer"', 'shard="parameters"', "mesh 2x2", "mesh 1x4"]
     assert ([option.name for option in plan.options], plan.recommended.name) == (names, "replicated")

@@ -6,14 +6,13 @@ import instep
 from instep import testing
 from instep.engine import executables
 from instep.testing import strategies as named
-from instep.training.steps import Step
 from instep.training.strategies import tpu
 
 import jax
 import keras
 import numpy as np
 import pytest
-from engine.parts import on, replica_id
+from engine.parts import before_each_program, on, replica_id
 from engine.test_function import batches, trainer
 from helpers import assert_same, mirrored
 from scenarios.parts import Stage, exercised, normal, table
@@ -138,13 +137,8 @@ def test_training_steps_lower_for_accelerators(four_cores, monkeypatch, platform
     strategy._group.mesh.platform = platform  # so that the steps take the path that they would there
     _, step, _ = trainer(strategy, keras.layers.BatchNormalization(), keras.layers.Dropout(0.1))
     exports = [instep.function(step).export(platform, next(iter(batches(strategy, rows, rows))))]
-    stock = Step._run
-    monkeypatch.setattr(
-        Step,
-        "_run",
-        lambda s, state, b: (
-            exports.append(jax.export.export(s.jitted, platforms=[platform])(state, *b)) or stock(s, state, b)
-        ),
+    before_each_program(
+        monkeypatch, lambda step, own: exports.append(jax.export.export(step, platforms=[platform])(*own))
     )
     model = Stage(strategy, None).compiled(keras.Input((4, 4, 1)), keras.layers.Conv2D(2, 3), keras.layers.Flatten())
     model.train_on_batch(normal(rows, 4, 4, 1), normal(rows, 8))

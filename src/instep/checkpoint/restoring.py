@@ -75,7 +75,7 @@ class Restoration:
 
     def _is_set(self, variable: keras.Variable) -> bool:
         given = self._given.get(id(variable))
-        return given is not None and given() is keras_state.held(stored(variable))
+        return given is not None and (value := given()) is not None and keras_state.holds(stored(variable), value)
 
     def _set(self, variable: keras.Variable, value: Any) -> None:
         target = stored(variable)

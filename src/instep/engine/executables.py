@@ -1,4 +1,4 @@
-"""Compile a form: as one program, or in stages between the replicas and the variables' own device."""
+"""Compile a graph: as one program, or in stages between the replicas and the variables' own device."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,10 +6,10 @@ from typing import Any
 
 from instep.base.adapters.jax_tracing import on_device
 from instep.base.adapters.jaxprs import Slot
-from instep.engine.forms import Form, replay
-from instep.engine.passes import stages
-from instep.engine.site import Site
-from instep.state.sharding.policy import sharding_of
+from instep.engine.graph import replay
+from instep.engine.passes.partitioner import Partitioner
+from instep.engine.passes.scheduling import Stage, stages
+from instep.state.replica_group import ReplicaGroup
 
 import jax
 import jax.numpy as jnp
@@ -21,12 +21,14 @@ Outcome = tuple[_Arrays, _Arrays]  # the written variables' new values, and the 
 class OneProgram:
     """One XLA program, which reuses the memory of the variables that it writes. `constants` follow its arguments."""
 
-    def __init__(self, form: Form, site: Site | None, name: str, constants: Sequence[Slot] = ()) -> None:
-        graph = form.graph
+    def __init__(
+        self, partitioner: Partitioner, group: ReplicaGroup | None, name: str, constants: Sequence[Slot] = ()
+    ) -> None:
+        graph = partitioner.graph
         count, inputs, kept = len(graph.written), [*graph.inputs, *constants], [slot.value for slot in constants]
 
         def step(written: _Arrays, read: _Arrays, arguments: _Arrays) -> Outcome:
-            values = form.call(graph.operations, inputs, graph.outputs, [*written, *read, *arguments])
+            values = partitioner.call(graph.operations, inputs, graph.outputs, [*written, *read, *arguments])
             for slot, value in zip(constants, kept, strict=True):
                 slot.value = value
             new_values = [
@@ -45,13 +47,11 @@ class OneProgram:
 
         step.__name__ = step.__qualname__ = name
         shardings = options = None
-        if site is not None:
-            mesh, options = site.mesh, site.mesh.compiler_options
-            spread = [form.results_are_stacked and form.is_spread(slot) for slot in graph.results]
-            shardings = (
-                [sharding_of(variable) or mesh.replicated for variable in graph.written],
-                [mesh.by_rows if s else mesh.replicated for s in spread] if site.has_replicas else None,
-            )
+        if group is not None:
+            mesh, options = group.mesh, group.mesh.compiler_options
+            spread = [partitioner.results_are_stacked and partitioner.is_spread(slot) for slot in graph.outputs]
+            own = [graph.targets.get(n, mesh.by_rows if s else mesh.replicated) for n, s in enumerate(spread)]
+            shardings = (own[:count], None if group.strategy is None and group.given_mesh else own[count:])
         self._jit = functools.partial(jax.jit, donate_argnums=0, out_shardings=shardings, compiler_options=options)
         self._loop = loop
         self._loops: dict[int, Callable[..., Outcome]] = {}
@@ -77,13 +77,13 @@ class Staged:
     Only the variables that the replicas read are sent to them, so an optimizer's state never leaves its device.
     """
 
-    def __init__(self, form: Form, site: Site) -> None:
-        self._form, self._site = form, site
-        self.stages = _split(form)
+    def __init__(self, partitioner: Partitioner, group: ReplicaGroup) -> None:
+        self._partitioner, self._group = partitioner, group
+        self.stages = _split(partitioner)
         self._programs = [
             jax.jit(
                 functools.partial(
-                    replay if stage.is_outside else form.call, stage.operations, stage.inputs, stage.outputs
+                    replay if stage.is_outside else partitioner.call, stage.operations, stage.inputs, stage.outputs
                 )
             )
             for stage in self.stages
@@ -91,37 +91,39 @@ class Staged:
 
     def __call__(self, written: _Arrays, read: _Arrays, steps: Sequence[_Arrays]) -> Outcome:
         """Run once for each list of arguments in `steps`, and return the last results."""
-        graph = self._form.graph
+        graph = self._partitioner.graph
         for arguments in steps:
             values = dict(zip(graph.inputs, [*written, *read, *arguments], strict=True))
             for stage, program in zip(self.stages, self._programs, strict=True):
-                with jax.default_device(self._site.home if stage.is_outside else self._site.mesh.devices[0]):
+                with jax.default_device(self._group.home if stage.is_outside else self._group.mesh.devices[0]):
                     results = program([self._move(slot, values[slot], stage.is_outside) for slot in stage.inputs])
                 values.update(zip(stage.outputs, results, strict=True))
             outputs = [
                 values[slot] if slot in values else jnp.asarray(slot.value, slot.dtype) for slot in graph.outputs
             ]
-            written = [on_device(value, self._site.home) for value in outputs[: len(written)]]
+            written = [on_device(value, self._group.home) for value in outputs[: len(written)]]
         results = outputs[len(written) :]
-        return written, results if self._form.results_are_stacked else list(map(self._site.mesh.replicate, results))
+        return written, results if self._partitioner.results_are_stacked else list(
+            map(self._group.mesh.replicate, results)
+        )
 
     def _move(self, slot: Slot, value: Any, to_home: bool) -> Any:
         if to_home:
-            return on_device(value, self._site.home)
-        return value if self._form.is_spread(slot) else self._site.mesh.replicate(value)
+            return on_device(value, self._group.home)
+        return value if self._partitioner.is_spread(slot) else self._group.mesh.replicate(value)
 
 
-def _split(form: Form) -> list[stages.Stage]:
-    graph = form.graph
+def _split(partitioner: Partitioner) -> list[Stage]:
+    graph = partitioner.graph
     # Home does the work that leads from variables to variables without the replicas' help.
     from_state = set(graph.variables)
     for operation in graph.operations:
-        if not form.needs_replicas(operation) and not from_state.isdisjoint(operation.inputs):
+        if not partitioner.needs_replicas(operation) and not from_state.isdisjoint(operation.inputs):
             from_state.update(operation.outputs)
     to_state, at_home = set(graph.outputs[: len(graph.written)]), set()
     for operation in reversed(graph.operations):
-        if not form.needs_replicas(operation) and not to_state.isdisjoint(operation.outputs):
+        if not partitioner.needs_replicas(operation) and not to_state.isdisjoint(operation.outputs):
             to_state.update(operation.inputs)
             if not from_state.isdisjoint(operation.outputs):
                 at_home.add(operation)
-    return stages.split(graph.operations, graph.inputs, graph.outputs, at_home.__contains__)
+    return stages(graph.operations, graph.inputs, graph.outputs, at_home.__contains__)

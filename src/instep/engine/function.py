@@ -15,21 +15,13 @@ from instep.base.checks import whole_number
 from instep.base.closures.bindings import Bindings, is_data
 from instep.base.errors import ITERATION, InputError, OutOfRangeError
 from instep.base.frames import warn
-from instep.cluster import job, progress
-from instep.cluster.process_group import ProcessGroup
-from instep.engine import signatures
+from instep.cluster import progress
+from instep.engine import signatures, step
 from instep.engine.executables import OneProgram
-from instep.engine.executor import Program
-from instep.engine.forms import WholeBatch
-from instep.engine.passes.per_replica import EachReplica
 from instep.engine.signatures import Signature
-from instep.engine.site import Site
+from instep.engine.step import Step
 from instep.engine.taps import Tapping, has_taps
-from instep.engine.tracing import Graph, Recorder, Recording
 from instep.state import context
-from instep.state.mesh import DeviceMesh
-from instep.state.replica_group import ReplicaGroup
-from instep.state.sharding.checks import meshes_of, one_mesh
 
 import jax
 import keras
@@ -38,12 +30,13 @@ _TRACES_BEFORE_A_WARNING = 16
 _CHANGES_BEFORE_A_WARNING = 3  # in calls that follow one another
 _BYTES_BEFORE_A_WARNING = 2**24  # to compare at each call
 _PROGRAMS_KEPT = 8  # for one kind of arguments, so that a flag may go back and forth
-# Set in a process whose variables live in another. It gives what stands in for a `Program`.
-make_program_elsewhere: Callable[[Graph], Any] | None = None
 
 
 def function(fn: Callable[..., Any] | None = None, steps: int | None = None) -> Any:
     """Compile `fn`, which may use variables, Keras objects and `strategy.run`. It also works as a decorator.
+
+    `fn` gets a batch of a distributed dataset as ordinary arrays, with the rows of all replicas, and so is code for one
+    device. Only `strategy.run` takes the batch apart. Arguments and results may be any pytrees.
 
     `fn` is traced once for each combination of array shapes, other argument values and frozen variables, and again
     when a global, a closure, an attribute or an item that it reads has another value.
@@ -64,10 +57,7 @@ def function(fn: Callable[..., Any] | None = None, steps: int | None = None) -> 
 
 @dataclass(frozen=True)
 class _Compiled:
-    program: Program
-    results: Signature
-    group: ReplicaGroup | None
-    site: Site | None
+    step: Step
     variables: Sequence[keras.Variable]
     trainable: list[bool]  # as those were in the trace
     bindings: Bindings
@@ -112,7 +102,7 @@ class Function:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Inside a replica, a gradient or another function, it is part of that.
         is_part = keras_state.current_scope() is not None or jax_tracing.current_trace() is not jax_tracing.EAGER
-        if make_program_elsewhere is not None and self._steps is None:
+        if step.executor_elsewhere is not None and self._steps is None:
             if is_part:
                 return self.python_function(*args, **kwargs)
             return self._tapping(*args, **kwargs) if has_taps((args, kwargs)) else self._run_calls([(args, kwargs)])
@@ -134,14 +124,13 @@ class Function:
     def export(self, platform: str, *args: Any, **kwargs: Any) -> jax.export.Exported:
         """One step for these arguments, lowered for "cpu", "cuda" or "tpu". That needs no such device."""
         signature, values = signatures.split_arguments((args, kwargs))
-        compiled = self._for(signature, values)
-        executable = compiled.program.executable
+        own = self._for(signature, values)
+        executable = own.executor.executable
         if not isinstance(executable, OneProgram):
             raise InputError(
                 "Under CentralStorageStrategy a step is several programs, so it cannot be exported as one."
             )
-        arguments = signatures.to_devices(values, compiled.site)
-        return jax.export.export(executable.jitted, platforms=[platform])(*compiled.program.state(), arguments)
+        return jax.export.export(executable.jitted, platforms=[platform])(*own.executor.state(), own.place(values))
 
     def _calls(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The arguments of each step."""
@@ -161,14 +150,11 @@ class Function:
         return calls
 
     def _run(self, signature: Signature, steps: list[list[Any]]) -> Any:
-        compiled = self._for(signature, steps[0])
-        placed = {id(value): value for value in itertools.chain(*steps)}
-        placed = dict(zip(placed, signatures.to_devices(list(placed.values()), compiled.site), strict=True))
+        own = self._for(signature, steps[0])
         progress.count_steps(len(steps))
-        results = compiled.program([[placed[id(value)] for value in values] for values in steps])
-        return compiled.results.from_devices(results, compiled.group)
+        return own(steps)
 
-    def _for(self, signature: Signature, values: list[Any]) -> _Compiled:
+    def _for(self, signature: Signature, values: list[Any]) -> Step:
         place = context.here()
         key = (signature, place.group, place.variable_prefix, jax_tracing.settings_key())
         kept = self._compiled.get(key, [])
@@ -176,23 +162,19 @@ class Function:
             if compiled.is_current():
                 kept.insert(0, kept.pop(index))
                 self._changes_in_a_row = 0
-                return compiled
+                return compiled.step
         changed = [binding.name for own in kept[:1] for binding, old in own.bindings.changes() if is_data(old)]
         self._forget_replaced_objects()
-        before, recording = self._bindings(signature), Recording()
-        try:
-            compiled = self._compile(recording, signature, values)
-        except BaseException:
-            group = (recording.recorder and recording.recorder.group) or signature.group
-            with group.workers.joint_work() if group else contextlib.nullcontext():
-                raise
+        before = self._bindings(signature)
+        compiled = self._compile(signature, values)
         # What the function changes itself, such as a count of its traces, is no reason to trace it again.
         own_changes = before.changes()
         for other in itertools.chain(*self._compiled.values()):
             other.bindings.accept(own_changes)
-        self._compiled[key] = [compiled, *self._compiled.get(key, [])][:_PROGRAMS_KEPT]
+        for own in {key, (compiled.step.settled, *key[1:])}:
+            self._compiled[own] = [compiled, *self._compiled.get(own, [])][:_PROGRAMS_KEPT]
         self._count_trace(changed, compiled.bindings)
-        return compiled
+        return compiled.step
 
     def _bindings(self, signature: Signature) -> Bindings:
         return Bindings(self.python_function, *(fixed.value for fixed in signature.fixed))
@@ -224,53 +206,18 @@ class Function:
                 "that they have not changed. A JAX array needs no such check: convert them with jnp.asarray."
             )
 
-    def _compile(self, recording: Recording, signature: Signature, values: list[Any]) -> _Compiled:
-        results: list[Signature] = []
+    def _compile(self, signature: Signature, values: list[Any]) -> _Compiled:
+        own = Step(self.python_function, self._name, signature)
+        with own.shared_errors():
+            own.trace()
+            bindings = self._bindings(signature)
+            self._refuse_dropped_effects(own, bindings)
+            own.compile(values)
+        return _Compiled(own, own.variables, [variable.trainable for variable in own.variables], bindings)
 
-        def traced(recorder: Recorder, *arrays: Any) -> list[Any]:
-            args, kwargs = signature.in_trace(recorder, arrays)
-            result_signature, result_arrays = signatures.split_results(self.python_function(*args, **kwargs), recorder)
-            results.append(result_signature)
-            return result_arrays
-
-        try:
-            recording.record(traced, signature.shapes())
-        except jax_tracing.NEEDS_A_VALUE as error:
-            error.add_note(
-                f"{self._name} is compiled, so its arrays have no values yet. Return the array and use it outside, "
-                "branch with keras.ops.cond or keras.ops.where, or print with jax.debug.print."
-            )
-            raise
-        recorder = recording.recorder
+    def _refuse_dropped_effects(self, own: Step, bindings: Bindings) -> None:
+        signature, recording, recorder = own.signature, own.recording, own.recording.recorder
         assert recorder is not None
-        bindings = self._bindings(signature)
-        self._refuse_dropped_effects(recording, recorder, signature, bindings)
-        group, variables = recorder.group, [variable for variable, _ in recorder.placeholders.values()]
-        site = None if group is None else Site.of(group)
-        mesh = one_mesh([*meshes_of(variables), *signature.meshes])
-        if group is None and mesh is not None:
-            site = Site(
-                DeviceMesh(mesh), job.workers() if mesh.is_multi_process else ProcessGroup(), has_replicas=False
-            )
-
-        def program(graph: Graph, stacked_results: list[bool]) -> Program:
-            if make_program_elsewhere is not None and any(map(keras_state.is_elsewhere, variables)):
-                return make_program_elsewhere(graph)  # type: ignore[no-any-return]
-            if group is None or group.size == 1:
-                return Program(WholeBatch(graph, site), site, self._name)
-            return Program(
-                EachReplica(graph, group, signature.stacked, stacked_results), site, self._name, recorder.notes
-            )
-
-        main = program(recording.graph, results[-1].stacked)
-        for graph in recording.initializers:
-            program(graph, [])([signatures.to_devices(values, site)])
-        trainable = [variable.trainable for variable in variables]
-        return _Compiled(main, results[-1], group, site, variables, trainable, bindings)
-
-    def _refuse_dropped_effects(
-        self, recording: Recording, recorder: Recorder, signature: Signature, bindings: Bindings
-    ) -> None:
         traces = [recorder.trace, recorder.outer_trace]
         if escape := bindings.holder_of(lambda value: jax_tracing.is_from(value, traces)):
             raise RuntimeError(

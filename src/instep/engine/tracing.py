@@ -1,13 +1,12 @@
 """Trace a function once, and find on the way which variables it reads and writes."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from instep.base.adapters import jax_tracing, keras_state
-from instep.base.adapters.jaxprs import Operation, Slot, flatten, prune
+from instep.base.adapters.jaxprs import Slot, flatten, prune
+from instep.engine.graph import Graph
 from instep.engine.kernels.rewriting import with_kernels
 from instep.engine.kernels.statistics import cheaper_statistics
 from instep.engine.replicas.backend import CollectiveBackend
@@ -16,55 +15,9 @@ from instep.state import context
 from instep.state.replica_group import ReplicaGroup
 from instep.state.scopes import StateScope
 from instep.state.sharding.policy import sharding_of
-from instep.state.sharding.shards import split_dimension
 
 import jax
 import keras
-
-
-@dataclass(frozen=True)
-class Graph:
-    """A traced function, from variables and arguments to new values and results."""
-
-    operations: list[Operation]
-    written: list[keras.Variable]
-    read: list[keras.Variable]  # and not written
-    inputs: list[Slot]  # for `written`, `read` and then the arguments
-    outputs: list[Slot]  # for `written` and then the results
-
-    @property
-    def arguments(self) -> list[Slot]:
-        """The inputs that are no variables."""
-        return self.inputs[len(self.written) + len(self.read) :]
-
-    @property
-    def results(self) -> list[Slot]:
-        """The outputs that are no variables."""
-        return self.outputs[len(self.written) :]
-
-    @property
-    def variables(self) -> dict[Slot, keras.Variable]:
-        """By their inputs."""
-        return dict(zip(self.inputs, (*self.written, *self.read), strict=False))
-
-    @property
-    def changes(self) -> list[tuple[Slot, Slot]]:
-        """The old and the new value of each written variable."""
-        return list(zip(self.inputs, self.outputs[: len(self.written)], strict=False))
-
-    @property
-    def sharded(self) -> dict[Slot, int]:
-        """For each variable that is sharded, its input and the dimension that is cut."""
-        return {s: d for s, v in self.variables.items() if (d := split_dimension(sharding_of(v))) is not None}
-
-    @property
-    def whole(self) -> set[int]:
-        """The positions of the written variables that are not sharded."""
-        return {i for i, variable in enumerate(self.written) if split_dimension(sharding_of(variable)) is None}
-
-    def with_operations(self, operations: list[Operation], outputs: list[Slot]) -> "Graph":
-        """The same function, computed in another way."""
-        return dataclasses.replace(self, operations=prune(operations, outputs), outputs=outputs)
 
 
 class Recorder(StateScope):
@@ -77,6 +30,9 @@ class Recorder(StateScope):
     def __init__(self, outer_trace: Any) -> None:
         super().__init__()
         self.group: ReplicaGroup | None = None
+        self.uses_replicas = False  # whether the function works on each replica's own values
+        # By the id of each global batch among the arguments: it, and a function that gives it as a PerReplica.
+        self.batches: dict[int, tuple[Any, Callable[[], Any]]] = {}
         self.notes: list[Any] = []
         self.placeholders: dict[int, tuple[keras.Variable, Any]] = {}
         self.initial_values: list[tuple[keras.Variable, Any]] = []
@@ -90,13 +46,24 @@ class Recorder(StateScope):
             self.placeholders[id(variable)] = (variable, placeholder)
         return self.placeholders[id(variable)][1]
 
-    def backend(self, group: ReplicaGroup) -> CollectiveBackend:
+    def run_on(self, group: ReplicaGroup) -> None:
+        """Say which strategy the function uses."""
         if self.group not in (None, group):
             raise RuntimeError(
                 f"One instep.function cannot use both {self.group!r} and {group!r}. Give each a function of its own. "
                 "If you have made the strategy again, as in a notebook, make the model and the dataset again too."
             )
         self.group = group
+
+    def per_replica(self, value: Any) -> Any:
+        if id(value) not in self.batches:
+            return value
+        with jax_tracing.use_trace(self.trace):
+            return self.batches[id(value)][1]()
+
+    def backend(self, group: ReplicaGroup) -> CollectiveBackend:
+        self.run_on(group)
+        self.uses_replicas = True
         with jax_tracing.use_trace(self.trace):
             return TracedBackend(group, self.notes)
 
@@ -104,7 +71,7 @@ class Recorder(StateScope):
         if jax_tracing.plain_trace() is not self.trace:
             super().initialize_later(variable, value)
         group = context.here().group
-        if group is not None and group.size > 1:
+        if group is not None and group.size > 1 and (self.uses_replicas or not self.batches):
             self.backend(group)
             value = from_first_replica(value)
         self.initial_values.append((variable, value))
@@ -167,12 +134,18 @@ class Recording:
         def graph(written: list[keras.Variable], outputs: list[Slot], effects: bool) -> Graph:
             needed = prune(operations, outputs, effects)
             used = {*outputs, *(slot for operation in needed for slot in operation.inputs)}
-            keys = [id(variable) for variable in written]
-            read = [key for key, (_, slot) in state.items() if slot in used and key not in set(keys)]
-            inputs = [*(state[key][1] for key in (*keys, *read)), *slots]
-            return Graph(needed, written, [state[key][0] for key in read], inputs, outputs)
+            keys = dict.fromkeys(map(id, written))
+            read = [key for key, (_, slot) in state.items() if slot in used and key not in keys]
+            variables = {state[key][1]: state[key][0] for key in (*keys, *read)}
+            shardings = {slot: own for slot, variable in variables.items() if (own := sharding_of(variable))}
+            targets = {n: own for n, variable in enumerate(written) if (own := sharding_of(variable))}
+            return Graph(
+                needed, written, [state[key][0] for key in read], [*variables, *slots], outputs, shardings, targets
+            )
 
         first = len(outputs) - len(recorder.initial_values)
-        self.graph = graph(written, outputs[:first], effects=True)
+        changes = [(v, slot) for v, slot in zip(written, outputs, strict=False) if slot is not state[id(v)][1]]
+        kept = [*(slot for _, slot in changes), *outputs[len(written) : first]]
+        self.graph = graph([variable for variable, _ in changes], kept, effects=True)
         pairs = zip(recorder.initial_values, outputs[first:], strict=True)
         self.initializers += [graph([variable], [slot], effects=False) for (variable, _), slot in pairs]

@@ -14,31 +14,28 @@ from instep.base.adapters import keras_state, keras_trainer
 from instep.base.errors import UnavailableError
 from instep.cluster import progress
 from instep.engine.function import Function
-from instep.engine.site import Site
 from instep.engine.tracing import Recording
 from instep.servers.calls import Call
 from instep.servers.pool import Sender, WorkerPool
 from instep.state import context
+from instep.state.replica_group import ReplicaGroup
 from instep.state.scopes import StateScope
 from instep.training.backup import Backup
 from instep.training.driver import ModelDriver
 from instep.training.input import feed
-from instep.training.stateful import call_step, has_tensorflow_steps
+from instep.training.steps import call_step, has_tensorflow_steps
 
 import jax
 import keras
-import numpy as np
 
 _MOST_RESTORES = 5  # of one checkpoint
 
 
 class ServerDriver(ModelDriver):
-    """Keras's loop carries no state. Whatever asks for the model's variables first waits for the steps under way."""
+    """Whatever asks for the model's variables first waits for the steps under way."""
 
-    _is_stateful = True
-
-    def __init__(self, model: keras.Model, site: Site, pool: WorkerPool, strategy: Any) -> None:
-        super().__init__(model, site)
+    def __init__(self, model: keras.Model, group: ReplicaGroup, pool: WorkerPool, strategy: Any) -> None:
+        super().__init__(model, group)
         self.pool, self.strategy = pool, strategy
         self.under_way: collections.deque[Call] = collections.deque()  # training steps
         self.logs: dict[str, Any] = {}  # what the loop has been told of the latest
@@ -91,7 +88,7 @@ class ServerDriver(ModelDriver):
         if self._call.backup and batch is not None and has_tensorflow_steps(self._model):
             self._call.backup.build = functools.partial(build_by_tracing, self._model, "train", batch)
 
-    def store(self, variables: Sequence[keras.Variable], values: Sequence[Any]) -> None:
+    def sync(self) -> None:
         self.await_steps(0, self.logs)
 
     def await_steps(self, most: int, logs: dict[str, Any]) -> None:
@@ -109,7 +106,7 @@ class ServerDriver(ModelDriver):
                 wait([call.future for call in left])
             raise
 
-    def _make_step(self, kind: str, site: Site) -> Any:
+    def _make_steps(self, kind: str, group: ReplicaGroup) -> Any:
         return _Steps(self, self._model, kind)
 
 
@@ -126,7 +123,10 @@ class _Steps:
         self._pass: Any = None
         self._depth = 1  # until a step has shown that they may overlap
 
-    def __call__(self, state: Any, batches: feed.Batches, most: float = math.inf) -> tuple[Any, Any]:
+    def follow(self, variables: Sequence[keras.Variable]) -> None:
+        """The sender finds out by itself when the model has changed."""
+
+    def __call__(self, batches: feed.Batches, most: float = math.inf) -> Any:
         results: list[Any] = []
         take = self._train if self._kind == "train" else self._next_in_order
         while len(results) < min(self._model.steps_per_execution, most) and (found := take(batches)):
@@ -134,7 +134,7 @@ class _Steps:
             results += found
         if not results:
             raise StopIteration
-        return results if self._kind == "predict" else results[-1], state
+        return results if self._kind == "predict" else results[-1]
 
     def _train(self, batches: feed.Batches) -> list[Any]:
         driver = self._driver
@@ -176,7 +176,7 @@ class _Steps:
     def _submit(self, batches: feed.Batches) -> Call | None:
         if (batch := batches.take(split=False)) is None:
             return None
-        data = jax.tree.map(np.asarray, batch.data)
+        (data,) = batch
         if self._template is None and has_tensorflow_steps(self._model):
             build_by_tracing(self._model, self._kind, data)
         if self._model.run_eagerly and not self._sender.shipment.is_unchanged:

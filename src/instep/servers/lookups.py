@@ -8,7 +8,7 @@ from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot, prune
 from instep.base.frames import warn
-from instep.engine.tracing import Graph
+from instep.engine.graph import Graph
 from instep.servers.update_rules import ELEMENTWISE
 
 import jax

@@ -5,7 +5,7 @@ from typing import Any
 
 from instep.base.adapters import keras_state
 from instep.base.adapters.jaxprs import Operation, Slot, prune
-from instep.engine.tracing import Graph
+from instep.engine.graph import Graph, in_place_of, replay
 from instep.servers import lookups, updates
 from instep.servers.copies import Copies, proxy_of
 from instep.servers.partitions import Partition
@@ -16,7 +16,7 @@ import numpy as np
 
 
 class WorkerProgram:
-    """It stands in for the compiler's `Program`. Variables that the worker made for itself stay with it."""
+    """It stands in for the engine's `Executor`. Variables that the worker made for itself stay with it."""
 
     def __init__(self, copies: Copies, graph: Graph, momenta: Mapping[int, float]) -> None:
         """`momenta` has, by id, that of the optimizer that trains a variable."""
@@ -47,7 +47,7 @@ class WorkerProgram:
             not changing.isdisjoint(_Stage(graph, own, [], effects=False).inputs) for own in (pushed, graph.results)
         )
 
-    def __call__(self, steps: Sequence[list[Any]]) -> list[Any]:
+    def __call__(self, steps: Sequence[list[Any]], _: object = ()) -> list[Any]:
         return [self._step(arguments) for arguments in steps][-1]
 
     def _step(self, arguments: list[Any]) -> list[Any]:
@@ -114,11 +114,9 @@ class _Stage:
             special: dict[Operation, Callable[..., list[Any]]] = {}
             for table, choice in zip(tables, choices, strict=True):
                 special.update(lookups.rewrites(table, *choice))
-            values = dict(zip(self.inputs, inputs, strict=True))
-            for operation in operations:
-                results = special.get(operation, operation.apply)(*(values.get(s, s.value) for s in operation.inputs))
-                values.update(zip(operation.outputs, results, strict=True))
-            return [jax.numpy.asarray(values.get(slot, slot.value), slot.dtype) for slot in outputs]
+            own = [in_place_of(op, special[op]) if op in special else op for op in operations]
+            values = replay(own, self.inputs, outputs, inputs)
+            return [jax.numpy.asarray(value, slot.dtype) for value, slot in zip(values, outputs, strict=True)]
 
         self._compiled = jax.jit(step)
 

@@ -111,7 +111,7 @@ class ParameterServerStrategy(Strategy):
             return super()._make_driver(model)
         from instep.servers.driver import ServerDriver
 
-        return ServerDriver(model, self._site, self._pool, self)
+        return ServerDriver(model, self._group, self._pool, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _on_a_worker, (self._counts,)

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from instep.base.adapters.jaxprs import Operation, Slot, flatten, prune
-from instep.engine.tracing import Graph
+from instep.engine.graph import Graph
 from instep.servers.partitions import Partition
 from instep.servers.update_rules import ELEMENTWISE, PARAMETERS, UpdateRule
 

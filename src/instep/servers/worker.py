@@ -17,8 +17,8 @@ from instep.base.adapters.keras_hooks import intercept
 from instep.base.adapters.keras_state import is_compiling
 from instep.base.errors import InputError
 from instep.cluster import progress
-from instep.engine import function
-from instep.engine.tracing import Graph
+from instep.engine import step
+from instep.engine.graph import Graph
 from instep.servers import per_worker
 from instep.servers.copies import Copies, ServerLost, proxy_of
 from instep.servers.partitions import Address
@@ -82,7 +82,7 @@ class Worker:
         self._shipment = Unpacked(copies)
         per_worker.values = {}
         self._momenta: dict[int, float] = {}  # by id, for the weights that the present trace has trained
-        function.make_program_elsewhere = self._make_program
+        step.executor_elsewhere = self._make_program
         intercept("apply_gradients")(self._apply_gradients)
         for point in ("add_weight", "add_optimizer_variable"):
             intercept(point)(self._add_variable)

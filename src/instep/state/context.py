@@ -7,12 +7,19 @@ import dataclasses
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from instep.base.adapters import jax_tracing, keras_state
 from instep.state.replica_group import ReplicaGroup
 
 import jax
+
+
+class Batch(NamedTuple):
+    """A distributed batch on which a step computes as one array."""
+
+    rows: int
+    group: ReplicaGroup
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class ExecutionContext:
     call: Any = (
         None  # the Keras layer, loss or metric that the replica thread is in, which behaves as on the global batch
     )
+    batch: Batch | None = None
     cross_replica: bool = False
     building: bool = False  # a layer is making its variables, which is no part of the step
     updating: bool = False  # an optimizer is assigning values that need no aggregation
@@ -61,6 +69,11 @@ def replica_thread() -> Any:
     """The running replica, if it is one of several and the code is the user's own for one replica."""
     place = _thread.place
     return place.thread if place.thread and place.thread.group.size > 1 and not (place.building or place.call) else None
+
+
+def global_batch() -> Batch | None:
+    """The batch of the running step, unless the code is in a replica."""
+    return None if _thread.place.thread else _thread.place.batch
 
 
 def speak_of_replicas() -> None:

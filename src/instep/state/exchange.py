@@ -2,11 +2,12 @@
 
 import math
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from instep.cluster.process_group import ProcessGroup
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -29,23 +30,30 @@ def share_arrays(
 
 def checksum(value: Any) -> int:
     """A number that differs, for all practical purposes, when any bit of the array does."""
-    return zlib.crc32(np.asarray(value).tobytes())
+    is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return zlib.crc32(np.asarray(jax.random.key_data(value) if is_key else value).tobytes())
 
 
-def chiefs_versions(workers: ProcessGroup, place: str, values: Sequence[Any]) -> dict[int, np.ndarray]:
-    """By position, the chief's version of each value on which the workers differ."""
+def chiefs_versions(
+    workers: ProcessGroup,
+    place: str,
+    values: Any,
+    changed: Iterable[int] | None = None,
+    note: Any = None,
+    check: Callable[[list[Any]], None] | None = None,
+) -> tuple[dict[int, np.ndarray], list[Any]]:
+    """By position, the chief's version of each of `values` on which the workers differ, and each worker's `note`.
+
+    Only those that a worker has `changed` can differ: by default all. `check` sees the notes before any value travels.
+    """
     if workers.count == 1:
-        return {}
-    changes = workers.gather(place, {str(index): checksum(value) for index, value in enumerate(values)})
-    return settle_disputes(workers, place, changes, values.__getitem__)
-
-
-def settle_disputes(
-    workers: ProcessGroup, place: str, changes: Sequence[Mapping[str, int]], read: Callable[[int], Any]
-) -> dict[int, np.ndarray]:
-    """The same, where `changes` has each worker's checksums of the values that it has assigned."""
+        return {}, [note]
+    own = {str(index): checksum(values[index]) for index in (range(len(values)) if changed is None else changed)}
+    changes, notes = map(list, zip(*workers.gather(place, [own, note]), strict=True))
+    if check is not None:
+        check(notes)
     disputed = {int(index) for own in changes for index in own if any(c.get(index) != own[index] for c in changes)}
-    return {index: from_chief(workers, place, read(index)) for index in sorted(disputed)}
+    return {index: from_chief(workers, place, values[index]) for index in sorted(disputed)}, notes
 
 
 def from_chief(workers: ProcessGroup, place: str, value: Any) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What a strategy tells the code that runs its replicas."""
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Sequence
@@ -48,6 +49,12 @@ class ReplicaGroup:
     def mesh(self) -> DeviceMesh:
         """The devices as one compiled program sees them. Eager replicas need none, and so may mix kinds of device."""
         return self.given_mesh or DeviceMesh.of(self.devices)
+
+    @functools.cached_property
+    def alone(self) -> "ReplicaGroup":
+        """This worker's replicas, for work that the others do not join."""
+        mesh = self.mesh.local
+        return dataclasses.replace(self, devices=mesh.devices, workers=ProcessGroup(), given_mesh=mesh)
 
     def by_replica(self, by_worker: Sequence[Sequence[Any]]) -> list[Any]:
         """One value for each replica, from each worker's values for its own."""

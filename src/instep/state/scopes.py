@@ -66,6 +66,10 @@ class StateScope:
         """On the root: how the replicas combine values, unless they run eagerly."""
         return None
 
+    def per_replica(self, value: Any) -> Any:
+        """On the root: the PerReplica for which a global batch stands. Any other value stands for itself."""
+        return value
+
     def initialize_later(self, variable: keras.Variable, value: Any) -> None:
         """On the root: give a new variable a traced initial value."""
         raise RuntimeError(f"{variable.path} is created inside a JAX transformation. Create it before.")

@@ -10,9 +10,9 @@ from instep.base.adapters import keras_callbacks
 from instep.cluster import progress
 from instep.cluster.process_group import ProcessGroup
 from instep.state.sharding import requests
-from instep.training.agreement import Agreement
 from instep.training.backup import Backup
 from instep.training.backup_settings import listed
+from instep.training.lockstep import Lockstep
 
 import jax
 import keras
@@ -55,12 +55,12 @@ class JointCallbacks(keras.callbacks.CallbackList):
         arguments: dict[str, Any],
         steps: Callable[[], int | None],
         workers: ProcessGroup,
-        agreement: Agreement,
+        lockstep: Lockstep,
         backup: Backup | None = None,
     ) -> None:
         super().__init__()
         self._backup = backup
-        self._model, self._kind, self._workers, self._agreement = model, kind, workers, agreement
+        self._model, self._kind, self._workers, self._lockstep = model, kind, workers, lockstep
         self._given, self._verbose, self._epochs = (
             arguments["callbacks"],
             arguments["verbose"],
@@ -159,7 +159,7 @@ class JointCallbacks(keras.callbacks.CallbackList):
         self._call(f"on_{kind}_begin", logs)
         if backup:
             backup.begin()
-        self._agreement.begin(kind, f"the first {kind} step")
+        self._lockstep.begin(kind, f"the first {kind} step")
 
     def _assemble(self) -> None:
         """Make the list as Keras would, which is possible only now that the number of steps is known."""
@@ -200,16 +200,16 @@ class JointCallbacks(keras.callbacks.CallbackList):
         self._finish_steps()
         progress.pause_steps()
         self._call(hook, *arguments)
-        self._agreement.reach(kind, place)
+        self._lockstep.reach(kind, place)
 
     def _call(self, hook: str, *arguments: Any) -> None:
-        with self._agreement.helping():
+        with self._lockstep.helping():
             getattr(self._inner, hook)(*arguments)
 
     def _batch_event(self, kind: str, hook: str, batch: int, logs: _Logs) -> None:
         if hook in self._heard:
             self._call(hook, batch, logs)
-            self._agreement.reach(kind, f"{hook}({batch})")
+            self._lockstep.reach(kind, f"{hook}({batch})")
 
     def _batch_end(self, kind: str, hook: str, batch: int, logs: _Logs) -> None:
         if hook in self._heard:
@@ -224,7 +224,7 @@ class JointCallbacks(keras.callbacks.CallbackList):
             self._tell_watchers(*finished)
             if self._bars and time.monotonic() - self._drawn > _PROGRESS_SECONDS:
                 self._draw(*finished)
-        self._agreement.hold_back_stop(kind)
+        self._lockstep.hold_back_stop(kind)
 
     def _finish_steps(self) -> None:
         for step in self._in_flight:

@@ -1,98 +1,130 @@
-"""A model's own step on the global batch, partitioned over the replicas."""
+"""A model's `train_step`, `test_step` or `predict_step`, on the global batch and the variables themselves."""
 
-import contextlib
-import functools
+import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from instep.base.adapters import jax_arrays
+from instep.base.adapters import jax_tracing, keras_state, keras_trainer
 from instep.cluster import progress
-from instep.engine.passes.bucketing import call_packed
-from instep.engine.site import Site
-from instep.engine.uniformity import check_programs
+from instep.data.keras_input import rows_in
+from instep.engine.kernels.collectives import join_rows
+from instep.engine.replicas.values import HostPieces
+from instep.engine.residents import as_local
+from instep.engine.signatures import split_arguments
+from instep.engine.step import Step
+from instep.state import context
+from instep.state.replica_group import ReplicaGroup
+from instep.state.scopes import StateScope
+from instep.state.sharding.moves import move
 from instep.state.sharding.policy import sharding_of
-from instep.state.sharding.shards import split_dimension
-from instep.training.input.feed import Batches, Placed
-from instep.training.statistics import statistics_per_replica
+from instep.training.input.feed import Batches
 
 import jax
 import keras
 
 
-class Step:
-    """`train_step`, `test_step` or `predict_step`. It sees the true rows of each batch, and never any padding."""
+class ModelSteps:
+    """One kind of step. It runs as the one replica of the default strategy, and so gives the numbers of one device."""
 
-    def __init__(self, model: keras.Model, kind: str, site: Site) -> None:
-        self._model = model
-        self._kind = kind
-        self._site = site
+    def __init__(self, model: keras.Model, kind: str, group: ReplicaGroup) -> None:
+        self._model, self._kind, self._group = model, kind, group
         self._batches_per_call = model.steps_per_execution
-        # A debugger must be able to read every row, so an eager step gets the whole batch on each replica.
-        self._split = not model.run_eagerly
-        self._compiled = model.jit_compile and not model.run_eagerly
-        self._shardings: Any = site.mesh.replicated  # of the state
-        self._dimensions: list[int | None] = []
-        self._compared: set[tuple[int, ...]] = set()  # the rows for which the workers' programs are known to match
-        self._make_programs()
+        self._is_compiled = model.jit_compile and not model.run_eagerly
+        # A debugger must be able to read every row, so an eager step gets the whole batch on each worker.
+        self._splits = self._is_compiled or not (model.run_eagerly or group.home or has_tensorflow_steps(model))
+        self._state: Hashable = None
+        self._variables: Sequence[keras.Variable] = ()
+        self._steps: dict[Any, tuple[Step, bool]] = {}
 
-    def lay_out(self, groups: Sequence[Sequence[keras.Variable]]) -> None:
-        """Keep the state sharded as these variables are."""
-        replicated = self._site.mesh.replicated
-        own = [list(map(sharding_of, group)) for group in groups]
-        shardings = tuple([s or replicated for s in group] for group in own) if any(map(any, own)) else replicated
-        if shardings != self._shardings:
-            self._shardings, self._dimensions = shardings, [split_dimension(s) for group in own for s in group]
-            self._make_programs()
+    def follow(self, variables: Sequence[keras.Variable]) -> None:
+        """These are the model's variables now. Steps that were compiled for others, or other layouts, are dropped."""
+        state = tuple((id(variable), variable.trainable, sharding_of(variable)) for variable in variables)
+        if state != self._state:
+            self._state, self._variables, self._steps = state, variables, {}
 
-    def _make_programs(self) -> None:
-        shardings = (self._site.mesh.replicated, self._shardings)
-        self._replicate = jax.jit(lambda results: results, out_shardings=shardings)
-        step = functools.update_wrapper(functools.partial(self._step), self._step)  # JAX caches traces by function.
-        options = self._site.mesh.compiler_options
-        self.jitted = jax.jit(
-            step, static_argnums=(2, 3), donate_argnums=0, out_shardings=shardings, compiler_options=options
-        )
-
-    def __call__(self, state: Any, batches: Batches, most: float = math.inf) -> tuple[Any, Any]:
+    def __call__(self, batches: Batches, most: float = math.inf) -> Any:
         """Run `steps_per_execution` batches, as Keras's loops expect. Predictions come as a list of batches."""
         results: list[Any] = []
-        while len(results) < min(self._batches_per_call, most) and (batch := batches.take(self._split)):
+        while len(results) < min(self._batches_per_call, most) and (taken := batches.take(self._splits)):
             progress.count_steps(int(self._kind == "train"))
-            outputs, state = self._run(state, batch)
-            results.append(outputs)
+            results.append(self._run(taken[0]))
         if not results:
             raise StopIteration
-        if self._kind != "predict":
-            return results[-1], state
-        # Predictions pile up until the call ends, so keep one copy of each.
-        return jax.tree.map(lambda array: array.addressable_data(0), results), state
+        return results if self._kind == "predict" else results[-1]
 
-    def _run(self, state: Any, batch: Placed) -> Any:
-        if self._compiled:
-            if self._site.workers.count > 1 and batch.rows not in self._compared:
-                workers, platform = self._site.workers, self._site.mesh.platform
-                check_programs(workers, platform, f"the model's {self._kind}_step", self.jitted, state, *batch)
-                self._compared.add(batch.rows)
-            with jax_arrays.in_lockstep():
-                return self.jitted(state, *batch)
-        return self._replicate(self._step(state, *batch))
+    def _run(self, data: Any) -> Any:
+        if not self._is_compiled:
+            return self._run_eagerly(data)
+        signature, values = split_arguments(((data,), {}))
+        if (found := self._steps.get(key := (signature, jax_tracing.settings_key()))) is None:
+            step = Step(self._on_variables, f"{self._kind}_step", signature, self._group)
+            step.trace()
+            step.compile(values)
+            if has_tensorflow_steps(self._model):  # It may have built parts of the model, which changes nothing for it.
+                self.follow(keras_trainer.step_variables(self._model, self._kind))
+            # The callbacks keep the workers in agreement on the model's own variables. A step may use others too.
+            found = self._steps[key] = step, set(map(id, step.variables)) <= set(map(id, self._variables))
+        return found[0]([values], is_agreed=found[1])
 
-    def _step(self, state: Any, padded: Any, rows: tuple[int, ...], split: tuple[bool, ...]) -> Any:
-        mesh, bucketing = self._site.mesh, self._site.bucketing
-        data = Placed(padded, rows, split).unpadded()
-        step = functools.partial(self._model_step, rows=sum(rows))
-        if not self._compiled:
-            return step(state, data)
-        has_rows = (jax.tree.map(lambda _: False, state), jax.tree.unflatten(jax.tree.structure(padded), split))
-        return call_packed(step, (state, data), has_rows, self._dimensions, mesh, bucketing)
+    def _run_eagerly(self, data: Any) -> Any:
+        mesh, scope = self._group.mesh, StateScope()
 
-    def _statistics(self, rows: int) -> contextlib.AbstractContextManager[None]:
-        replicas = self._site.mesh.replicas
-        by_replica = self._site.batch_statistics == "replica" and replicas > 1
-        return statistics_per_replica(self._model, rows, replicas) if by_replica else contextlib.nullcontext()
+        def joined(leaf: Any) -> Any:
+            if not isinstance(leaf, HostPieces):
+                return jax.numpy.asarray(leaf)
+            return join_rows(mesh, leaf.stacked(), [shape[0] for shape in leaf.signature()[0]])
 
-    def _model_step(self, state: Any, data: Any, rows: int) -> Any:
-        with self._statistics(rows):
-            outputs, after = getattr(self._model, f"{self._kind}_step")(state, data)
-        return outputs, tuple(map(list, (state[0], after) if self._kind == "predict" else after))
+        def local(value: Any) -> Any:
+            is_spread = self._splits and getattr(value.sharding, "mesh", None) == mesh.jax_mesh
+            return as_local(move(value, mesh.replicated), mesh) if is_spread else value
+
+        arrays = jax.tree.map(joined, data)
+        batch = context.Batch(rows_in(arrays), self._group)
+        with keras_state.use_scope(scope), context.at(context.here(), batch=batch):
+            results = self._on_variables(arrays)
+        for variable, value in scope.writes.values():
+            scope.keep_below(variable, value if sharding_of(variable) else local(value))
+        return jax.tree.map(local, results)
+
+    def _on_variables(self, data: Any) -> Any:
+        with context.at(context.ExecutionContext(batch=context.here().batch)):
+            return jax.tree.map(keras.ops.convert_to_tensor, call_step(self._model, self._kind, data))
+
+
+def takes_data_alone(model: keras.Model, kind: str) -> bool:
+    """Whether the model's step has TensorFlow's signature, and not Keras's `(state, data)` for JAX."""
+    parameters = inspect.signature(getattr(model, f"{kind}_step")).parameters.values()
+    return sum(parameter.default is parameter.empty for parameter in parameters) == 1 and all(
+        parameter.kind is not parameter.VAR_POSITIONAL for parameter in parameters
+    )
+
+
+def has_tensorflow_steps(model: keras.Model) -> bool:
+    """Whether any of the model's steps `takes_data_alone`."""
+    return any(takes_data_alone(model, kind) for kind in ("train", "test", "predict"))
+
+
+def call_step(model: keras.Model, kind: str, data: Any) -> Any:
+    """Call the model's step, in either style, on its variables."""
+    step = getattr(model, f"{kind}_step")
+    return step(data) if takes_data_alone(model, kind) else _call_with_state(model, kind, step, data)
+
+
+def _call_with_state(model: keras.Model, kind: str, step: Callable[..., Any], data: Any) -> Any:
+    """Call a JAX-style step on the variables' values, and assign those that it changes."""
+    with context.building():
+        keras_trainer.build_for(model, kind, data)
+    groups = keras_trainer.step_groups(model, kind)
+    before = tuple([keras_state.current_value(variable) for variable in group] for group in groups)
+    results, after = step(tuple(map(list, before)), data)
+    for group, old_values, new_values in zip(
+        groups, before, (before[0], after) if kind == "predict" else after, strict=True
+    ):
+        for variable, old, new in zip(group, old_values, new_values, strict=True):
+            if new is not old:
+                variable.assign(new)
+    return results
+
+
+keras_trainer.accept_steps_without_state(_call_with_state)

@@ -14,7 +14,6 @@ class Devices(NamedTuple):
     """Where an operation is going to run."""
 
     is_partitioned: bool  # whether XLA is yet to divide it between devices
-    mesh: Any  # of its operands, if they have one
     local: int  # how many of the program's devices share this process
 
 
@@ -54,9 +53,8 @@ mlir.register_lowering(_EITHER, _lower_either)
 
 def _devices(ctx: Any) -> Devices:
     axes = ctx.module_context.axis_context
-    mesh = next((aval.sharding.mesh for aval in ctx.avals_in if not aval.sharding.mesh.empty), None)
     if isinstance(axes, sharding_impls.ShardingContext):
         count, is_partitioned = axes.num_devices, axes.num_devices > 1
     else:
         count, is_partitioned = axes.mesh.size, set(axes.manual_axes) != set(axes.mesh.axis_names)
-    return Devices(is_partitioned, mesh, min(count, jax.local_device_count()))
+    return Devices(is_partitioned, min(count, jax.local_device_count()))

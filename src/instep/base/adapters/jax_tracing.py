@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import ad_util, array, config, core, dtypes, mesh
 from jax._src.interpreters import ad, batching, pxla
 
@@ -102,6 +103,29 @@ def ancestry(value: Any, stops_at: Callable[[Any, str], bool]) -> Iterator[tuple
         if equation is not None and not stops_at(array, made_by):
             pending += [source for source in equation.in_tracers if id(source) not in seen]
             seen.update(map(id, equation.in_tracers))
+
+
+def may_equal(first: Any, second: Any) -> bool:
+    """False for traced arrays that are not computed in the same way from the same values."""
+    pending, seen = [(first, second)] * is_traced(first), set()
+    while pending:
+        own, other = pending.pop()
+        if own is other or (id(own), id(other)) in seen:
+            continue
+        seen.add((id(own), id(other)))
+        equations: list[Any] = [getattr(array, "parent", None) for array in (own, other)]
+        if None in equations:
+            constants = [array.get_const() if is_traced(array) else array for array in (own, other)]
+            if any(c is None or is_traced(c) for c in constants) or not np.array_equal(*constants):
+                return False
+            continue
+        ours, theirs = (
+            (e.primitive, str(e.params), e.outvars.index(a.val)) for e, a in zip(equations, (own, other), strict=True)
+        )
+        if ours != theirs or len(equations[0].in_tracers) != len(equations[1].in_tracers):
+            return False
+        pending += zip(equations[0].in_tracers, equations[1].in_tracers, strict=True)
+    return True
 
 
 def primal(value: Any) -> Any:

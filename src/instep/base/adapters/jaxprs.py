@@ -13,12 +13,13 @@ from jax.core import ShapedArray
 from jax.extend import core
 
 # Calls that only group operations, and the parameter that holds the body. Derivative rules no longer matter in a
-# trace of a whole step. Loops, branches and rematerialised blocks stay whole.
+# trace of a whole step. Loops and branches stay whole.
 _INLINED = {
     "jit": "jaxpr",
     "closed_call": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
+    "remat2": "jaxpr",
 }
 
 
@@ -110,9 +111,11 @@ def define_primitive(name: str, result: Callable[..., tuple[tuple[int, ...], Any
 
 
 def _inline(closed: core.ClosedJaxpr, inputs: Sequence[Slot], operations: list[Operation], deep: bool) -> list[Slot]:
-    jaxpr = closed.jaxpr
+    jaxpr = getattr(closed, "jaxpr", closed)  # That of a rematerialised block has no constants.
     slots = dict(zip(jaxpr.invars, inputs, strict=True))
-    slots.update((var, _slot(var, value)) for var, value in zip(jaxpr.constvars, closed.consts, strict=True))
+    slots.update(
+        (var, _slot(var, value)) for var, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True)
+    )
 
     def read(atom: Any) -> Slot:
         return _slot(atom, atom.val) if isinstance(atom, core.Literal) else slots[atom]
@@ -120,6 +123,10 @@ def _inline(closed: core.ClosedJaxpr, inputs: Sequence[Slot], operations: list[O
     for equation in jaxpr.eqns:
         operands = [read(atom) for atom in equation.invars]
         if deep and equation.primitive.name in _INLINED:
+            if equation.params.get("differentiated") and equation.params["prevent_cse"] and operands:
+                # A barrier keeps XLA from taking the forward pass's values in place of those that are computed again.
+                (barrier,) = jax.make_jaxpr(jax.lax.optimization_barrier)([a.aval for a in equation.invars]).eqns
+                operations.append(Operation(barrier, operands, operands := list(map(_slot, equation.invars))))
             results = _inline(equation.params[_INLINED[equation.primitive.name]], operands, operations, deep)
         else:
             results = [_slot(var) for var in equation.outvars]

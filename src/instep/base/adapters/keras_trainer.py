@@ -1,10 +1,9 @@
 """Attach a driver to chosen Keras models, beneath any subclass's overrides.
 
 Keras keeps its own loops, so every argument means what it means there. A driver supplies what those loops ask for:
-the batches, the state and the step. A model without a driver runs the stock code.
+the batches and the step. A model without a driver runs the stock code.
 """
 
-import collections
 import contextvars
 import functools
 import inspect
@@ -50,14 +49,14 @@ class Driver(Protocol):
     def build(self, batch: Any, stock: Callable[[], None]) -> None:
         """Build the model for a batch, which `stock` does."""
 
-    def make_function(self, kind: str) -> Callable[[Any, Iterator[Any]], Any]:
-        """The function `(state, batches) -> (outputs, state)` for a kind of step."""
+    def make_function(self, kind: str) -> Callable[[Iterator[Any]], Any]:
+        """The function from batches to outputs for a kind of step. It works on the variables themselves."""
 
-    def load(self, groups: Sequence[Sequence[keras.Variable]]) -> tuple[list[Any], ...]:
-        """The variables' values, as a step takes them."""
+    def load(self, variables: Sequence[keras.Variable]) -> None:
+        """Hear that steps on these variables begin, or go on after a callback has had the model."""
 
-    def store(self, variables: Sequence[keras.Variable], values: Sequence[Any]) -> None:
-        """Assign a step's results."""
+    def sync(self) -> None:
+        """Return when the variables have the values of the latest step."""
 
     def write(self, path: str, write: Callable[[], None]) -> None:
         """Save a file, which `write` does."""
@@ -118,13 +117,13 @@ def accept_steps_without_state(call: Callable[[keras.Model, str, Callable[..., A
         wrap(jax_trainer.Trainer, f"{kind}_step", functools.partial(step, kind))
 
 
-def variables_are_current(model: keras.Model) -> bool:
-    """False between two steps, while the loop holds newer values than the variables do."""
+def is_synced(model: keras.Model) -> bool:
+    """False from a step on, until the loop ends or a callback asks for the model."""
     return bool(model._jax_state_synced)
 
 
 def settle(model: keras.Model) -> None:
-    """Bring the variables up to date, and forget the loop's copy so that it can never overwrite a later value."""
+    """Bring the variables up to date, and forget the state that one of Keras's loops has left on the model."""
     model.state_sync()
     model._jax_state = None
     model._jax_state_synced = True
@@ -214,13 +213,7 @@ def _variables(model: keras.Model, group: str) -> list[keras.Variable]:
 def _make_function(kind: str, driver: Driver, _: Any, model: keras.Model, force: bool = False) -> None:
     if force or getattr(model, f"{kind}_function") is None:
         step = driver.make_function(kind)
-
-        def function(state: Any, batches: Iterator[Any]) -> Any:
-            outputs, state = step(tuple(map(list, state)), batches)
-            # The loop stores the state on the model after each step, and Keras would search a list for layers.
-            return outputs, tuple(map(collections.deque, state))
-
-        setattr(model, f"{kind}_function", function)
+        setattr(model, f"{kind}_function", lambda state, batches: (step(batches), state))
 
 
 def _symbolic_build(
@@ -238,15 +231,16 @@ def _as_a_step_sees(array: Any) -> Any:
     return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False) if type(array) is np.ndarray else array
 
 
-def _get_state(driver: Driver, _: Any, model: keras.Model, **wanted: bool) -> tuple[list[Any], ...]:
-    # Keras would also blank the variables here, which loses the weights if the step then fails to trace.
-    return driver.load([_variables(model, group) for group in _GROUPS if wanted.get(group)])
+def _get_state(driver: Driver, _: Any, model: keras.Model, **wanted: bool) -> tuple[None, ...]:
+    """Keras's loop carries no state for a driver."""
+    groups = [group for group in _GROUPS if wanted.get(group)]
+    driver.load([variable for group in groups for variable in _variables(model, group)])
+    return (None,) * len(groups)
 
 
 def _state_sync(driver: Driver, _: Any, model: keras.Model) -> None:
     if getattr(model, "_jax_state", None) and not model._jax_state_synced:
-        for group, values in model._jax_state.items():
-            driver.store(_variables(model, group), values)
+        driver.sync()
         model._jax_state_synced = True
 
 

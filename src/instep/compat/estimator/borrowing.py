@@ -38,7 +38,7 @@ class Loan:
         finally:
             self._attachments[strategy] = keras_trainer.exchange(model, earlier)
             driver = keras_trainer.driver_of(model)
-            adopt(model, driver.site.policy if isinstance(driver, ModelDriver) else PLAIN)
+            adopt(model, (isinstance(driver, ModelDriver) and driver.group.policy) or PLAIN)
             for variable, value in values:
                 variable.assign(value)
             kinds.refresh(model)

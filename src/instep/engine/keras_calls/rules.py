@@ -8,7 +8,7 @@ from typing import Any
 
 from instep.base.adapters import jax_tracing, keras_state
 from instep.base.adapters.keras_hooks import DISPATCHERS, intercept, intercept_in_subclasses, running_metric_method
-from instep.engine.keras_calls import calls, draws, statistics
+from instep.engine.keras_calls import calls, draws, own_statistics, statistics
 from instep.engine.keras_calls.arguments import Nest
 from instep.engine.keras_calls.call_trace import CallTrace
 from instep.engine.keras_calls.dependence import row_dimensions
@@ -28,7 +28,7 @@ import jax.extend.core
 import jax.numpy as jnp
 import keras
 
-__all__ = ["draws", "statistics"]  # They add rules of their own.
+__all__ = ["draws", "own_statistics", "statistics"]  # They add rules of their own.
 
 _Stock = Callable[..., Any]
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from instep.base.adapters.jax_lowerings import Devices
 from instep.engine.kernels import onednn
-from instep.state.mesh import AXIS, spec_for
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +53,7 @@ def problem_for(shapes: Sequence[Sequence[int]], threads: int, **parameters: Any
 def convolve(devices: Devices, stock: Callable[..., Any], lhs: Any, rhs: Any, **parameters: Any) -> Any:
     """With oneDNN where it has a fast form, and otherwise with `stock`."""
     result = jax.eval_shape(stock, lhs, rhs)
-    lhs_spec, rhs_spec, out_spec = parameters["dimension_numbers"]
+    lhs_spec, rhs_spec, _ = parameters["dimension_numbers"]
     padding = parameters["padding"]
     if result.size and max(parameters["lhs_dilation"], default=1) == 1 and any(low < 0 for low, _ in padding):
         # oneDNN takes no negative padding, and with it XLA can read beyond the array.
@@ -63,23 +62,11 @@ def convolve(devices: Devices, stock: Callable[..., Any], lhs: Any, rhs: Any, **
         parameters["padding"] = tuple((max(low, 0), high) for low, high in padding)
         stock = functools.partial(stock, padding=parameters["padding"])
     arrays = (lhs, rhs, result)
-    if not (3 <= lhs.ndim <= 5 and all(own.dtype in _TYPES and own.size for own in arrays) and onednn.library()):
+    fits = 3 <= lhs.ndim <= 5 and all(own.dtype in _TYPES and own.size for own in arrays)
+    if devices.is_partitioned or not (fits and onednn.library()):
         return stock(lhs, rhs)
-    shapes, mesh = [list(own.shape) for own in arrays], devices.mesh
-    if devices.is_partitioned:
-        # XLA cannot divide foreign code, so each replica runs it on its own rows.
-        if mesh is None or mesh.axis_names != (AXIS,) or lhs_spec[1] == 0 or lhs.shape[lhs_spec[0]] % mesh.size:
-            return stock(lhs, rhs)
-        shapes[0][lhs_spec[0]] = shapes[2][out_spec[0]] = lhs.shape[lhs_spec[0]] // mesh.size
+    shapes = [list(own.shape) for own in arrays]
     problem = problem_for(shapes, onednn.threads_for(devices.local), **parameters)
     if problem is None or (compute := onednn.call(problem, shapes[2], lhs.dtype, result.dtype)) is None:
         return stock(lhs, rhs)
-
-    def call(lhs: Any, rhs: Any) -> Any:
-        rhs = jnp.flip(rhs, rhs_spec[2:]) if problem.kind == onednn.TO_INPUTS else rhs
-        return compute(lhs, rhs)
-
-    if not devices.is_partitioned:
-        return call(lhs, rhs)
-    in_specs, out_specs = (spec_for(lhs_spec[0]), spec_for(None)), spec_for(out_spec[0])
-    return jax.shard_map(call, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)(lhs, rhs)
+    return compute(lhs, jnp.flip(rhs, rhs_spec[2:]) if problem.kind == onednn.TO_INPUTS else rhs)

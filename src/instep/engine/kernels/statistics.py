@@ -7,28 +7,30 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from instep.base.adapters.keras_hooks import intercept
+from instep.state import context
 
 import jax
 import jax.numpy as jnp
 
 _MOST_PIECES = 32  # Each replica gets every piece's statistics, so the message grows with their number.
-_pieces: contextvars.ContextVar[int | None] = contextvars.ContextVar("pieces", default=None)
+_is_traced = contextvars.ContextVar("is_traced", default=False)
 
 
 @contextlib.contextmanager
-def cheaper_statistics(pieces: int = 1) -> Iterator[None]:
-    """A block in which to trace a step, whose batch lies on the devices in that many pieces."""
-    token = _pieces.set(pieces)
+def cheaper_statistics() -> Iterator[None]:
+    """A block in which to trace a step."""
+    token = _is_traced.set(True)
     try:
         with jax.softmax_custom_jvp(True):
             yield
     finally:
-        _pieces.reset(token)
+        _is_traced.reset(token)
 
 
 @intercept("moments")
 def _moments(stock: Callable[..., Any], x: Any, axes: Any, keepdims: bool = False, synchronized: bool = False) -> Any:
-    pieces = _pieces.get()
+    batch = context.global_batch()
+    pieces = _is_traced.get() and (batch.group.size if batch else 1)
     if synchronized or not (pieces and isinstance(x, jax.Array) and x.size and x.dtype in ("float32", "float64")):
         return stock(x, axes, keepdims, synchronized=synchronized)
     axes = tuple(range(x.ndim)) if axes is None else tuple(jax.tree.leaves(axes))

@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 from instep.base.adapters.jax_lowerings import on_cpu_or
 from instep.cluster import job
 from instep.cluster.shared_memory import Ticket
-from instep.engine.kernels import handlers
-from instep.state.mesh import AXIS, DeviceMesh
+from instep.engine.kernels import collectives, handlers
+from instep.state.mesh import DeviceMesh
 
 import jax
 import jax.numpy as jnp
@@ -30,9 +30,9 @@ _Arrays = Sequence[jax.Array]
 
 def sum_parts(parts: _Arrays, mesh: DeviceMesh, stock: Callable[..., _Arrays]) -> _Arrays:
     """Inside `jax.shard_map`, each part's sum over the replicas. `stock(*parts)` computes the same anywhere."""
-    is_shared = mesh.platform == "cpu" and mesh.local is not mesh and job.shared_memory() is not None
+    is_shared = mesh.platform == "cpu" and mesh.spans_workers and job.shared_memory() is not None
     is_worthwhile = 4 * sum(part.size for part in parts) >= _LEAST_BYTES and mesh.replicas <= _MOST_REPLICAS
-    if is_shared and is_worthwhile and not mesh.is_automatic and all(part.dtype == "float32" for part in parts):
+    if is_shared and is_worthwhile and not mesh.model_axes and all(part.dtype == "float32" for part in parts):
         return on_cpu_or(functools.partial(_through_memory, mesh), stock, parts)
     return stock(*parts)
 
@@ -40,8 +40,8 @@ def sum_parts(parts: _Arrays, mesh: DeviceMesh, stock: Callable[..., _Arrays]) -
 def _through_memory(mesh: DeviceMesh, *parts: jax.Array) -> _Arrays:
     signature = json.dumps([mesh.replicas, *(part.size for part in parts)])
     ticket = jax.ffi.ffi_call(LEAVE, jax.ShapeDtypeStruct((_FIELDS,), "int32"))(*parts, signature=signature)
-    replica = jax.lax.axis_index(AXIS)
-    tickets = mesh.all_sum(jnp.where(jnp.arange(mesh.replicas)[:, None] == replica, ticket, 0))
+    replica = mesh.replica_id()
+    tickets = collectives.all_sum(mesh, jnp.where(jnp.arange(mesh.replicas)[:, None] == replica, ticket, 0))
     sums = [jax.ShapeDtypeStruct(part.shape, part.dtype) for part in parts]
     return jax.ffi.ffi_call(COLLECT, sums)(tickets, replica.astype("int32"), signature=signature)
 

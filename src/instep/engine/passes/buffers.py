@@ -7,9 +7,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from instep.engine.kernels import collectives
 from instep.engine.kernels.sums import sum_parts
 from instep.engine.replicas.backend import accumulator
-from instep.state.mesh import AXIS, DeviceMesh
+from instep.state.mesh import DeviceMesh
 from instep.state.options import Bucketing
 
 import jax
@@ -22,6 +23,8 @@ def sum_in_buffers(
     parts: Sequence[jax.Array], mesh: DeviceMesh, bucketing: Bucketing, dimensions: Sequence[int | None]
 ) -> list[jax.Array]:
     """Each part's sum over the replicas. Where it has a dimension, only this replica's shard of that sum."""
+    if mesh.replicas == 1:
+        return list(parts)
     wide = [part.astype("int32" if part.dtype == bool else accumulator(part.dtype)) for part in parts]
     totals: dict[int, jax.Array] = {}
     for members in _packs({i: wide[i] for i, d in enumerate(dimensions) if d is None}, bucketing):
@@ -29,7 +32,7 @@ def sum_in_buffers(
         totals.update(zip(members, sums, strict=True))
     for members in _buckets({i: wide[i] for i, d in enumerate(dimensions) if d is not None}, bucketing):
         own = [_by_replica(wide[index], dimensions[index], mesh.replicas) for index in members]
-        buffer = mesh.scatter_sum(mesh.join([part.reshape(len(part), -1) for part in own]))
+        buffer = collectives.scatter_sum(mesh, collectives.join(mesh, [part.reshape(len(part), -1) for part in own]))
         totals.update(zip(members, _cut(buffer, [part.shape[1:] for part in own]), strict=True))
     return [totals[index].astype(part.dtype) for index, part in enumerate(parts)]
 
@@ -40,7 +43,9 @@ def gather_in_buffers(
     """The whole array of which each is a shard along its dimension."""
     wholes = {}
     for members in _buckets(dict(enumerate(shards)), bucketing, mesh.replicas):
-        buffer = jax.lax.all_gather(mesh.join([shards[index].ravel() for index in members]), AXIS)
+        buffer = jax.lax.all_gather(
+            collectives.join(mesh, [shards[index].ravel() for index in members]), mesh.data_axes
+        )
         for index, pieces in zip(members, _cut(buffer, [shards[index].shape for index in members]), strict=True):
             d, shape = dimensions[index], shards[index].shape
             wholes[index] = jnp.moveaxis(pieces, 0, d).reshape(*shape[:d], len(pieces) * shape[d], *shape[d + 1 :])
@@ -49,8 +54,8 @@ def gather_in_buffers(
 
 def _sum_joined(mesh: DeviceMesh, *parts: jax.Array) -> list[jax.Array]:
     if len(parts) == 1:
-        return [mesh.all_sum(parts[0])]
-    buffer = mesh.all_sum(mesh.join([part.ravel() for part in parts]))
+        return [collectives.all_sum(mesh, parts[0])]
+    buffer = collectives.all_sum(mesh, collectives.join(mesh, [part.ravel() for part in parts]))
     return list(_cut(buffer, [part.shape for part in parts]))
 
 

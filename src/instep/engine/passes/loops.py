@@ -5,19 +5,22 @@ own part of that total. A value *in parts* has one more dimension, which runs ov
 along that dimension. It can pass through any linear operation, so this too changes only the order of additions.
 """
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from instep.base.adapters.jaxprs import Operation, Slot, flatten
-from instep.engine.passes.rows import RowSum, as_row_sum, map_blocks, on_own_rows, row_dimension
+from instep.engine.graph import Custom
+from instep.engine.passes.blocks import Blocks, as_row_sum, for_a_kernel, map_blocks
+from instep.engine.passes.dimensions import Dimensions, carry
+from instep.engine.passes.shardings import Shardings
 from instep.engine.replicas.backend import accumulator
-from instep.state.mesh import AXIS, DeviceMesh
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
-Sums = list[tuple[Slot, RowSum]]
+Sums = list[tuple[Slot, Blocks]]
 
 # The operands in which an operation is linear: in all of them together, or in any one while the others stay whole.
 _LINEAR_TOGETHER = {
@@ -37,51 +40,53 @@ class Work(NamedTuple):
     sums: Sums
 
 
-def divide(operation: Operation, rows: dict[Slot, int], mesh: DeviceMesh) -> Work:
-    """The operation's work. `rows` gains those of its outputs that run over rows."""
-    if row_sum := as_row_sum(operation, rows):
+def divide(operation: Operation, shardings: Shardings) -> Work:
+    """The operation's work."""
+    if isinstance(operation, Custom) or not shardings.has_rows(operation):
+        return Work(operation.run, [])
+    if row_sum := as_row_sum(operation, shardings):
         return Work(None, [(operation.outputs[0], row_sum)])
     if operation.name == "scan":
-        return _Loop(operation, rows, mesh).work
-    for output in operation.outputs:
-        if (dimension := row_dimension(operation, output, rows)) is not None:
-            rows[output] = dimension
-    return Work(on_own_rows(operation, rows, mesh) or operation.run, [])
+        return _Loop(operation, shardings).work
+    return Work(for_a_kernel(operation, shardings) or operation.run, [])
 
 
 class _Loop:
     """A `scan`. Its inputs are constants, carried values and stacked ones; its outputs are the last two."""
 
-    def __init__(self, scan: Operation, rows: dict[Slot, int], mesh: DeviceMesh) -> None:
-        self._scan, self._mesh = scan, mesh
+    def __init__(self, scan: Operation, outer: Shardings) -> None:
+        self._scan, self._mesh = scan, outer.mesh
         self._constants, self._carries = scan.loop_counts
         self._inputs = [Slot(aval.shape, aval.dtype) for aval in scan.params["jaxpr"].in_avals]
         self._operations, self._outputs = flatten(scan.params["jaxpr"], self._inputs)
         self._carried = list(zip(self._inputs[self._constants :], self._outputs[: self._carries], strict=False))
-        self._work, inner_rows = self._follow_rows(rows)
-        self._in_parts = self._find_parts(inner_rows)
+        model = {axis: self._inside(own, outer.divides([axis])) for axis, own in outer.model.items()}
+        inner = Shardings(outer.mesh, self._inside(outer.rows, lambda *_: True), model=model)
+        self._work = [divide(operation, inner) for operation in self._operations]
+        self._in_parts = self._find_parts(inner.rows)
         self._results, sums = [], []
-        for index, (inner, outer) in enumerate(zip(self._outputs, scan.outputs, strict=True)):
-            stacked = int(index >= self._carries)
-            self._results.append(Slot((), None) if inner in self._in_parts else outer)
-            if inner in self._in_parts:
-                sums.append((outer, RowSum([self._results[-1]], [stacked], lambda block, d=stacked: block.sum(d))))
-            elif inner in inner_rows:
-                rows[outer] = inner_rows[inner] + stacked
+        for index, (own, total) in enumerate(zip(self._outputs, scan.outputs, strict=True)):
+            self._results.append(Slot((), None) if own in self._in_parts else total)
+            if own in self._in_parts:
+                stacked, cut = int(index >= self._carries), outer.cut(total)
+                of_parts = {axis: dimension + (dimension >= stacked) for axis, dimension in cut.items()}
+                add = functools.partial(jnp.sum, axis=stacked)
+                sums.append((total, Blocks(self._results[-1:], [stacked], [of_parts], add, cut)))
         has_sums = any(work.sums or work.run != op.run for op, work in zip(self._operations, self._work, strict=True))
         self.work = Work(self._run if has_sums else scan.run, sums)
 
-    def _follow_rows(self, outer_rows: dict[Slot, int]) -> tuple[list[Work], dict[Slot, int]]:
+    def _inside(self, outer: Dimensions, accepts: Callable[[Slot, int], bool]) -> Dimensions:
+        """The dimensions that the same axes cut in the body."""
         known = {}
-        for index, (inner, outer) in enumerate(zip(self._inputs, self._scan.inputs, strict=True)):
-            if (dimension := outer_rows.get(outer, -1) - (index >= self._constants + self._carries)) >= 0:
-                known[inner] = dimension
+        for index, (own, source) in enumerate(zip(self._inputs, self._scan.inputs, strict=True)):
+            if (dimension := outer.get(source, -1) - (index >= self._constants + self._carries)) >= 0:
+                known[own] = dimension
         while True:
-            rows = dict(known)
-            work = [divide(operation, rows, self._mesh) for operation in self._operations]
-            found = {first: rows[last] for first, last in self._carried if last in rows and first not in known}
-            if not found:
-                return work, rows
+            inner = carry(self._operations, dict(known), accepts)
+            if not (
+                found := {first: inner[last] for first, last in self._carried if last in inner and first not in known}
+            ):
+                return inner
             known |= found
 
     def _find_parts(self, rows: Collection[Slot]) -> set[Slot]:
@@ -112,16 +117,16 @@ class _Loop:
             for (first, _), value in zip(self._carried, values[self._constants :], strict=False)
         ]
 
-        def turn(carry: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
-            for slot, value in zip(self._inputs, [*constants, *carry, *items], strict=True):
+        def turn(state: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
+            for slot, value in zip(self._inputs, [*constants, *state, *items], strict=True):
                 slot.value = value
             for operation, work in zip(self._operations, self._work, strict=True):
                 self._perform(operation, work)
             results = [slot.value for slot in self._outputs]
             return results[: self._carries], results[self._carries :]
 
-        carry, items = jax.lax.scan(turn, start, stacked, params["length"], params["reverse"], params["unroll"])
-        for slot, value in zip(self._results, [*carry, *items], strict=True):
+        state, items = jax.lax.scan(turn, start, stacked, params["length"], params["reverse"], params["unroll"])
+        for slot, value in zip(self._results, [*state, *items], strict=True):
             slot.value = value
 
     def _perform(self, operation: Operation, work: Work) -> None:
@@ -130,7 +135,8 @@ class _Loop:
         elif work.run is not None:
             work.run()
         for total, row_sum in work.sums:
-            (parts,) = map_blocks([row_sum], lambda own: [own[0][None]], self._mesh, PartitionSpec(AXIS))
+            spec = self._mesh.spec(0, {axis: dimension + 1 for axis, dimension in row_sum.cut.items()})
+            (parts,) = map_blocks([row_sum], lambda own: [own[0][None]], self._mesh, [spec])
             if total in self._in_parts:
                 parts = parts.astype(accumulator(total.dtype))
                 total.value = parts if row_sum.base is None else parts + self._as_parts(row_sum.base.value)
@@ -154,7 +160,9 @@ class _Loop:
         """The first replica holds all of `value`, and the others zeros."""
         value = jnp.asarray(value, accumulator(jnp.result_type(value)))
         is_first = (jnp.arange(self._mesh.replicas) == 0).reshape(-1, *[1] * value.ndim)
-        return jax.lax.with_sharding_constraint(jnp.where(is_first, value, 0), self._mesh.by_rows)  # type: ignore[no-any-return]
+        spec = PartitionSpec(self._mesh.data_axes or None, *[PartitionSpec.UNCONSTRAINED] * value.ndim)
+        sharding = NamedSharding(self._mesh.jax_mesh, spec)
+        return jax.lax.with_sharding_constraint(jnp.where(is_first, value, 0), sharding)  # type: ignore[no-any-return]
 
 
 def _linear_operands(operation: Operation, parts: Collection[Slot]) -> Sequence[int]:

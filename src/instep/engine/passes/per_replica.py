@@ -1,19 +1,24 @@
-"""Run a trace of one device's work on every device, with the sums that are ready together in one collective."""
+"""The partitioning mode of a step that calls `strategy.run`: each replica runs a graph of one replica's work."""
 
 import collections
+import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from instep.base.adapters.jaxprs import Operation, Slot
-from instep.engine.forms import Form, replay
-from instep.engine.passes import stages
+from instep.base.adapters.jaxprs import Operation, Slot, flatten
+from instep.engine.graph import Graph, in_place_of, replay
+from instep.engine.kernels.rewriting import with_kernels
 from instep.engine.passes.buffers import sum_in_buffers
-from instep.engine.passes.gathers import GATHER, Gather, Sharder
+from instep.engine.passes.gathering import GATHER, Gather, with_gathers
+from instep.engine.passes.global_batch import GlobalBatch
+from instep.engine.passes.partitioner import Partitioner
+from instep.engine.passes.scheduling import phases, stages
+from instep.engine.passes.shardings import Shardings, given
 from instep.engine.passes.variation import COLLECTIVES, settle
 from instep.engine.replicas.backend import accumulator
 from instep.engine.replicas.traced import AGREE, CHOOSE, ID, STACK, SUM
-from instep.engine.tracing import Graph
-from instep.state.mesh import AXIS, spec_for
+from instep.state.mesh import AXIS
 from instep.state.replica_group import ReplicaGroup
 
 import jax
@@ -24,7 +29,7 @@ from jax.sharding import PartitionSpec
 _Replicas = frozenset[int] | None  # None is all of them
 
 
-class EachReplica(Form):
+class EachReplica(Partitioner):
     """`spread_arguments` and `spread_results` say which of them are stacked arrays, with a block on each device."""
 
     results_are_stacked = True
@@ -32,7 +37,8 @@ class EachReplica(Form):
     def __init__(
         self, graph: Graph, group: ReplicaGroup, spread_arguments: Sequence[bool], spread_results: Sequence[bool]
     ) -> None:
-        self._group = group
+        self._group, self._mesh = group, group.mesh
+        self._axes = AXIS if group.mesh.model_axes else group.mesh.data_axes
         stacked = [slot for slot, flag in zip(graph.arguments, spread_arguments, strict=True) if flag]
         self.graph, self._varying = settle(graph, stacked)
         for slot, flag in zip(self.graph.results, spread_results, strict=False):
@@ -41,13 +47,11 @@ class EachReplica(Form):
                     "The function returns an array that a replica made and did not return. Return it from the "
                     "function that strategy.run calls, and use the result of strategy.run."
                 )
-        self._operations, self._outputs = self.graph.operations, self.graph.outputs
-        self._sharded = {} if group.mesh.is_automatic else self.graph.sharded
-        if self._sharded:
-            totals = {op.outputs[0] for op in self._operations if op.name == SUM}
-            sharder = Sharder(group.mesh, group.bucketing, self.needs_replicas, dict.fromkeys(self._varying, 0), totals)
-            step = sharder.rewrite(self._operations, self._outputs, self._sharded, self.graph.whole)
-            self._operations, self._outputs, self._sharded = step.operations, step.outputs, step.dimensions
+        step, shardings = self.graph, Shardings(self._mesh, dict.fromkeys(self._varying, 0))
+        if not self._mesh.model_axes and given(step, self._mesh.cutting_axes):
+            totals = {operation.outputs[0] for operation in step.operations if operation.name == SUM}
+            step = with_gathers(step, shardings, group.bucketing, totals, self.needs_replicas)
+        self._operations, self._outputs, self._sharded = step.operations, step.outputs, shardings.shards
         self._runs_on: dict[Operation, _Replicas] = {}
         self._assign_replicas()
 
@@ -60,6 +64,8 @@ class EachReplica(Form):
     def call(
         self, operations: Sequence[Operation], inputs: Sequence[Slot], outputs: Sequence[Slot], values: Sequence[Any]
     ) -> list[Any]:
+        if self._mesh.model_axes:
+            return self._as_global_batch(inputs, values)
         if not self._sharded:
             return self._on_replicas(operations, inputs, outputs, values)
 
@@ -70,11 +76,23 @@ class EachReplica(Form):
             return any(slot in self._sharded for slot in operation.inputs) or (False if operation.has_effects else None)
 
         known = dict(zip(inputs, values, strict=True))
-        for stage in stages.split(self._operations, inputs, self._outputs, is_outside):
+        for stage in stages(self._operations, inputs, self._outputs, is_outside):
             run = replay if stage.is_outside else self._on_replicas
             results = run(stage.operations, stage.inputs, stage.outputs, [known[slot] for slot in stage.inputs])
             known.update(zip(stage.outputs, results, strict=True))
         return [known.get(slot, slot.value) for slot in self._outputs]
+
+    def _as_global_batch(self, inputs: Sequence[Slot], values: Sequence[Any]) -> list[Any]:
+        """Where a replica is several devices, the replicas become a dimension of one graph, as rows are."""
+        graph, slots = self.graph, [Slot(value.shape, value.dtype) for value in values]
+        traced = jax.make_jaxpr(lambda *own: self._on_replicas(graph.operations, inputs, graph.outputs, own))
+        operations, outputs = flatten(with_kernels(traced(*values)), slots)
+        shardings = {
+            new: graph.shardings[old] for old, new in zip(inputs, slots, strict=True) if old in graph.shardings
+        }
+        whole = dataclasses.replace(graph, operations=operations, inputs=slots, outputs=outputs, shardings=shardings)
+        batches = itertools.compress(slots, map(self.is_spread, inputs))
+        return GlobalBatch(whole, self._group, batches).call(operations, slots, outputs, values)
 
     def _on_replicas(
         self, operations: Sequence[Operation], inputs: Sequence[Slot], outputs: Sequence[Slot], values: Sequence[Any]
@@ -82,25 +100,42 @@ class EachReplica(Form):
         uses = collections.Counter([*outputs, *(slot for operation in operations for slot in operation.inputs)])
 
         # No empty array enters or leaves, since one can crash the partitioner of JAX 0.11.
-        given = {slot: value for slot, value in zip(inputs, values, strict=True) if 0 not in slot.shape}
+        taken = {slot: value for slot, value in zip(inputs, values, strict=True) if 0 not in slot.shape}
         wanted = [slot for slot in outputs if 0 not in slot.shape]
 
         def on_device(*blocks: Any) -> list[Any]:
-            for slot in (slot for slot in inputs if slot not in given):
+            for slot in (slot for slot in inputs if slot not in taken):
                 slot.value = jnp.zeros(slot.shape, slot.dtype)
-            for slot, block in zip(given, blocks, strict=True):
+            for slot, block in zip(taken, blocks, strict=True):
                 slot.value = block if slot in self._sharded else block.reshape(slot.shape)
-            for runs, collectives in self._phases(operations):
-                for replicas, work in runs:
+            for phase in phases(operations, lambda operation: operation.outputs * (operation.name in COLLECTIVES)):
+                for replicas, work in self._turns([op for op in phase if op.name not in COLLECTIVES]):
                     self._run_on(replicas, work, uses)
-                self._exchange(collectives)
+                self._exchange([op for op in phase if op.name in COLLECTIVES])
             return [jnp.asarray(s.value)[None] if self.is_spread(s) and not s.shape else s.value for s in wanted]
 
         def specs(slots: Iterable[Slot]) -> list[PartitionSpec]:
-            return [spec_for(0 if self.is_spread(slot) else self._sharded.get(slot)) for slot in slots]
+            return [self._mesh.spec(0 if self.is_spread(slot) else self._sharded.get(slot)) for slot in slots]
 
-        results = iter(self._group.mesh.map_replicas(on_device, specs(given), specs(wanted))(*given.values()))
+        mapped = self._mesh.map_devices(on_device, specs(taken), specs(wanted))
+        if self._mesh.model_axes:
+            mapped = self._vectorized(on_device, taken, wanted)
+        results = iter(mapped(*taken.values()))
         return [jnp.zeros(slot.shape, slot.dtype) if 0 in slot.shape else next(results) for slot in outputs]
+
+    def _vectorized(self, on_device: Any, inputs: Iterable[Slot], outputs: Iterable[Slot]) -> Any:
+        """As `map_devices`, with a dimension for the replicas."""
+        count = self._group.size
+        in_axes, out_axes = ([0 if self.is_spread(slot) else None for slot in own] for own in (inputs, outputs))
+        mapped = jax.vmap(on_device, tuple(in_axes), out_axes, axis_name=AXIS, axis_size=count)
+
+        def call(*values: Any) -> list[Any]:
+            pairs = zip(values, in_axes, strict=True)
+            blocks = [v if axis is None else v.reshape(count, len(v) // count, *v.shape[1:]) for v, axis in pairs]
+            pairs = zip(mapped(*blocks), out_axes, strict=True)
+            return [value if axis is None else jax.lax.collapse(value, 0, 2) for value, axis in pairs]
+
+        return call
 
     def _assign_replicas(self) -> None:
         """Where pieces differ in shape, each shape has operations of its own, which only its replicas need to run."""
@@ -119,30 +154,21 @@ class EachReplica(Form):
                 valid_on.update(dict.fromkeys(operation.outputs, replicas))
                 self._runs_on[operation] = None if operation.name == CHOOSE else replicas
 
-    def _phases(
-        self, operations: Sequence[Operation]
-    ) -> list[tuple[list[tuple[_Replicas, list[Operation]]], list[Operation]]]:
-        """Each phase does all the work that it can, and then every collective that has become possible."""
-        work: dict[int, dict[tuple[int, _Replicas], list[Operation]]] = collections.defaultdict(dict)
-        collectives: dict[int, list[Operation]] = collections.defaultdict(list)
-        ready: dict[Slot, tuple[int, int, _Replicas]] = {}  # the phase, the turn in it, and who computes it
-        last_effect: list[tuple[int, int, _Replicas]] = []
+    def _turns(self, operations: Sequence[Operation]) -> list[tuple[_Replicas, list[Operation]]]:
+        """The operations in runs, each for one set of replicas."""
+        turns: dict[tuple[int, _Replicas], list[Operation]] = collections.defaultdict(list)
+        made_in: dict[Slot, tuple[int, _Replicas]] = {}
+        last_effect: list[tuple[int, _Replicas]] = []
         for operation in operations:
             replicas = self._runs_on.get(operation)
-            after = [ready[slot] for slot in operation.inputs if slot in ready] + last_effect * operation.has_effects
-            phase, turn = max(((p, t + (theirs != replicas)) for p, t, theirs in after), default=(0, 0))
-            if operation.name in COLLECTIVES:
-                collectives[phase].append(operation)
-                ready[operation.outputs[0]] = (phase + 1, 0, None)
-                continue
-            work[phase].setdefault((turn, replicas), []).append(operation)
-            ready.update(dict.fromkeys(operation.outputs, (phase, turn, replicas)))
-            if operation.has_effects:
-                last_effect = [(phase, turn, replicas)]
-        return [
-            ([(key[1], work[phase][key]) for key in sorted(work[phase], key=lambda key: key[0])], collectives[phase])
-            for phase in range(max([*work, *collectives], default=0) + 1)
-        ]
+            after = [
+                made_in[slot] for slot in operation.inputs if slot in made_in
+            ] + last_effect * operation.has_effects
+            turn = (max((number + (theirs != replicas) for number, theirs in after), default=0), replicas)
+            turns[turn].append(operation)
+            made_in.update(dict.fromkeys(operation.outputs, turn))
+            last_effect = [turn] if operation.has_effects else last_effect
+        return [(turn[1], turns[turn]) for turn in sorted(turns, key=lambda turn: turn[0])]
 
     def _run_on(self, replicas: _Replicas, work: Sequence[Operation], uses: collections.Counter[Slot]) -> None:
         if replicas is None:
@@ -162,11 +188,11 @@ class EachReplica(Form):
 
     def _run(self, operation: Operation) -> None:
         if operation.name == ID:
-            operation.outputs[0].value = jax.lax.axis_index(AXIS)
+            operation.outputs[0].value = jax.lax.axis_index(self._axes)
         elif operation.name == CHOOSE:
             operation.outputs[0].value = self._own(operation, others_give_zero=False)
         elif isinstance(operation, Gather):
-            operation.run_on_device()
+            in_place_of(operation, operation.on_device).run()
         else:
             operation.run()
 
@@ -174,14 +200,19 @@ class EachReplica(Form):
         sums = collections.defaultdict(list)
         for operation in collectives:
             if operation.name == STACK:
-                operation.outputs[0].value = jax.lax.all_gather(self._own(operation, others_give_zero=False), AXIS)
+                operation.outputs[0].value = jax.lax.all_gather(
+                    self._own(operation, others_give_zero=False), self._axes
+                )
             else:
                 sums[operation.params.get("bucketing") or self._group.bucketing].append(operation)
         for bucketing, operations in sums.items():
             parts = [self._own(operation, others_give_zero=True) for operation in operations]
             wide = [part.astype(accumulator(part.dtype)) for part in parts]
             dimensions = [self._sharded.get(operation.outputs[0]) for operation in operations]
-            totals = sum_in_buffers(wide, self._group.mesh, bucketing, dimensions)
+            if self._mesh.model_axes:  # The graph of the global batch puts these in buckets.
+                totals = jax.lax.psum(wide, AXIS)
+            else:
+                totals = sum_in_buffers(wide, self._mesh, bucketing, dimensions)
             for operation, total in zip(operations, totals, strict=True):
                 count = sum(map(len, operation.params["groups"])) if operation.name == AGREE else 1
                 operation.outputs[0].value = (total / count if count > 1 else total).astype(operation.outputs[0].dtype)
@@ -197,4 +228,4 @@ class EachReplica(Form):
         return own
 
     def _is_among(self, replicas: Any) -> jax.Array:
-        return jnp.asarray(np.isin(range(self._group.size), list(replicas)))[jax.lax.axis_index(AXIS)]
+        return jnp.asarray(np.isin(range(self._group.size), list(replicas)))[jax.lax.axis_index(self._axes)]

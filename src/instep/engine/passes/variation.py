@@ -5,9 +5,9 @@ from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot
 from instep.base.errors import InputError
+from instep.engine.graph import Graph
 from instep.engine.replicas.merging import would_differ
 from instep.engine.replicas.traced import AGREE, CHOOSE, ID, STACK, SUM
-from instep.engine.tracing import Graph
 from instep.state.exchange import checksum
 
 import numpy as np

@@ -64,8 +64,7 @@ class EagerBackend(CollectiveBackend):
         return len(self.group.local) > 1
 
     def fingerprint(self, array: Any) -> int | None:
-        is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-        return checksum(jax.random.key_data(array) if is_key else array)
+        return checksum(array)
 
     def joint_work(self) -> contextlib.AbstractContextManager[None]:
         return self.group.workers.joint_work()
@@ -107,7 +106,7 @@ class EagerBackend(CollectiveBackend):
         return agreed
 
     def chiefs_values(self, place: str, values: Sequence[Any]) -> dict[int, Any]:
-        return chiefs_versions(self.group.workers, place, values)
+        return chiefs_versions(self.group.workers, place, values)[0]
 
     def _by_replica(self, place: str, by_worker: list[list[list[Any]]]) -> list[list[Any]]:
         counts = [len(values) for values in by_worker]

@@ -90,6 +90,7 @@ def value_and_grad(
             summed.mark_summed(gradients)
             if thread is not None:
                 summed.watch()
+                thread.note_sum()
         by_variable = dict(zip(map(id, distinct), gradients, strict=True))
         return result, keras.tree.pack_sequence_as(variables, [by_variable[id(variable)] for variable in flat])
 

@@ -67,7 +67,7 @@ def _leave_a_layer_to_itself() -> None:
 
 
 def _refuse_cross_replica(what: str) -> None:
-    if context.in_cross_replica_context():
+    if context.in_cross_replica_context() and context.global_batch() is None:
         raise RuntimeError(f"{what} scales one replica's loss. Call it in the function that strategy.run calls.")
 
 

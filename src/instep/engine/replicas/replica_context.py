@@ -127,6 +127,9 @@ def all_reduce(
     def resolve(values: list[Parts]) -> _Arrays:
         return collectives.reduce(thread.backend, place, op, values, bucketing_of(options), is_users)
 
+    if is_users:
+        thread.note_sum()
+
     def forward(own: _Arrays) -> _Arrays:
         return [
             thread.backend.bring(total, thread.ids) for total in _meet(thread, place, own, structure, options, resolve)

@@ -20,7 +20,8 @@ from instep.engine.replicas.values import (
     Spread,
     check_alike,
     flatten,
-    on_each_replica,
+    in_pieces,
+    mark_on_each_replica,
     parts_of,
     signature,
     transpose,
@@ -46,7 +47,7 @@ def run(
     if not isinstance(args, tuple | list):
         raise InputError(f"args is a {type(args).__name__}. Give a tuple, as in strategy.run(fn, args=(batch,)).")
     backend = backend_for(group, "strategy.run")
-    arguments = (tuple(args), dict(kwargs or {}))
+    arguments = in_pieces((tuple(args), dict(kwargs or {})))
     with backend.joint_work():
         attempt = _Run(backend, function, arguments)
         try:
@@ -73,6 +74,7 @@ class _Run:
         if self.caller.policy is None and backend.group.policy is not None:
             self.caller = dataclasses.replace(self.caller, policy=backend.group.policy)
         self.scope = StateScope()
+        self.has_summed = False  # whether the replicas have added up gradients, or any value of the user's
         leaves, self._structure = flatten(arguments)
         for leaf in leaves:
             check_values(leaf)
@@ -94,6 +96,7 @@ class _Run:
         results = self.turns.run()
         with self.between_replicas():
             value = self.regroup(self.parts(results), "the result of strategy.run")
+            value = self._as_one(value) if self.has_summed else value
             self.merge("the end of strategy.run")
         self.scope.commit()
         return value
@@ -116,8 +119,33 @@ class _Run:
             self._shared(p[0][1]) if self.is_common(p) else Spread(self.backend, p) for p in leaves
         )
 
+    def _as_one(self, result: Any) -> Any:
+        """Summed gradients, and new values of the arguments, are one array if they are the same on all replicas."""
+        backend, (leaves, structure) = self.backend, flatten(result)
+        given = {str(signature(leaf)) for leaf in self._leaves if is_array(leaf)}
+        spread = {n: parts_of(leaf, backend) for n, leaf in enumerate(leaves) if isinstance(leaf, Spread)}
+        spread = {n: parts for n, parts in spread.items() if all(isinstance(own, jax.Array) for _, own in parts)}
+
+        def fact(array: Any) -> Any:
+            is_state = str(signature(array)) in given
+            return (
+                backend.fingerprint(array) if is_state or summed.is_summed(array) or summed.is_rescaled(array) else None
+            )
+
+        told = backend.tell("the result of strategy.run", [[(i, fact(a)) for i, a in own] for own in spread.values()])
+        for (position, parts), facts in zip(spread.items(), told, strict=True):
+            first = parts[0][1]
+            if None in facts or len(set(facts)) > 1 or not all(jax_tracing.may_equal(first, own) for _, own in parts):
+                continue
+            if summed.is_summed(first) or summed.is_rescaled(first):
+                summed.mark_summed([first])
+            else:
+                summed.mark_assigned(first)
+            leaves[position] = mark_on_each_replica(first)
+        return structure.unflatten(leaves)
+
     def _shared(self, value: Any) -> Any:
-        return on_each_replica(value) if self.backend.group.size > 1 else value
+        return mark_on_each_replica(value) if self.backend.group.size > 1 and not is_array(value) else value
 
     def merge(self, place: str) -> None:
         merge_scopes(self.backend, place, [thread.scope for thread in self.threads], self.active)
@@ -230,6 +258,10 @@ class ReplicaThread:
         """Say that this replica is about to call a layer, which may keep arrays in its attributes."""
         if is_users_module(type(layer).__module__):
             self._run.layers[id(layer)] = layer
+
+    def note_sum(self) -> None:
+        """Say that the replicas add up values from which their results may follow."""
+        self._run.has_summed = self.group.size > 1
 
     def merge_variables(self, place: str) -> None:
         """Between the replicas: give each variable that they have written one value."""

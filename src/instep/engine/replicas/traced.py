@@ -21,6 +21,8 @@ import numpy as np
 
 # Each marker but the first has one input for each of its `groups`, of which a device uses the one of its own replica.
 ID, CHOOSE, SUM, STACK, AGREE = (f"instep_{name}" for name in ("id", "choose", "sum", "stack", "agree"))
+JOIN = "instep_join"  # from a replica's block of a batch to the global batch, whose pieces have `counts` rows
+_join = define_primitive(JOIN, lambda block, counts: ((sum(counts), *block.shape[1:]), block.dtype))
 _id = define_primitive(ID, lambda: ((), np.dtype("int32")))
 _choose = define_primitive(CHOOSE, lambda first, *_, groups: (first.shape, first.dtype))
 _sum = define_primitive(SUM, lambda first, *_, groups, bucketing: (first.shape, first.dtype))
@@ -155,6 +157,11 @@ class TracedBackend(CollectiveBackend):
 def choose(parts: Parts) -> jax.Array:
     """On each device, the part of its own replica."""
     return _bind(_choose, parts)
+
+
+def join(block: jax.Array, shapes: Sequence[tuple[int, ...]]) -> jax.Array:
+    """The global batch, from a replica's block of it."""
+    return _join(block, counts=tuple(shape[0] for shape in shapes))  # type: ignore[no-any-return]
 
 
 def from_first_replica(value: Any) -> jax.Array:

@@ -1,9 +1,11 @@
 """Values that differ between replicas."""
 
+import operator
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from instep.base.adapters import jax_tracing
+from instep.base.adapters import jax_tracing, keras_state
 from instep.base.errors import InputError
 from instep.base.host_arrays import check_values
 from instep.engine.replicas.backend import CollectiveBackend, Parts, is_array
@@ -162,21 +164,37 @@ class Stacked(Spread):
         return self._array
 
 
-class OnEachReplica:
-    """A Python number that all replicas returned, such as a row count. A sum counts it once for each."""
-
-
-class _Int(OnEachReplica, int):
+class _Int(int):
     pass
 
 
-class _Float(OnEachReplica, float):
+class _Float(float):
     pass
 
 
-def on_each_replica(value: Any) -> Any:
-    """`value`, which is marked as an `OnEachReplica` if it is a Python number."""
+_on_each_replica: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def mark_on_each_replica(value: Any) -> Any:
+    """Note that all replicas returned this array or Python number, such as a row count. A sum counts it for each."""
+    if isinstance(value, jax.Array):
+        _on_each_replica[id(value)] = value
     return _Int(value) if type(value) is int else _Float(value) if type(value) is float else value
+
+
+def is_on_each_replica(value: Any) -> bool:
+    """Whether `mark_on_each_replica` gave it."""
+    return isinstance(value, _Int | _Float) or _on_each_replica.get(id(value), _on_each_replica) is value
+
+
+def in_pieces(value: Any) -> Any:
+    """`value`, with a PerReplica in place of each global batch of the function that is being traced."""
+    scope = keras_state.current_scope()
+    if scope is None:
+        return value
+    leaves, structure = flatten(value)
+    found = list(map(scope.root.per_replica, leaves))
+    return value if all(map(operator.is_, found, leaves)) else structure.unflatten(found)
 
 
 def parts_of(value: PerReplica, backend: CollectiveBackend) -> Parts:

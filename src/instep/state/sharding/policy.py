@@ -1,7 +1,7 @@
 """Decide how each variable is sharded, and keep it so whatever is assigned to it."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from instep.base.adapters import jax_arrays, jax_tracing, keras_state
@@ -43,6 +43,10 @@ class ShardingPolicy:
     def sharding_for_slots(self, variable: keras.Variable) -> NamedSharding | None:
         """The sharding of an optimizer's state for the variable."""
         return sharding_of(variable)
+
+    def sharding_for_argument(self, shape: Sequence[int], dtype: Any, is_weight: bool) -> NamedSharding | None:
+        """That of an array which a compiled function takes and returns anew: a weight, or an optimizer's state."""
+        return None
 
     def first_value(self, variable: keras.Variable, initialize: Callable[[], Any]) -> Any:
         """What a new variable holds."""

@@ -26,7 +26,7 @@ from jax.sharding import NamedSharding
 _PLACE = "an exchange of shards"
 _enrolled = 0
 _variables: weakref.WeakValueDictionary[int, keras.Variable] = weakref.WeakValueDictionary()
-_preparations: list[Callable[[], None]] = []  # one for each open `serving` block
+_serving = 0  # open blocks
 
 
 def require_all(what: str, which: Any = None) -> None:
@@ -38,7 +38,7 @@ def require_all(what: str, which: Any = None) -> None:
 def run_together(program: str) -> None:
     """Raise unless every worker has come to run one of JAX's programs, whose collectives could not be interrupted."""
     workers, place, in_replica = job.workers(), f"{program} at {call_site()}", context.here().thread is not None
-    if _preparations and not (in_replica or workers.is_side_thread()):
+    if _serving and not (in_replica or workers.is_side_thread()):
         wishes = _round(["run", place])[0]
         while any(wish[0] not in ("run", "wait") for wish in wishes):  # Another worker needs help first.
             wishes = _round(["run", place])[0]
@@ -70,7 +70,7 @@ def chiefs(what: str, values: list[Any], which: Any = None) -> list[Any]:
     workers = job.workers()
     require_all(what, which)
     with workers.joint_work():
-        settled = chiefs_versions(workers, what, values)
+        settled, _ = chiefs_versions(workers, what, values)
     return [settled.get(index, value) for index, value in enumerate(values)]
 
 
@@ -80,7 +80,7 @@ def read(array: jax.Array) -> np.ndarray:
     number = next((n for n, variable in _variables.items() if keras_state.holds(variable, array)), None)
     name = "an array" if number is None else _variables[number].name
     what = f"read {name} of shape {array.shape}"
-    if number is None or not _preparations:
+    if number is None or not _serving:
         require_all(what, call_site() if number is None else number)
         with job.workers().joint_work():
             return shards.join(job.workers(), what, array)
@@ -90,7 +90,7 @@ def read(array: jax.Array) -> np.ndarray:
 def assign(variable: keras.Variable, value: Any, sharding: NamedSharding) -> jax.Array:
     """A whole value, as the shards that the variable is to hold."""
     number = vars(variable)["_instep_number"]
-    if not _preparations:
+    if not _serving:
         return shards.cut(chiefs(f"assign {variable.name} of shape {variable.shape}", [value], number)[0], sharding)
     _round(["assign", number, checksum(value)], value)
     return keras_state.own_value(variable)  # type: ignore[no-any-return]
@@ -98,9 +98,9 @@ def assign(variable: keras.Variable, value: Any, sharding: NamedSharding) -> jax
 
 def write_once(path: str, write: Callable[[], None]) -> None:
     """As `ProcessGroup.write_once`, for a file that holds sharded variables."""
-    if not _preparations:
+    if not _serving:
         require_all("save a model")
-    with serving(lambda: None):
+    with serving():
         wishes, _ = _round(["write", path])
         if job.workers().is_chief or wishes[0] != ["write", path]:
             with keras_state.use_scope(scope := _WholeValues()):
@@ -123,21 +123,22 @@ class _WholeValues(StateScope):
 
 
 @contextlib.contextmanager
-def serving(prepare: Callable[[], None]) -> Iterator[None]:
-    """A block in which one worker may read or assign a variable alone. `prepare` brings the variables up to date."""
-    _preparations.append(prepare)
+def serving() -> Iterator[None]:
+    """A block in which one worker may read or assign a variable alone."""
+    global _serving
+    _serving += 1
     try:
         with job.workers().joint_work():
             yield
-            _wait(2 * len(_preparations))
+            _wait(2 * _serving)
     finally:
-        _preparations.pop()
+        _serving -= 1
 
 
 def wait_for_all() -> None:
     """Inside `serving`, help the others until they have come this far."""
-    if _preparations:
-        _wait(2 * len(_preparations) + 1)
+    if _serving:
+        _wait(2 * _serving + 1)
 
 
 def _wait(depth: int) -> None:
@@ -151,8 +152,6 @@ def _round(wish: list[Any], value: Any = None) -> tuple[list[list[Any]], dict[in
     workers, found = job.workers(), {}
     wishes = workers.gather(_PLACE, wish)
     for action, number in sorted({(w[0], w[1]) for w in wishes if w[0] in ("read", "assign")}, reverse=True):
-        for prepare in _preparations:
-            prepare()
         variable = _variables[number]
         array = keras_state.own_value(variable)
         if action == "read":

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from instep.base.adapters import keras_state
 from instep.base.checks import in_words
 from instep.base.errors import InputError
 from instep.base.frames import warn
-from instep.state.mesh import DeviceMesh, spec_for
+from instep.state.mesh import DeviceMesh
 from instep.state.sharding import safe_forms
 from instep.state.sharding.policy import ShardingPolicy
 
@@ -60,19 +61,27 @@ class ShardedState(ShardingPolicy):
         return self.sharding_for_slots(variable) if self._shard == "parameters" else None
 
     def sharding_for_slots(self, variable: keras.Variable) -> NamedSharding | None:
-        replicas, shape = self._mesh.replicas, variable.shape
+        return self._sharding(variable.path, variable.shape, size_in_bytes(variable))
+
+    def sharding_for_argument(self, shape: Sequence[int], dtype: Any, is_weight: bool) -> NamedSharding | None:
+        if not jnp.issubdtype(dtype, jnp.inexact) or (is_weight and self._shard != "parameters"):
+            return None
+        return self._sharding("An argument", tuple(shape), math.prod(shape) * dtype.itemsize)
+
+    def _sharding(self, name: str, shape: tuple[int, ...], size: int) -> NamedSharding | None:
+        replicas = self._mesh.replicas
         if (dimension := dimension_for(shape, replicas)) is not None:
-            return NamedSharding(self._mesh.jax_mesh, spec_for(dimension))
-        if size_in_bytes(variable) > _WORTH_A_WARNING:
+            return NamedSharding(self._mesh.jax_mesh, self._mesh.spec(dimension))
+        if size > _WORTH_A_WARNING:
             longest = shape.index(max(shape))
             counts = [str(n) for n in range(2, 2 * replicas + 1) if dimension_for(shape, n) is not None][-3:]
             other = f", or use {in_words(counts, 'or')} replicas" if counts else ""
             message = (
-                f"{variable.path} has shape {shape}, and {replicas} replicas divide none of its dimensions, so "
+                f"{name} has shape {shape}, and {replicas} replicas divide none of its dimensions, so "
                 f'shard="{self._shard}" cannot split it. Make dimension {longest} '
                 f"{-(-shape[longest] // replicas) * replicas} long{other}."
             )
-            if size_in_bytes(variable) > LARGEST_WHOLE:
+            if size > LARGEST_WHOLE:
                 raise InputError(message)
             warn(f"{message} Each replica keeps a whole copy.")
         return None

@@ -45,11 +45,6 @@ def pad_to_divide(value: jax.Array, dimension: int, replicas: int) -> jax.Array:
     return jax.numpy.pad(value, [(0, missing if d == dimension else 0) for d in range(value.ndim)])
 
 
-def split_dimension(sharding: NamedSharding | None) -> int | None:
-    """The first dimension that is sharded."""
-    return None if sharding is None else next((d for d, axis in enumerate(sharding.spec) if axis), None)
-
-
 def describe_mesh(mesh: jax.sharding.Mesh) -> str:
     """The axes and the devices, for a message."""
     axes = ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())

@@ -275,6 +275,8 @@ class _SplitVariable(keras_state.ComputedVariable, SyncOnReadVariable):
     def _change(self, change: _Change, value: Any) -> Any:
         if change is _replace or self._own_row() is not None or keras_state.in_stateless_scope():
             return super()._change(change, value)
+        if self.aggregation == "sum" and context.global_batch() is not None:
+            return super()._change(change, value)
         if self.aggregation in ("sum", "none"):
             raise InputError(
                 f"{self.path} has a value on each replica and aggregation {self.aggregation}, so outside the replicas "

@@ -17,6 +17,7 @@ from instep.cluster.devices import device_name
 from instep.cluster.membership import Membership
 from instep.cluster.process_group import ProcessGroup
 from instep.cluster.resolvers import ClusterResolver
+from instep.engine.kernels import collectives
 from instep.state.mesh import DeviceMesh
 from instep.state.options import CommunicationOptions
 from instep.training.strategies.base import workers_of
@@ -156,10 +157,11 @@ def _all_reduce(report: _Report, workers: ProcessGroup, mesh: DeviceMesh) -> Non
         report.add("All-reduce", "one device needs none. instep doctor --workers 2 times one between two processes.")
         return
     spec, seconds = mesh.by_rows.spec, []
-    total = jax.jit(mesh.map_replicas(lambda part: [mesh.all_sum(part)], [spec], [spec]))
+    total = jax.jit(mesh.map_devices(lambda part: [collectives.all_sum(mesh, part)], [spec], [spec]))
     with workers.joint_work(), jax_arrays.in_lockstep():
         for size in (1, _VALUES):
-            rows = mesh.split_rows(lambda start, _, size=size: np.full((1, size), start + 1, np.float32), count)  # type: ignore[misc]
+            pieces = [np.full((1, size), own.start + 1, np.float32) for own in mesh.own_rows(count)]
+            rows = mesh.stack(pieces, [(1, size)] * count)
             if not (np.asarray(total(rows)[0].addressable_data(0)) == count * (count + 1) // 2).all():
                 raise ClusterError("An all-reduce gave a wrong sum. Check the devices' drivers and their links.")
             seconds.append(_median(lambda rows=rows: total(rows)[0].block_until_ready()))  # type: ignore[misc]

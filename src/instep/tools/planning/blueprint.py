@@ -7,7 +7,7 @@ from typing import Any
 from instep.base.adapters import keras_names, keras_state, keras_trainer
 from instep.base.adapters.jaxprs import Operation, Slot, flatten
 from instep.base.errors import InputError
-from instep.engine.passes.rows import follow_rows
+from instep.engine.passes.dimensions import follow_rows
 from instep.state.sharding.keras_objects import reference_of
 from instep.state.sharding.sharded_state import is_shardable, size_in_bytes
 from instep.tools.planning.sources import make_model, without_weights

@@ -8,7 +8,8 @@ import math
 from dataclasses import dataclass, field
 
 from instep.base.adapters.jaxprs import Operation, Slot
-from instep.engine.passes.rows import as_row_sum, row_dimension
+from instep.engine.passes.blocks import sums_rows
+from instep.engine.passes.dimensions import carry
 from instep.tools.planning.blueprint import Blueprint
 
 _VIEWS = {"convert_element_type", "transpose", "broadcast_in_dim", "reshape", "squeeze", "copy"}
@@ -45,7 +46,7 @@ class _Walk:
         if operation.name in _VIEWS and first in self._views:
             weight, own = self._views[first]
             moved = {
-                row_dimension(operation, operation.outputs[0], {first: d}): of
+                carry([operation], {first: d}).get(operation.outputs[0]): of
                 for d, of in own.items()
                 if first.shape[d] > 1
             }
@@ -100,14 +101,9 @@ class _Walk:
             operation.name == "gather"
             and values.get(operation.inputs[0]) in operation.params["dimension_numbers"].start_index_map
         )
-        if is_lookup or as_row_sum(operation, values):
+        if is_lookup or sums_rows(operation, values):
             self.cuts.sums.append(operation.outputs[0])
             return
-        for output in operation.outputs:
-            dimension = row_dimension(operation, output, values)
-            if operation.name == "conv_general_dilated" and operation.inputs[1] in values:
-                dimension = operation.params["dimension_numbers"].out_spec[1]
-            if dimension is not None and not output.shape[dimension] % self._devices:
-                values[output] = dimension
+        carry([operation], values, lambda slot, dimension: not slot.shape[dimension] % self._devices)
         if not any(output in values for output in operation.outputs):
             self.cuts.gathers.append(min(cut[0], operation.outputs[0], key=lambda slot: math.prod(slot.shape)))

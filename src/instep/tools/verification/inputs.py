@@ -12,7 +12,7 @@ from typing import Any
 
 from instep.base.adapters.patching import wrap
 from instep.base.frames import own_line
-from instep.cluster import job, progress
+from instep.cluster import progress
 from instep.cluster.process_group import ProcessGroup
 from instep.data import randomness
 from instep.data.dataset import INFINITE_CARDINALITY, Dataset, passes_of
@@ -114,11 +114,10 @@ class Inputs:
         stock(dataset, *args, **kwargs)
         self._cycles_of[dataset], self._cycles = self._cycles, []
 
-    def _of_fit(self, stock: Any, own: feed.Batches, batches: Iterator[Any], mesh: Any, cursor: Any = None) -> None:
+    def _of_fit(self, stock: Any, own: feed.Batches, batches: Iterator[Any], group: Any, cursor: Any = None) -> None:
         if type(own) is feed.Batches and not self._is_whole:
-            workers = ProcessGroup() if mesh.local is mesh else job.workers()
-            batches = self._global(cursor and cursor.source, batches, workers)
-        stock(own, batches, mesh, cursor)
+            batches = self._global(cursor and cursor.source, batches, group.workers)
+        stock(own, batches, group, cursor)
 
     def _global(self, source: Any, batches: Iterator[Any], workers: ProcessGroup) -> Iterator[Any]:
         def look(batch: Any) -> Any:

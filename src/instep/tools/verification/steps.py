@@ -2,26 +2,25 @@
 
 import collections
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import instep
-from instep.base.adapters import jax_tracing, keras_hooks, keras_state, keras_trainer
+from instep.base.adapters import jax_tracing, keras_hooks, keras_state
 from instep.base.adapters.patching import wrap
 from instep.base.frames import own_line
 from instep.cluster import job
+from instep.data.keras_input import rows_in
 from instep.engine.function import Function
 from instep.engine.replicas.backend import is_array
 from instep.engine.replicas.values import Spread, flatten
-from instep.state.mesh import DeviceMesh
+from instep.state.mesh import DeviceMesh, split_rows
 from instep.state.replica_group import ReplicaGroup
 from instep.tools.verification.inputs import Inputs
 from instep.tools.verification.probes import Probes
 from instep.tools.verification.side import Observation, Side, Values
-from instep.training import stateful, steps
+from instep.training import steps
 from instep.training.driver import ModelDriver
-from instep.training.input.feed import Placed
 from instep.training.strategies.base import Strategy
 
 import jax
@@ -34,7 +33,6 @@ _WATCHED = 4  # calls at each line, in times the steps of a first pass. Later, e
 _OF_RESULTS = ("strategy.reduce", "strategy.gather", "optimizer.apply")
 _LENGTHS = ("epochs", "steps_per_epoch", "validation_steps", "steps")
 _METHODS = {"train": "fit", "test": "evaluate"}
-_Carried = dict[int, Any]  # by the id of its variable, each value that Keras's loop holds
 
 
 class Enough(BaseException):
@@ -61,8 +59,7 @@ class Steps:
         wrap(Strategy, "local_results", self._local_results)
         wrap(keras.optimizers.Optimizer, "__init__", self._new_optimizer)
         wrap(Function, "_run_calls", self._call)
-        wrap(steps.Step, "_run", self._step_of_keras)
-        wrap(stateful.StatefulStep, "_run", self._step_of_keras)
+        wrap(steps.ModelSteps, "_run", self._step_of_keras)
         wrap(ModelDriver, "run", self._loop_of_keras)
         keras_hooks.intercept("apply_gradients")(self._apply)
 
@@ -71,8 +68,8 @@ class Steps:
         """Whether any call has gone unwatched."""
         return self._skipped > 0
 
-    def _watch(self, name: str, call: Callable[[Any], Any], arguments: Any = None, carried: Any = None) -> Any:
-        """`call(arguments)` as a step. It updates `carried`."""
+    def _watch(self, name: str, call: Callable[[Any], Any], arguments: Any = None, is_of_keras: bool = False) -> Any:
+        """`call(arguments)` as a step."""
         if self.running or jax_tracing.current_trace() is not jax_tracing.EAGER or keras_state.current_scope():
             return call(arguments)
         side, line = self._side, own_line()
@@ -88,7 +85,7 @@ class Steps:
             arguments = self._inputs.by_hand(step, arguments, self._group)
             self.pieces = _pieces_in(arguments) or self.pieces
             step.is_uneven, step.rows = len(set(self.pieces)) > 1, sum(self.pieces)
-            before = self._settle(step, carried or {}, is_over=False)
+            before = self._settle(step, is_over=False)
         self.running = step
         result = call(arguments)
         self._probes.empty_into(step)
@@ -96,8 +93,8 @@ class Steps:
         if is_watched:
             mesh = self._meshes.get(name) or self._meshes.get("strategy.run")
             step.replicas = mesh.replicas if mesh else 1
-            step.results = self._results(None if name in self._with_parts else result, is_of_keras=carried is not None)
-            after = self._settle(step, carried or {}, is_over=True)
+            step.results = self._results(None if name in self._with_parts else result, is_of_keras)
+            after = self._settle(step, is_over=True)
             weights = (key for key in before.keys() & after.keys() if side.variables.is_learned(key))
             if step.gradients or any(before[key].tobytes() != after[key].tobytes() for key in weights):
                 side.outcome.calls[name, line] = step.number
@@ -115,15 +112,11 @@ class Steps:
         self._skipped = self._calls if is_skipped else self._skipped
         return is_skipped
 
-    def _settle(self, step: Observation, carried: _Carried, is_over: bool) -> Values:
-        values = self._side.variables.read(carried)
+    def _settle(self, step: Observation, is_over: bool) -> Values:
+        values = self._side.variables.read()
         assigned = self._side.settle(step, values, is_over)
         for key, value in assigned.items():
-            variable = self._side.variables.by_key[key]
-            if id(variable) in carried:
-                carried[id(variable)] = jax.device_put(value.copy(), carried[id(variable)].sharding)
-            else:
-                keras_state.set_own_value(variable, jax.numpy.array(value))
+            keras_state.set_own_value(self._side.variables.by_key[key], jax.numpy.array(value))
         return values | assigned
 
     def _results(self, result: Any, is_of_keras: bool) -> dict[tuple[int, str], np.ndarray]:
@@ -187,26 +180,12 @@ class Steps:
         with self._inputs.whole(method == "predict_on_batch" or (method == "predict" and not self._side.outcome.steps)):
             return stock(driver, method, loop, arguments)
 
-    def _step_of_keras(self, stock: Any, step: steps.Step, state: Any, batch: Placed) -> Any:
+    def _step_of_keras(self, stock: Any, step: steps.ModelSteps, data: Any) -> Any:
         if step._kind not in _METHODS:
-            return stock(step, state, batch)
-        groups = (
-            [list(map(id, own)) for own in keras_trainer.step_groups(step._model, step._kind)] if any(state) else []
-        )
-        carried = dict(zip(itertools.chain(*groups), itertools.chain(*state), strict=True))
-
-        def current() -> Any:
-            return tuple([carried[key] for key in group] for group in groups) if groups else state
-
-        def call(_: Any) -> Any:
-            logs, after = stock(step, current(), batch)
-            carried.update(zip(itertools.chain(*groups), itertools.chain(*after), strict=True))
-            return logs
-
-        mesh = self._meshes[_METHODS[step._kind]] = step._site.mesh
-        each, extra = divmod(sum(batch.rows), mesh.replicas)
-        self.pieces = [each + (replica < extra) for replica in range(mesh.replicas)]
-        return self._watch(_METHODS[step._kind], call, carried=carried), current()
+            return stock(step, data)
+        self._meshes[_METHODS[step._kind]] = step._group.mesh
+        self.pieces = _pieces_in(data) or list(map(len, split_rows(rows_in(data), step._group.size)))
+        return self._watch(_METHODS[step._kind], lambda _: stock(step, data), is_of_keras=True)
 
 
 def _pieces_in(arguments: Any) -> list[int]:

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from instep.base.adapters import jax_tracing, keras_hooks, keras_state
@@ -54,11 +53,11 @@ class Variables:
         variable = self.by_key[key]
         return bool(variable.trainable or ("float" in variable.dtype and variable.shape and key not in self.derived))
 
-    def read(self, carried: Mapping[int, Any]) -> dict[Key, np.ndarray]:
-        """Their values. `carried` has, by id, those that Keras's loop holds."""
+    def read(self) -> dict[Key, np.ndarray]:
+        """Their values."""
         values = {}
         for key, variable in self.by_key.items():
-            value = carried[id(variable)] if id(variable) in carried else keras_state.own_value(variable)
+            value = keras_state.own_value(variable)
             if isinstance(value, jax.Array) and not jax_tracing.is_traced(value) and not value.is_deleted():
                 values[key] = np.array(value)
             if key in values and self.is_per_replica(key):

@@ -42,7 +42,7 @@ def classify(paths: Sequence[str], output: str, model_dir: str | None, pretraine
             batch_size,
             view.shape,
             view.middle,
-            lambda rows: mesh.own_rows(rows).values(),
+            mesh.own_rows,
             on_unreadable=faults.__setitem__,
         )
         batches = RowLoader(Files(files, [0] * len(files)), loading)

@@ -141,7 +141,7 @@ def _train(config: Config, strategy: Strategy, recipe: Recipe, splits: Splits, n
 
 def _batches(config: Config, strategy: Strategy, recipe: Recipe, split: Any, is_training: bool) -> Loader:
     def own_rows(rows: int) -> list[range]:
-        return [range(rows)] if config.run_eagerly else list(mesh_of(strategy).own_rows(rows).values())
+        return [range(rows)] if config.run_eagerly else mesh_of(strategy).own_rows(rows)
 
     is_stream = isinstance(split, overrides.Stream)
     is_changed = is_training and not config.use_synthetic_data  # Synthetic data is for timing the devices alone.

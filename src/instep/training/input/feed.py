@@ -4,7 +4,7 @@ import collections
 import contextlib
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from instep.base.adapters import keras_data
 from instep.base.errors import InputError
@@ -15,10 +15,12 @@ from instep.data.dataset import Dataset, passes_of
 from instep.data.foreign import AdapterSource, ArraySource
 from instep.data.keras_input import ENDLESS, NO_ROWS, DatasetAdapter, for_a_step, has_rows, read_whole, rows_in
 from instep.data.position import Cursor, Source
+from instep.engine.replicas.eager import EagerBackend
+from instep.engine.replicas.values import HostPieces, Shapes
 from instep.state.exchange import share_arrays
-from instep.state.mesh import DeviceMesh
+from instep.state.replica_group import ReplicaGroup
 from instep.training.input.keras_adapters import OwnBatchesAdapter, example_of
-from instep.training.input.pieces import Pieces, array_on_host, read_rows
+from instep.training.input.pieces import Pieces, array_on_host, split_array
 from instep.training.input.sameness import compare, compared, share_shuffles
 
 import jax
@@ -27,37 +29,16 @@ import numpy as np
 READING = "instep input"  # in a profiler's trace
 
 
-class Placed(NamedTuple):
-    """A global batch on the devices."""
-
-    data: Any
-    rows: tuple[int, ...]  # the true rows at the start of each equal block; one block if they are all together
-    split: tuple[bool, ...]  # for each array: spread by rows and padded, or else whole on every replica
-
-    def unpadded(self) -> Any:
-        """The data without its padding."""
-
-        def cut(array: Any) -> Any:
-            block = len(array) // len(self.rows)
-            runs = [array[index * block : index * block + rows] for index, rows in enumerate(self.rows) if rows]
-            return jax.numpy.concatenate(runs) if runs[1:] else runs[0]
-
-        leaves, structure = jax.tree.flatten(self.data)
-        return jax.tree.unflatten(
-            structure, [cut(leaf) if flag else leaf for leaf, flag in zip(leaves, self.split, strict=True)]
-        )
-
-
 class Batches:
     """One pass. A step takes placed batches; plain iteration gives host batches, from which Keras builds a model."""
 
-    def __init__(self, batches: Iterator[Any], mesh: DeviceMesh, cursor: Cursor | None = None) -> None:
+    def __init__(self, batches: Iterator[Any], group: ReplicaGroup, cursor: Cursor | None = None) -> None:
         self._batches, self.cursor = batches, cursor
         self.taken = 0
-        self._mesh = mesh
-        self._ready: collections.deque[Placed] = collections.deque()
+        self._group, self._backend = group, EagerBackend(group)
+        self._ready: collections.deque[tuple[Any]] = collections.deque()
         # A copy to an accelerator can run beside the step before it. The CPU has no copy to hide.
-        self._depth = 1 if mesh.devices[0].platform == "cpu" else 2
+        self._depth = 1 if group.mesh.platform == "cpu" else 2
 
     def __iter__(self) -> "Batches":
         return self
@@ -65,40 +46,40 @@ class Batches:
     def __next__(self) -> Any:
         return read_whole(next(self._batches))
 
-    def take(self, split: bool) -> Placed | None:
-        """The next batch, spread over the replicas if `split`. None is the end of the data."""
+    def take(self, split: bool) -> tuple[Any] | None:
+        """The next batch, in a tuple. With `split`, its rows are on the replicas. None is the end of the data."""
         with jax.profiler.TraceAnnotation(READING):
             while len(self._ready) < self._depth and (batch := next(self._batches, None)) is not None:
-                self._ready.append(self._place(batch, split))
+                self._ready.append((self._place(batch, split),))
         if self.cursor is not None:
             self.cursor.has_ended, self.cursor.ahead = not self._ready, max(len(self._ready) - 1, 0)
         self.taken += bool(self._ready)
         return self._ready.popleft() if self._ready else None
 
-    def _place(self, batch: Any, split: bool) -> Placed:
+    def _place(self, batch: Any, split: bool) -> Any:
         rows = rows_in(batch)
-        leaves, structure = jax.tree.flatten(batch)
-        flags = tuple(split and has_rows(leaf) and len(leaf) == rows for leaf in leaves)
-        placed = [
-            self._mesh.split_rows(_reader(leaf), rows)
-            if flag
-            else self._mesh.replicate(_checked(np.array(read_whole(leaf))))
-            for leaf, flag in zip(leaves, flags, strict=True)
-        ]
-        return Placed(jax.tree.unflatten(structure, placed), (rows,), flags)
+
+        def place(leaf: Any) -> Any:
+            if split and has_rows(leaf) and len(leaf) == rows:
+                return self._on_replicas(*split_array(leaf, self._group))
+            whole = _checked(np.array(read_whole(leaf)))
+            return whole.astype(jax.dtypes.canonicalize_dtype(whole.dtype), copy=False)
+
+        return jax.tree.map(place, batch)
+
+    def _on_replicas(self, pieces: list[np.ndarray], shapes: Shapes) -> HostPieces:
+        value = HostPieces(self._backend, self._backend.local_parts(list(map(_checked, pieces))), shapes, False)
+        value.stacked()
+        return value
 
 
 class OwnPieces(Batches):
     """A pass in which each worker brings its own replicas' rows. The global batch is the pieces in replica order."""
 
-    def __init__(self, cursor: Cursor, steps: Iterator[Pieces], mesh: DeviceMesh, workers: ProcessGroup) -> None:
-        super().__init__(steps, mesh, cursor)
-        self._workers = workers
-
     def __next__(self) -> Any:
         return example_of(next(self._batches))
 
-    def _place(self, batch: Pieces, split: bool) -> Placed:
+    def _place(self, batch: Pieces, split: bool) -> Any:
         counts = {tuple(shape[0] if shape else -1 for shape in shapes) for shapes in batch.shapes}
         rows = next(iter(counts))
         if len(counts) > 1 or -1 in rows:
@@ -110,13 +91,11 @@ class OwnPieces(Batches):
             raise InputError(NO_ROWS)
         if not split:
             return super()._place(self._joined(batch), split)
-        arrays = [self._mesh.stack(list(map(_checked, p)), s) for p, s in zip(batch.pieces, batch.shapes, strict=True)]
-        is_together = all(count == max(rows) or not after for count, after in zip(rows, _later(rows), strict=True))
-        return Placed(batch.structure.unflatten(arrays), (sum(rows),) if is_together else rows, (True,) * len(arrays))
+        return batch.structure.unflatten(map(self._on_replicas, batch.pieces, batch.shapes))
 
     def _joined(self, batch: Pieces) -> Any:
         def join(pieces: list[np.ndarray]) -> np.ndarray:
-            offers = share_arrays(self._workers, "the rows of a batch", [_numeric(np.concatenate(pieces))])
+            offers = share_arrays(self._group.workers, "the rows of a batch", [_numeric(np.concatenate(pieces))])
             return np.concatenate([array for (array,), _ in offers])
 
         return batch.structure.unflatten(map(join, batch.pieces))
@@ -182,22 +161,28 @@ def naming_validation_data() -> Iterator[None]:
         raise
 
 
-def open_input(adapter: Any, steps: int | None, mesh: DeviceMesh, workers: ProcessGroup) -> Input:
+def open_input(adapter: Any, steps: int | None, group: ReplicaGroup) -> Input:
     """Check a Keras data adapter, and return its passes."""
+    workers = group.workers
     _check_length(adapter, steps)
     columns = _checked_columns(adapter)
     if isinstance(adapter, OwnBatchesAdapter):
-        if adapter.dataset.group.mesh.by_rows != mesh.by_rows:
+        if adapter.dataset.group.mesh.by_rows != group.mesh.by_rows:
             raise InputError(
                 f"The dataset is distributed by {adapter.dataset.group!r}, and this call runs on other replicas. Use "
                 "the model's own strategy, and make the call on every worker."
             )
-        return Input(adapter.dataset.passes, lambda resumed: OwnPieces(*adapter.steps(resumed), mesh, workers))
+
+        def start(resumed: Cursor | None) -> Batches:
+            cursor, pieces = adapter.steps(resumed)
+            return OwnPieces(pieces, group, cursor)
+
+        return Input(adapter.dataset.passes, start)
     if arrays := keras_data.Arrays.inside(adapter):
         if workers.count > 1:
             plan = f"in batches of {arrays.order[0]}, shuffle={arrays.order[1]}, steps={steps}"
             compare(workers, "the arrays", [*(column.fingerprint for column in jax.tree.leaves(columns)), plan])
-        return _input(ArraySource(arrays, columns), iter, mesh)
+        return _input(ArraySource(arrays, columns), iter, group)
 
     own = adapter.dataset if isinstance(adapter, DatasetAdapter) else None
     compare(workers, "the dataset", [f"{adapter.num_batches} batches", f"steps={steps}"])
@@ -210,13 +195,13 @@ def open_input(adapter: Any, steps: int | None, mesh: DeviceMesh, workers: Proce
         batches = cursor if own is None else adapter.unread_batches(cursor)
         yield from agreed(batches, workers, passes == 1 and cursor.is_new, own)
 
-    return _input(AdapterSource(adapter) if own is None else passes_of(own), one_pass, mesh)
+    return _input(AdapterSource(adapter) if own is None else passes_of(own), one_pass, group)
 
 
-def _input(source: Source, read: Callable[[Cursor], Iterator[Any]], mesh: DeviceMesh) -> Input:
+def _input(source: Source, read: Callable[[Cursor], Iterator[Any]], group: ReplicaGroup) -> Input:
     def start(resumed: Cursor | None) -> Batches:
         cursor = resumed or source.open()
-        return Batches(read(cursor), mesh, cursor)
+        return Batches(read(cursor), group, cursor)
 
     return Input(source, start)
 
@@ -231,11 +216,6 @@ def agreed(
         yield batch
     if must_have_rows:
         raise InputError(NO_ROWS)
-
-
-def _later(rows: tuple[int, ...]) -> list[int]:
-    """For each piece, the rows of those after it."""
-    return [sum(rows[index + 1 :]) for index in range(len(rows))]
 
 
 def _check_length(adapter: Any, steps: int | None) -> None:
@@ -261,10 +241,6 @@ def _checked_columns(adapter: Any) -> Any:
 
 def _on_host(leaf: Any) -> Any:
     return leaf if isinstance(leaf, Rows) else _numeric(array_on_host(leaf))  # type: ignore[arg-type]
-
-
-def _reader(leaf: Rows | np.ndarray) -> Callable[[int, int], Any]:
-    return lambda start, stop: _checked(read_rows(leaf, start, stop))
 
 
 def _checked(array: np.ndarray) -> Any:

@@ -1,6 +1,5 @@
 """One step's data on the host: this worker's pieces, and the shapes of everyone's."""
 
-import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from instep.base.errors import InputError
 from instep.base.host_arrays import check_unmasked
 from instep.data.columns import Rows
 from instep.engine.replicas.values import Shapes, check_alike, flatten_arrays
+from instep.state.mesh import split_rows
 from instep.state.replica_group import ReplicaGroup
 
 import jax
@@ -35,16 +35,13 @@ def array_on_host(leaf: Any) -> Rows | np.ndarray:
 
 
 def split(batch: Any, group: ReplicaGroup) -> Pieces:
-    """Cut a global batch as evenly as whole rows allow. The first replicas take the rows that are left over."""
+    """Cut a global batch between the replicas."""
     leaves, structure = jax.tree.flatten(batch)
     step = Pieces(structure, [], [])
     for leaf in leaves:
         if isinstance(leaf, Rows) or leaf.ndim:
-            each, extra = divmod(len(leaf), group.size)
-            sizes = [each + (replica < extra) for replica in range(group.size)]
-            starts = [0, *itertools.accumulate(sizes)]
-            pieces = [read_rows(leaf, starts[replica], starts[replica + 1]) for replica in group.local]
-            step.shapes.append(tuple((size, *pieces[0].shape[1:]) for size in sizes))
+            pieces, shapes = split_array(leaf, group)
+            step.shapes.append(shapes)
         elif group.size == 1:
             pieces = [leaf]
             step.shapes.append(((),))
@@ -55,6 +52,13 @@ def split(batch: Any, group: ReplicaGroup) -> Pieces:
             )
         step.pieces.append(pieces)
     return step
+
+
+def split_array(leaf: Rows | np.ndarray, group: ReplicaGroup) -> tuple[list[np.ndarray], Shapes]:
+    """This worker's pieces, which are all that it reads, and every replica's shape."""
+    ranges = split_rows(len(leaf), group.size)
+    pieces = [read_rows(leaf, ranges[replica].start, ranges[replica].stop) for replica in group.local]
+    return pieces, tuple((len(own), *pieces[0].shape[1:]) for own in ranges)
 
 
 def assemble(batches: Sequence[Any], group: ReplicaGroup, example: Any) -> Pieces | None:

@@ -15,13 +15,13 @@ from instep.cluster.resolvers import ClusterResolver
 from instep.engine.replicas import threads
 from instep.engine.replicas.collectives import Axes, ReduceOp
 from instep.engine.replicas.replica_context import ReplicaContext
-from instep.engine.site import Site
 from instep.state import context
 from instep.state.mesh import DeviceMesh
 from instep.state.options import Bucketing
 from instep.state.replica_group import ReplicaGroup
 from instep.state.sharding.checks import meshes_of
 from instep.state.sharding.keras_objects import adopt
+from instep.state.sharding.policy import PLAIN
 from instep.state.sharding.sharded_state import ShardedState, check_shard
 from instep.training.backup_settings import backup_among, listed
 from instep.training.callbacks import Watcher
@@ -116,7 +116,7 @@ class Strategy(abc.ABC):
 
     def local_results(self, value: Any) -> tuple[Any, ...]:
         """`value` as each of this worker's replicas has it. An ordinary value comes once."""
-        return results.local_results(value)
+        return results.local_results(self._group, value)
 
     def distribute_dataset(self, dataset: Iterable[Any], options: InputOptions | None = None) -> DistributedDataset:
         """Split each batch of `dataset` between the replicas. Every worker gives the same dataset."""
@@ -164,12 +164,8 @@ class Strategy(abc.ABC):
     def _local_devices(self) -> list[Device]:
         return [device for device in self._devices if device.process_index == jax.process_index()]
 
-    @functools.cached_property
-    def _site(self) -> Site:
-        return Site.of(self._group)
-
     def _make_driver(self, model: keras.Model) -> ModelDriver:
-        return ModelDriver(model, self._site)
+        return ModelDriver(model, self._group)
 
     def __repr__(self) -> str:
         workers = f", {self.num_workers} workers" if self.num_workers > 1 else ""
@@ -190,7 +186,7 @@ def workers_of(strategy: Strategy) -> ProcessGroup:
 
 def mesh_of(strategy: Strategy) -> DeviceMesh:
     """The strategy's devices, for the parts of instep that prepare their rows."""
-    return strategy._site.mesh
+    return strategy._group.mesh
 
 
 _has_a_model = False  # Once a strategy has, a model that trains without one may well be meant to.
@@ -204,7 +200,7 @@ def distribute(model: ModelT, strategy: Strategy) -> ModelT:
             f"{type(strategy).__name__}. Call instep.distribute(model, instep.create_strategy())."
         )
     _attach(model, strategy)
-    adopt(model, strategy._site.policy)
+    adopt(model, strategy._group.policy or PLAIN)
     return model
 
 
@@ -212,7 +208,7 @@ def _attach(model: keras.Model, strategy: Strategy) -> None:
     global _has_a_model
     _has_a_model = True
     driver = keras_trainer.driver_of(model)
-    if not isinstance(driver, ModelDriver) or driver.site is not strategy._site:
+    if not isinstance(driver, ModelDriver) or driver.group is not strategy._group:
         keras_trainer.attach(model, strategy._make_driver(model))
 
 
@@ -240,8 +236,8 @@ def _check_stock(model: keras.Model, method: str, arguments: dict[str, Any]) -> 
         )
     given = arguments["callbacks"] if method == "fit" else None
     if backup_among(given) or pruning_among(given) or any(isinstance(own, Watcher) for own in listed(given)):
-        device = jax.local_devices()[0]
-        keras_trainer.attach(model, ModelDriver(model, Site(DeviceMesh.of([device]))))
+        group = ReplicaGroup(None, jax.local_devices()[:1], ProcessGroup(), Bucketing())
+        keras_trainer.attach(model, ModelDriver(model, group))
 
 
 keras_trainer.install(_claim, _check_stock, progress.report_progress)

@@ -11,7 +11,7 @@ from instep.engine.replicas.collectives import ReduceOp, everyone
 from instep.engine.replicas.eager import backend_for
 from instep.engine.replicas.merging import would_differ
 from instep.engine.replicas.threads import run
-from instep.engine.replicas.values import PerReplica, flatten, parts_of, transpose
+from instep.engine.replicas.values import PerReplica, flatten, in_pieces, parts_of, transpose
 from instep.state import context
 from instep.state.options import CommunicationOptions
 from instep.state.replica_group import ReplicaGroup
@@ -76,10 +76,10 @@ class StrategyExtended:
         context.check_entry(replicas, "extended.update")
         if not isinstance(var, keras.Variable):
             raise InputError(f"extended.update got a {type(var).__name__}. Give it the variable to change.")
-        leaves, structure = flatten((tuple(args), dict(kwargs or {})))
+        leaves, structure = flatten(in_pieces((tuple(args), dict(kwargs or {}))))
         if isinstance(var, SyncOnReadVariable) and any(isinstance(leaf, PerReplica) for leaf in leaves):
             result = run(replicas, fn, (var, *args), kwargs)
-            return result if group else list(results.local_results(result))
+            return result if group else list(results.local_results(replicas, result))
         own_args, own_kwargs = structure.unflatten(self._agreed(leaf, var) for leaf in leaves)
         with context.scope(replicas):
             result = fn(var, *own_args, **own_kwargs)

@@ -1,5 +1,7 @@
 """Data and tensor parallelism on one mesh."""
 
+from collections.abc import Sequence
+
 from instep.base.errors import InputError
 from instep.cluster import job
 from instep.cluster.detection import find_cluster
@@ -7,7 +9,6 @@ from instep.state.dtensor.layout_map import LayoutMap
 from instep.state.dtensor.mapping import Mapped, other_mesh
 from instep.state.dtensor.mesh import Mesh
 from instep.state.mesh import DeviceMesh
-from instep.state.options import Bucketing
 from instep.state.replica_group import ReplicaGroup
 from instep.training.strategies.base import Strategy
 
@@ -20,16 +21,19 @@ class MeshStrategy(Strategy):
     Args:
         mesh: From `dtensor.create_mesh`. It may span workers.
         layout_map: The layouts of the weights. Those that it leaves out are replicated.
-        batch_dim: The axis that splits the batches. With None, all devices work on every row.
+        batch_dim: The axis that splits the batches, or several. With None, all devices work on every row.
     """
 
-    def __init__(self, mesh: Mesh, layout_map: LayoutMap | None = None, batch_dim: str | None = "batch") -> None:
+    def __init__(
+        self, mesh: Mesh, layout_map: LayoutMap | None = None, batch_dim: str | Sequence[str] | None = "batch"
+    ) -> None:
         if not isinstance(mesh, Mesh) or not isinstance(layout_map, LayoutMap | None):
             raise InputError(
                 f"MeshStrategy got a {type(mesh).__name__} and a {type(layout_map).__name__}. Give it the result of "
                 "instep.dtensor.create_mesh, and an instep.dtensor.LayoutMap or None."
             )
-        if batch_dim is not None and batch_dim not in mesh:
+        axes = list(batch_dim) if isinstance(batch_dim, tuple | list) else [] if batch_dim is None else [str(batch_dim)]
+        if len(set(axes)) < len(axes) or not all(axis in mesh for axis in axes):
             raise InputError(
                 f"batch_dim is {batch_dim!r}, and the mesh has the axes {dict(mesh.jax_mesh.shape)}. Name the one that "
                 f'splits the batches, as in batch_dim="{mesh.dim_names[0]}", or give None for none.'
@@ -40,11 +44,8 @@ class MeshStrategy(Strategy):
             if layout.mesh != mesh:
                 raise other_mesh(rule, layout, mesh)
         spans_workers = mesh.num_local_devices() < mesh.size
-        super().__init__(
-            bucketing=Bucketing(packs=0),  # A buffer would undo the sharding of the gradients.
-            cluster_resolver=find_cluster() if spans_workers else None,
-        )
-        self._mesh = DeviceMesh(mesh.jax_mesh, [batch_dim] if batch_dim else [])
+        super().__init__(cluster_resolver=find_cluster() if spans_workers else None)
+        self._mesh = DeviceMesh(mesh.jax_mesh, axes)
         self._devices, self._workers = self._mesh.leaders, job.workers() if spans_workers else self._workers
 
     def _choose_policy(self, group: ReplicaGroup) -> None:

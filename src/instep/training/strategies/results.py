@@ -12,11 +12,12 @@ from instep.engine.replicas.eager import backend_for
 from instep.engine.replicas.replica_context import bucketing_of, patience
 from instep.engine.replicas.threads import run
 from instep.engine.replicas.values import (
-    OnEachReplica,
     PerReplica,
     Spread,
     flatten,
     flatten_arrays,
+    in_pieces,
+    is_on_each_replica,
     parts_of,
     transpose,
 )
@@ -42,8 +43,8 @@ def reduce(
 
     def ordinary(backend: CollectiveBackend, leaf: Any) -> Parts | None:
         """Parts for a value that is no PerReplica, or None if it is its own result."""
-        if isinstance(leaf, OnEachReplica):
-            leaf = leaf.real  # type: ignore[attr-defined]
+        if is_on_each_replica(leaf):
+            leaf = leaf if isinstance(leaf, jax.Array) else leaf.real
         elif axis is None and len(group.local) > 1:
             if op is ReduceOp.MEAN:
                 return None
@@ -67,7 +68,8 @@ def gather(group: ReplicaGroup, value: Any, axis: int) -> Any:
     """`Strategy.gather`."""
 
     def ordinary(backend: CollectiveBackend, leaf: Any) -> Parts | None:
-        return None if len(group.local) > 1 else backend.local_parts([leaf])
+        is_one = len(group.local) > 1 and not (is_on_each_replica(leaf) and isinstance(leaf, jax.Array))
+        return None if is_one else backend.local_parts([leaf] * len(group.local))
 
     def combine(backend: CollectiveBackend, values: list[Parts]) -> list[Any]:
         return [whole for whole, _ in collectives.gather(backend, "strategy.gather", values, axis)]
@@ -75,10 +77,11 @@ def gather(group: ReplicaGroup, value: Any, axis: int) -> Any:
     return _combine(group, "strategy.gather", value, ordinary, combine)
 
 
-def local_results(value: Any) -> tuple[Any, ...]:
+def local_results(group: ReplicaGroup, value: Any) -> tuple[Any, ...]:
     """`Strategy.local_results`."""
-    leaves, structure = flatten(value)
+    leaves, structure = flatten(in_pieces(value))
     parts = {id(leaf): leaf.values for leaf in leaves if isinstance(leaf, DistributedValues)}
+    parts |= {id(v): (v,) * len(group.local) for v in leaves if isinstance(v, jax.Array) and is_on_each_replica(v)}
     counts = set(map(len, parts.values()))
     if len(counts - {1}) > 1:
         raise InputError(f"local_results got values with {sorted(counts)} parts. Give values of one strategy.")
@@ -115,7 +118,7 @@ def _combine(
 ) -> Any:
     context.check_entry(group, place)
     backend = backend_for(group, place)
-    leaves, structure = flatten_arrays(value)
+    leaves, structure = flatten_arrays(in_pieces(value))
     with backend.joint_work(), jax.default_device(group.device):
         opened: list[tuple[list[Parts], Any] | None] = []
         for leaf in leaves:

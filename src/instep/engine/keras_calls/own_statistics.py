@@ -1,33 +1,27 @@
 """`batch_statistics="replica"`: normalise each replica's rows by themselves."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable
 from typing import Any
 
-from instep.base.adapters import keras_trainer
-from instep.engine.kernels.statistics import cheaper_statistics
+from instep.base.adapters.keras_hooks import intercept_in_subclasses
+from instep.state import context
+from instep.state.mesh import split_rows
 
 import jax
 import jax.numpy as jnp
 import keras
 
 
-@contextlib.contextmanager
-def statistics_per_replica(model: keras.Model, rows: int, replicas: int) -> Iterator[None]:
-    """While a step is traced, have each BatchNormalization work on pieces of the batch."""
-    layers = [layer for layer in keras_trainer.all_layers(model) if isinstance(layer, keras.layers.BatchNormalization)]
-    layers = [layer for layer in layers if not layer.synchronized]
-    own_calls = [vars(layer).get("call") for layer in layers]
-    for layer in layers:
-        vars(layer)["call"] = functools.partial(_call_in_pieces, layer, layer.call, rows, replicas)
-    try:
-        yield
-    finally:
-        for layer, own_call in zip(layers, own_calls, strict=True):
-            del vars(layer)["call"]
-            if own_call is not None:
-                vars(layer)["call"] = own_call
+@intercept_in_subclasses(keras.layers.BatchNormalization, "call")
+def _call(stock: Callable[..., Any], layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
+    """On the global batch. Inside `run` a replica has its own rows anyway."""
+    batch = context.global_batch()
+    if batch is None or batch.group.batch_statistics != "replica" or batch.group.size == 1 or layer.synchronized:
+        return stock(layer, *args, **kwargs)
+    with context.at(context.here(), batch=None):
+        return _call_in_pieces(layer, functools.partial(stock, layer), batch.rows, batch.group.size, *args, **kwargs)
 
 
 def _call_in_pieces(
@@ -40,7 +34,7 @@ def _call_in_pieces(
     moving = layer.non_trainable_variables
 
     def on_piece(piece: Any, extras: dict[str, Any]) -> Any:
-        with keras.StatelessScope(before) as scope, cheaper_statistics():
+        with keras.StatelessScope(before) as scope:
             outputs = call(piece, *args, **kwargs, **extras)
         return outputs, [scope.get_current_value(variable) for variable in moving]
 
@@ -59,9 +53,8 @@ def _call_in_pieces(
 def _runs(length: int, rows: int, replicas: int) -> list[tuple[int, int, int]]:
     """Split a first dimension as evenly as whole rows allow, as runs of equal pieces: (start, pieces, size)."""
     per_row = length // rows if length % rows == 0 else 1  # a model may have folded time into the rows
-    size, larger = divmod(length // per_row, replicas)
-    runs = [(0, larger, (size + 1) * per_row), (larger * (size + 1) * per_row, replicas - larger, size * per_row)]
-    return [run for run in runs if run[1] and run[2]]
+    runs = (list(own) for size, own in itertools.groupby(split_rows(length // per_row, replicas), len) if size)
+    return [(own[0].start * per_row, len(own), len(own[0]) * per_row) for own in runs]
 
 
 def _cut(array: Any, start: int, pieces: int, size: int) -> Any:

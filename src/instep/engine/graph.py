@@ -1,0 +1,93 @@
+"""A traced step as a flat list of operations, which is what every pass takes."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from instep.base.adapters.jaxprs import Operation, Slot, prune
+
+import keras
+from jax.sharding import NamedSharding
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A function from variables and arguments to new values and results."""
+
+    operations: list[Operation]
+    written: list[keras.Variable]
+    read: list[keras.Variable]  # and not written
+    inputs: list[Slot]  # for `written`, `read` and then the arguments
+    outputs: list[Slot]  # for `written` and then the results
+    shardings: Mapping[Slot, NamedSharding] = field(default_factory=dict)  # of the inputs that have a layout
+    targets: Mapping[int, NamedSharding] = field(default_factory=dict)  # by position, of the outputs that must get one
+
+    @property
+    def arguments(self) -> list[Slot]:
+        """The inputs that are no variables."""
+        return self.inputs[len(self.written) + len(self.read) :]
+
+    @property
+    def results(self) -> list[Slot]:
+        """The outputs that are no variables."""
+        return self.outputs[len(self.written) :]
+
+    @property
+    def variables(self) -> dict[Slot, keras.Variable]:
+        """By their inputs."""
+        return dict(zip(self.inputs, (*self.written, *self.read), strict=False))
+
+    @property
+    def changes(self) -> list[tuple[Slot, Slot]]:
+        """The old and the new value of each written variable."""
+        return list(zip(self.inputs, self.outputs[: len(self.written)], strict=False))
+
+    def with_operations(self, operations: list[Operation], outputs: list[Slot]) -> "Graph":
+        """The same function, computed in another way."""
+        return dataclasses.replace(self, operations=prune(operations, outputs), outputs=outputs)
+
+
+@dataclass(eq=False, slots=True)
+class Custom(Operation):
+    """An operation that a pass has put in. `function` gives the list of its outputs."""
+
+    label: str
+    function: Callable[..., Sequence[Any]]
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    @property
+    def has_effects(self) -> bool:
+        return False
+
+    def run(self) -> None:
+        for slot, value in zip(self.outputs, self.function(*(slot.value for slot in self.inputs)), strict=True):
+            slot.value = value
+
+
+def in_place_of(operation: Operation, function: Callable[..., Sequence[Any]]) -> Custom:
+    """The operation, computed by `function`."""
+    return Custom(operation.equation, operation.inputs, operation.outputs, operation.name, function)
+
+
+def replay(
+    operations: Sequence[Operation], inputs: Sequence[Slot], outputs: Sequence[Slot], values: Sequence[Any]
+) -> list[Any]:
+    """Run the operations in order."""
+    for slot, value in zip(inputs, values, strict=True):
+        slot.value = value
+    for operation in operations:
+        operation.run()
+    return [slot.value for slot in outputs]
+
+
+def sources_of(operations: Sequence[Operation], is_sink: Callable[[Operation], bool]) -> set[Slot]:
+    """The values that reach such an operation."""
+    found: set[Slot] = set()
+    for operation in reversed(operations):
+        if is_sink(operation) or not found.isdisjoint(operation.outputs):
+            found.update(operation.inputs)
+    return found

@@ -1,0 +1,75 @@
+"""Moving and adding up arrays along a mesh's data axes, in the forms that each platform runs best."""
+
+from collections.abc import Sequence
+
+from instep.state.mesh import DeviceMesh
+
+import jax
+import numpy as np
+
+_MOST_SHIFTS = 3  # of whole blocks between neighbours, beyond which one gather costs less
+
+
+def join_rows(mesh: DeviceMesh, stacked: jax.Array, counts: Sequence[int]) -> jax.Array:
+    """The global batch, from the result of `DeviceMesh.stack` for pieces with these numbers of rows.
+
+    XLA lays out rows that the replicas do not divide in full blocks first, so some rows move to a neighbour.
+    """
+    block, rows, each = len(stacked) // mesh.replicas, sum(counts), -(-sum(counts) // mesh.replicas)
+    places = np.array([block * replica + row for replica, count in enumerate(counts) for row in range(count)], int)
+    if np.array_equal(places, np.arange(rows)):
+        return stacked[:rows]
+    shifts, chosen = np.unique(places // block - np.arange(rows) // each, return_inverse=True)
+    if len(shifts) > _MOST_SHIFTS:
+        return stacked[places]
+    table = np.pad(chosen * block + places % block, (0, each * mesh.replicas - rows)).reshape(mesh.replicas, each)
+
+    def take(own: jax.Array) -> list[jax.Array]:
+        pairs = [[((r + shift) % mesh.replicas, r) for r in range(mesh.replicas)] for shift in shifts.tolist()]
+        near = [jax.lax.ppermute(own, mesh.data_axes, p) if s else own for s, p in zip(shifts, pairs, strict=True)]
+        return [jax.numpy.concatenate(near)[jax.numpy.asarray(table)[mesh.replica_id()]]]
+
+    return mesh.map_devices(take, [mesh.spec(0)], [mesh.spec(0)])(stacked)[0][:rows]  # type: ignore[no-any-return]
+
+
+def join(mesh: DeviceMesh, parts: Sequence[jax.Array]) -> jax.Array:
+    """Arrays of one type, end to end along their last dimension."""
+    if len(parts) == 1 or mesh.platform != "cpu":
+        return jax.numpy.concatenate(parts, axis=-1)
+    # XLA's CPU compiler fuses a small sum into a concatenation, and then repeats it for every element of the
+    # result: a hundred times the cost of a step. It would also turn an update of zeros into such a loop.
+    shape, last = (*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)), parts[0].ndim - 1
+    joined, start = jax.lax.broadcasted_iota(parts[0].dtype, shape, last), 0
+    for part in parts:
+        joined = jax.lax.dynamic_update_slice_in_dim(joined, part, start, last)
+        start += part.shape[-1]
+    return joined
+
+
+def all_sum(mesh: DeviceMesh, part: jax.Array) -> jax.Array:
+    """Inside `map_devices`, the sum of every replica's `part`."""
+    if _swaps(mesh):
+        # One swap beats gloo's ring, and both workers get the same bits because addition commutes.
+        return part + jax.lax.ppermute(part, mesh.data_axes, [(0, 1), (1, 0)])  # type: ignore[no-any-return]
+    return jax.lax.psum(part, mesh.data_axes)  # type: ignore[no-any-return]
+
+
+def scatter_sum(mesh: DeviceMesh, parts: jax.Array) -> jax.Array:
+    """Inside `map_devices`, the sum over the replicas of the row that belongs to this one."""
+    if _swaps(mesh):
+        own = mesh.replica_id()
+        return parts[own] + jax.lax.ppermute(parts[1 - own], mesh.data_axes, [(0, 1), (1, 0)])  # type: ignore[no-any-return]
+    return jax.lax.psum_scatter(parts, mesh.data_axes)  # type: ignore[no-any-return]
+
+
+def after(mesh: DeviceMesh, earlier: jax.Array, values: Sequence[jax.Array]) -> list[jax.Array]:
+    """`values`, which XLA may not use until it has computed `earlier`."""
+    if mesh.platform != "cpu":
+        return list(jax.lax.optimization_barrier((values, earlier))[0])
+    # The CPU compiler drops barriers before it orders the work, but does not see that this always holds.
+    number = earlier.ravel()[0].real.astype("float32")
+    return [jax.numpy.where((number == number) | jax.numpy.isnan(number), v, v.dtype.type(0)) for v in values]
+
+
+def _swaps(mesh: DeviceMesh) -> bool:
+    return mesh.replicas == 2 and mesh.spans_workers and mesh.platform == "cpu"

@@ -1,0 +1,159 @@
+"""State an operation as what each device computes on its own blocks of the operands."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from instep.base.adapters.jaxprs import Operation, Slot
+from instep.engine.kernels.products import is_large
+from instep.engine.passes.dimensions import Dimensions, Factor, factors, follow
+from instep.engine.passes.shardings import Shardings
+from instep.engine.replicas.backend import accumulator
+from instep.state.mesh import Cut, DeviceMesh
+from instep.state.sharding.shards import pad_to_divide
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """`compute` gives a block of the result. For a sum over rows that is a replica's part, and `base` is added last."""
+
+    operands: Sequence[Slot]
+    dimensions: Sequence[int | None]  # where the data axes cut each operand
+    cuts: Sequence[Cut]  # and the model axes
+    compute: Callable[..., Any]
+    cut: Cut  # of the result
+    base: Slot | None = None
+
+    def transposed(self, transpose: Operation) -> "Blocks":
+        """With that operation applied to each block."""
+        cut = {axis: list(transpose.params["permutation"]).index(d) for axis, d in self.cut.items()}
+        return dataclasses.replace(self, compute=lambda *blocks: transpose.apply(self.compute(*blocks))[0], cut=cut)
+
+    def finish(self, total: jax.Array, dtype: Any) -> jax.Array:
+        """The operation's result, from the sum of its parts."""
+        return total.astype(dtype) if self.base is None else total.astype(dtype) + jnp.asarray(self.base.value)
+
+
+def map_blocks(
+    work: Sequence[Blocks], then: Callable[[list[Any]], list[Any]], mesh: DeviceMesh, specs: Sequence[PartitionSpec]
+) -> list[jax.Array]:
+    """Have each device compute its block of each, and give those to `then`, whose results lie as `specs` say."""
+
+    def on_device(*operands: list[jax.Array]) -> list[jax.Array]:
+        return then([own.compute(*blocks) for own, blocks in zip(work, operands, strict=True)])
+
+    def value(slot: Slot, dimension: int | None) -> Any:
+        return slot.value if dimension is None else pad_to_divide(slot.value, dimension, mesh.replicas)
+
+    inputs = [list(map(mesh.spec, own.dimensions, own.cuts)) for own in work]
+    return mesh.map_devices(on_device, inputs, specs)(*(list(map(value, own.operands, own.dimensions)) for own in work))
+
+
+def for_a_kernel(operation: Operation, shardings: Shardings) -> Callable[[], None] | None:
+    """A way to run a CPU's convolution or large product on each device's blocks, since XLA cannot divide a kernel."""
+    mesh, name = shardings.mesh, operation.name
+    if name not in ("dot_general", "conv_general_dilated") or mesh.platform != "cpu":
+        return None
+    (lhs, rhs), (output,) = operation.inputs, operation.outputs
+    dimension = shardings.rows.get(output, -1)
+    along = next((f for f in factors(operation) if f.output == dimension and not f.size % mesh.replicas), None)
+    if along is None or 0 in (*lhs.shape, *rhs.shape, *output.shape):
+        return None
+    if name == "dot_general" and not is_large(lhs.shape, rhs.shape, operation.params["dimension_numbers"]):
+        return None
+    blocks = _divided(operation, along, shardings)
+
+    def run() -> None:
+        specs = [mesh.spec(dimension, blocks.cut)]
+        (output.value,) = map_blocks([blocks], lambda own: [own[0].astype(output.dtype)], mesh, specs)
+
+    return run
+
+
+def sums_rows(operation: Operation, rows: Dimensions) -> Factor | None:
+    """The factor along which the operation adds up rows, if it does."""
+    if not any(slot in rows for slot in operation.inputs) or any(slot in rows for slot in operation.outputs):
+        return None
+    if operation.name == "scatter-add":  # the gradient of an embedding table
+        numbers, updates = operation.params["dimension_numbers"], operation.inputs[2]
+        scattered = [d for d in range(len(updates.shape)) if d not in numbers.update_window_dims]
+        if numbers.operand_batching_dims or (dimension := rows.get(updates, -1)) not in scattered:
+            return None
+        return Factor((scattered.index(dimension), dimension), None, updates.shape[dimension])
+    dimensions = [rows.get(slot, -1) for slot in operation.inputs]
+    summed = (factor for factor in factors(operation) if factor.output is None)
+    return next((f for f in summed if any(a == b for a, b in zip(f.operands, dimensions, strict=True))), None)
+
+
+def as_row_sum(operation: Operation, shardings: Shardings) -> Blocks | None:
+    """The operation as a sum of the replicas' parts, if it is one."""
+    if (along := sums_rows(operation, shardings.rows)) is None:
+        return None
+    return (_scattered if operation.name == "scatter-add" else _divided)(operation, along, shardings)
+
+
+def _divided(operation: Operation, along: Factor, shardings: Shardings) -> Blocks:
+    """A model axis cuts the factor that it cuts in the result, or else a summed one that it cuts in an operand."""
+    mesh, (output,), chosen = shardings.mesh, operation.outputs, dict[str, Factor]()
+    wanted, given = shardings.cut(output), list(map(shardings.cut, operation.inputs))
+    others = [factor for factor in factors(operation) if factor != along] if mesh.model_axes else []
+    for axis in mesh.model_axes:
+        found = [f for f in others if f.output == wanted.get(axis, -1)]
+        found += [
+            f for f in others if f.output is None and any(c.get(axis, -1) == f.operands[n] for n, c in enumerate(given))
+        ]
+        for factor in found[:1]:
+            if not factor.size % mesh.size_of([axis, *(other for other in chosen if chosen[other] == factor)]):
+                chosen[axis] = factor
+    summed = tuple(axis for axis, factor in chosen.items() if factor.output is None)
+
+    def compute(*blocks: Any) -> Any:
+        wide = accumulator(output.dtype) if summed or along.output is None else output.dtype
+        if operation.name == "reduce_sum":
+            (block,) = operation.apply(blocks[0].astype(wide))
+        else:
+            (block,) = operation.apply(*blocks, preferred_element_type=wide, **_groups_in(operation, *blocks))
+        return jax.lax.psum(block, summed) if summed else block
+
+    cuts = [{a: d for a, f in chosen.items() if (d := f.operands[n]) is not None} for n in range(len(given))]
+    cut = {axis: factor.output for axis, factor in chosen.items() if factor.output is not None}
+    return Blocks(operation.inputs, along.operands, cuts, compute, cut)
+
+
+def _groups_in(operation: Operation, lhs: Any, rhs: Any) -> dict[str, int]:
+    """A block of a grouped convolution may have only some of the groups."""
+    if operation.params.get("feature_group_count", 1) == 1:
+        return {}
+    lhs_spec, rhs_spec, _ = operation.params["dimension_numbers"]
+    return {"feature_group_count": lhs.shape[lhs_spec[1]] // rhs.shape[rhs_spec[1]]}
+
+
+def _scattered(operation: Operation, along: Factor, shardings: Shardings) -> Blocks:
+    """Each device adds to zeros in the shape of its own block of the table, and drops the rows that are another's."""
+    mesh, (table, indices, updates), (output,) = shardings.mesh, operation.inputs, operation.outputs
+    numbers, mode = operation.params["dimension_numbers"], jax.lax.GatherScatterMode
+    windows = {d: own for own in numbers.update_window_dims for _, d in follow(operation, 2, own)}
+    looked_up = [d for d in numbers.scatter_dims_to_operand_dims if d in numbers.inserted_window_dims]
+    may_cut = [d for d in windows if d not in numbers.scatter_dims_to_operand_dims]
+    may_cut += looked_up if operation.params["mode"] != mode.CLIP else []
+    cut = {axis: d for axis, d in shardings.cut(output).items() if d in may_cut}
+    axes = [tuple(axis for axis in cut if cut[axis] == d) for d in range(len(table.shape))]
+    shape = [size // mesh.size_of(own) for size, own in zip(table.shape, axes, strict=True)]
+    apply = functools.partial(operation.apply, unique_indices=False, indices_are_sorted=False)
+
+    def compute(some_indices: Any, some_updates: Any) -> Any:
+        zeros = jnp.zeros(shape, table.dtype)
+        if not any(axes[d] for d in looked_up):
+            return apply(zeros, some_indices, some_updates)[0]
+        starts = [axes[d] and jax.lax.axis_index(axes[d]) * shape[d] for d in numbers.scatter_dims_to_operand_dims]
+        own = some_indices - jnp.stack([0 if isinstance(start, tuple) else start for start in starts])
+        return apply(zeros, own, some_updates, mode=mode.FILL_OR_DROP)[0]
+
+    of_updates = {axis: windows[d] for axis, d in cut.items() if d in windows}
+    return Blocks([indices, updates], along.operands, [{}, of_updates], compute, cut, base=table)

@@ -1,0 +1,145 @@
+"""Rewrite a step for sharded state: keep it in shards where that is possible, and gather it only for a moment.
+
+Work that needs no rows, such as an optimizer's update, runs on the shards. Work on rows gets whole weights, a bucket at
+a time, and the backward pass gathers them again.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from instep.base.adapters.jaxprs import Operation, Slot
+from instep.engine.graph import Custom, Graph, sources_of
+from instep.engine.kernels import collectives
+from instep.engine.passes.buffers import BUCKET_BYTES, gather_in_buffers
+from instep.engine.passes.dimensions import carry
+from instep.engine.passes.shardings import Shardings, given
+from instep.state.mesh import dimension_of
+from instep.state.options import Bucketing
+from instep.state.sharding.shards import pad_to_divide
+
+import jax.numpy as jnp
+
+GATHER = "instep_gather"
+
+
+@dataclass(eq=False, slots=True)
+class Gather(Custom):
+    """From shards to values that the data axes do not cut. An input beyond the shards is one that it must wait for."""
+
+    on_device: Callable[..., Sequence[Any]]  # as `function`, inside `map_devices`
+
+
+def with_gathers(
+    graph: Graph,
+    shardings: Shardings,
+    bucketing: Bucketing,
+    totals: Collection[Slot],
+    needs_replicas: Callable[[Operation], bool],
+) -> Graph:
+    """Also fills `shardings.shards`. Each of the `totals` in that is a sum which is to leave each replica its shard."""
+    take_wholes = _follow(graph, shardings, totals, needs_replicas)
+    gatherer, axes = _Gatherer(shardings, bucketing), shardings.mesh.cutting_axes
+    whole = {n for n in range(len(graph.outputs)) if dimension_of(graph.targets.get(n), axes) is None}
+    last = gatherer.gather([graph.outputs[n] for n in sorted(whole) if graph.outputs[n] in shardings.shards], None)
+    found = dict(zip(last.inputs, last.outputs, strict=True))
+    operations = gatherer.before_use(graph.operations, take_wholes) + [last] * bool(found)
+    outputs = [found.get(slot, slot) if n in whole else slot for n, slot in enumerate(graph.outputs)]
+    return dataclasses.replace(graph, operations=operations, outputs=outputs)
+
+
+def _follow(
+    graph: Graph, shardings: Shardings, totals: Collection[Slot], needs_replicas: Callable[[Operation], bool]
+) -> set[Operation]:
+    """Find the values that are in shards, and return the operations that need their inputs whole."""
+    axes, take_wholes = shardings.mesh.cutting_axes, set(filter(needs_replicas, graph.operations))
+    feeds_rows, shards = sources_of(graph.operations, take_wholes.__contains__), shardings.shards
+    shards.update(given(graph, axes))
+    for slot, dimension in shardings.wanted(graph, axes, take_wholes.__contains__).items():
+        # A vector that the rows wait for, such as a batch statistic, would need a second collective in their way.
+        if slot in totals and (len(slot.shape) > 1 or slot not in feeds_rows):
+            shards[slot] = dimension
+    for operation in graph.operations:
+        if operation not in take_wholes and any(slot in shards for slot in operation.inputs):
+            carry([operation], shards, shardings.divides(axes))
+            is_lost = not any(slot in shards for slot in operation.outputs)
+            # A bias that is broadcast to the shape of the rows travels before that.
+            grows = operation.name == "broadcast_in_dim" and operation.outputs[0].nbytes > operation.inputs[0].nbytes
+            if (is_lost or grows) and any(slot in feeds_rows and slot.shape for slot in operation.outputs):
+                take_wholes.add(operation)
+                shards.pop(operation.outputs[0], None)
+    return take_wholes
+
+
+@dataclass(frozen=True)
+class _Gatherer:
+    shardings: Shardings
+    bucketing: Bucketing
+
+    def before_use(self, operations: Sequence[Operation], take_wholes: set[Operation]) -> list[Operation]:
+        # What is computed from the state alone, such as a cast, moves ahead of the work on rows, to share a bucket.
+        early: list[Operation] = []
+        later: list[Operation] = []
+        made_at: dict[Slot, int] = {}
+        for operation in operations:
+            if operation in take_wholes or operation.has_effects or any(slot in made_at for slot in operation.inputs):
+                made_at.update(dict.fromkeys(operation.outputs, len(later)))
+                later.append(operation)
+            else:
+                early.append(operation)
+        needs = [[slot for slot in op.inputs if slot in self.shardings.shards and op in take_wholes] for op in later]
+        live: dict[Slot, Slot] = {}
+        anchor: Slot | None = None
+        latest: Slot | None = None
+        for index, (operation, needed) in enumerate(zip(later, needs, strict=True)):
+            if not live.keys() >= set(needed):
+                bucket = _bucket(filter(None, needs[index:]), made_at, index)
+                gather = self.gather([slot for slot in bucket if slot not in live], anchor)
+                live = {slot: live[slot] for slot in bucket if slot in live}
+                live.update(zip(gather.inputs, gather.outputs, strict=False))
+                early.append(gather)
+                # The next bucket may travel while this one is in use, and no sooner.
+                anchor = next(filter(self._can_anchor, operation.inputs), latest)
+            latest = next(filter(self._can_anchor, operation.outputs), latest)
+            inputs = [live.get(slot, slot) for slot in operation.inputs]
+            early.append(dataclasses.replace(operation, inputs=inputs) if needed else operation)
+        return early
+
+    def gather(self, slots: Sequence[Slot], anchor: Slot | None) -> Gather:
+        shardings, mesh = self.shardings, self.shardings.mesh
+        dimensions = {slot: shardings.shards[slot] for slot in slots}
+        wholes = [Slot(slot.shape, slot.dtype) for slot in dimensions]
+        for shard, whole in zip(dimensions, wholes, strict=True):
+            for axis, dimension in shardings.cut(shard).items():
+                shardings.model[axis][whole] = dimension
+        dimensions.update({} if anchor is None else {anchor: shardings.rows[anchor]})
+        count, cut = len(wholes), list(dimensions.values())
+
+        def on_device(*values: Any) -> list[Any]:
+            shards = collectives.after(mesh, values[count], values[:count]) if values[count:] else values
+            return gather_in_buffers(shards, cut[:count], mesh, self.bucketing)
+
+        def on_mesh(*values: Any) -> list[Any]:
+            inputs = [mesh.spec(dimension, shardings.cut(slot)) for slot, dimension in dimensions.items()]
+            mapped = mesh.map_devices(on_device, inputs, [mesh.spec(None, shardings.cut(slot)) for slot in wholes])
+            return mapped(*(pad_to_divide(value, d, mesh.replicas) for value, d in zip(values, cut, strict=True)))
+
+        return Gather(None, list(dimensions), wholes, GATHER, on_mesh, on_device)  # type: ignore[arg-type]
+
+    def _can_anchor(self, slot: Slot) -> bool:
+        return slot in self.shardings.rows and bool(math.prod(slot.shape)) and jnp.issubdtype(slot.dtype, jnp.number)
+
+
+def _bucket(needs: Iterator[list[Slot]], made_at: Mapping[Slot, int], now: int) -> list[Slot]:
+    """What the first operation needs, and as much for the next ones as exists by now and fits. A bias always does."""
+    bucket = dict.fromkeys(next(needs))
+    size = sum(slot.nbytes for slot in bucket)
+    for needed in needs:
+        new = [slot for slot in dict.fromkeys(needed) if slot not in bucket]
+        size += (more := sum(slot.nbytes for slot in new))
+        if any(made_at.get(slot, -1) >= now for slot in new) or (size > BUCKET_BYTES and more > BUCKET_BYTES // 256):
+            break
+        bucket.update(dict.fromkeys(new))
+    return list(bucket)

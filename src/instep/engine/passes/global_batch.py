@@ -1,0 +1,56 @@
+"""The partitioning mode of a step that computes on the global batch. `GlobalBatch.call` lists its passes."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from instep.base.adapters.jaxprs import Operation, Slot
+from instep.engine.graph import Graph, in_place_of, replay
+from instep.engine.kernels import collectives
+from instep.engine.passes.bucketing import run_bucketed, totals_in
+from instep.engine.passes.dimensions import follow_rows
+from instep.engine.passes.gathering import with_gathers
+from instep.engine.passes.partitioner import Partitioner
+from instep.engine.passes.shardings import Shardings, given
+from instep.engine.replicas.traced import JOIN
+from instep.state.mesh import DeviceMesh
+from instep.state.replica_group import ReplicaGroup
+
+
+class GlobalBatch(Partitioner):
+    """Rows lead each of `batches`. Without any, and on one device, XLA alone divides the work."""
+
+    def __init__(self, graph: Graph, group: ReplicaGroup | None, batches: Iterable[Slot] = ()) -> None:
+        operations = [
+            in_place_of(op, functools.partial(_join, group.mesh, op.params["counts"]))
+            if group and op.name == JOIN
+            else op
+            for op in graph.operations
+        ]
+        self.graph, self._group = dataclasses.replace(graph, operations=operations), group
+        self._rows = follow_rows(operations, batches)
+
+    def is_spread(self, slot: Slot) -> bool:
+        return slot in self._rows
+
+    def call(
+        self, operations: Sequence[Operation], inputs: Sequence[Slot], outputs: Sequence[Slot], values: Sequence[Any]
+    ) -> list[Any]:
+        group = self._group
+        if group is None or len(group.mesh.devices) == 1 or not self._rows:
+            return replay(operations, inputs, outputs, values)
+        graph = dataclasses.replace(self.graph, operations=list(operations), outputs=list(outputs))
+        shardings = Shardings(group.mesh, self._rows)
+        shardings.follow_model_axes(graph)
+        if given(graph, group.mesh.cutting_axes):
+            graph = with_gathers(
+                graph, shardings, group.bucketing, totals_in(operations, shardings), shardings.has_rows
+            )
+        replay((), inputs, (), values)
+        run_bucketed(graph.operations, graph.outputs, shardings, group.bucketing)
+        return [slot.value for slot in graph.outputs]
+
+
+def _join(mesh: DeviceMesh, counts: Sequence[int], stacked: Any) -> list[Any]:
+    return [collectives.join_rows(mesh, stacked, counts)]

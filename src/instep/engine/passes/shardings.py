@@ -1,0 +1,69 @@
+"""Carry the shardings of a graph's inputs and outputs to every value between them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from instep.base.adapters.jaxprs import Operation, Slot
+from instep.engine.graph import Graph
+from instep.engine.passes.dimensions import Dimensions, carry, carry_back
+from instep.state.mesh import Cut, DeviceMesh, dimension_of
+
+
+@dataclass
+class Shardings:
+    """How the values lie. The data axes cut either a value's rows or, as state, its shards."""
+
+    mesh: DeviceMesh
+    rows: Dimensions
+    shards: Dimensions = field(default_factory=dict)
+    model: dict[str, Dimensions] = field(default_factory=dict)  # for each model axis
+
+    def has_rows(self, operation: Operation) -> bool:
+        """Whether it reads or makes any."""
+        return any(slot in self.rows for slot in (*operation.inputs, *operation.outputs))
+
+    def cut(self, slot: Slot) -> Cut:
+        """The model axes that cut the value, as far as they divide it together."""
+        found: dict[str, int] = {}
+        for axis, dimensions in self.model.items():
+            if (dimension := dimensions.get(slot)) not in (None, self.rows.get(slot)):
+                axes = [axis, *(other for other, d in found.items() if d == dimension)]
+                pieces = self.mesh.size_of(axes) * (self.mesh.replicas if self.shards.get(slot) == dimension else 1)
+                found.update({axis: dimension} if dimension is not None and not slot.shape[dimension] % pieces else {})
+        return found
+
+    def follow_model_axes(self, graph: Graph) -> None:
+        """A sum over rows lies as the state that it updates, and anything else as its inputs do."""
+        sums = [slot for op in graph.operations if self.has_rows(op) for slot in op.outputs if slot not in self.rows]
+        for axis in self.mesh.model_axes:
+            wanted = self.wanted(graph, [axis], self.has_rows)
+            self.model[axis] = given(graph, [axis]) | {slot: wanted[slot] for slot in sums if slot in wanted}
+        self.carry_model_axes(graph.operations)
+
+    def carry_model_axes(self, operations: Sequence[Operation]) -> None:
+        """Extend `model` over these operations. The user's own constraints outrank the inputs."""
+        constraints = {op.outputs[0]: op.params["sharding"] for op in operations if op.name == "sharding_constraint"}
+        for axis, known in self.model.items():
+            known.update({s: d for s, own in constraints.items() if (d := dimension_of(own, [axis])) is not None})
+            carry((op for op in operations if op.name != "sharding_constraint"), known, self.divides([axis]))
+
+    def wanted(self, graph: Graph, axes: Sequence[str], stops_at: Callable[[Operation], bool]) -> Dimensions:
+        """How `axes` would have to cut each value for the outputs to lie as they must, with nothing moved."""
+        targets = {graph.outputs[position]: dimension_of(own, axes) for position, own in graph.targets.items()}
+        known = {slot: dimension for slot, dimension in targets.items() if dimension is not None}
+        return carry_back([op for op in graph.operations if not stops_at(op)], known, self.divides(axes))
+
+    def divides(self, axes: Sequence[str]) -> Callable[[Slot, int], bool]:
+        """A test of whether `axes` can cut a value along a dimension."""
+        return functools.partial(_divides, self.mesh.size_of(axes))
+
+
+def given(graph: Graph, axes: Sequence[str]) -> Dimensions:
+    """The inputs that `axes` cut."""
+    found = {slot: dimension_of(sharding, axes) for slot, sharding in graph.shardings.items()}
+    return {slot: dimension for slot, dimension in found.items() if dimension is not None}
+
+
+def _divides(pieces: int, slot: Slot, dimension: int) -> bool:
+    return bool(slot.shape[dimension]) and not slot.shape[dimension] % pieces

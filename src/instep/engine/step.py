@@ -1,0 +1,208 @@
+"""The one way from Python to the devices: trace a function, choose its partitioning mode, and execute it."""
+
+import contextlib
+import dataclasses
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from instep.base.adapters import jax_tracing, keras_state
+from instep.base.errors import InputError
+from instep.cluster import job
+from instep.cluster.process_group import ProcessGroup
+from instep.engine.agreement import CallAgreement, note_origin
+from instep.engine.executor import Executor
+from instep.engine.graph import Graph
+from instep.engine.passes.global_batch import GlobalBatch
+from instep.engine.passes.partitioner import Partitioner
+from instep.engine.passes.per_replica import EachReplica
+from instep.engine.replicas.traced import JOIN
+from instep.engine.replicas.values import Spread
+from instep.engine.residents import as_argument, as_local, as_result
+from instep.engine.signatures import Signature, split_results
+from instep.engine.tracing import Recorder, Recording
+from instep.engine.updates import find_updates, watch_objects, with_sharded_state
+from instep.state import context
+from instep.state.mesh import DeviceMesh
+from instep.state.options import Bucketing
+from instep.state.replica_group import ReplicaGroup
+from instep.state.sharding.checks import meshes_of, one_mesh
+from instep.state.sharding.moves import move
+
+import keras
+
+# Set in a process whose variables live in another. It gives what stands in for an `Executor`.
+executor_elsewhere: Callable[[Graph], Any] | None = None
+
+
+class Step:
+    """`function` for arguments of one signature: `trace`, then `compile`, then call it.
+
+    Given a `group`, it runs there on the global batch. Otherwise the trace shows which strategy it uses, and how.
+    """
+
+    results: Signature
+    executor: Any  # an `Executor`, or what `executor_elsewhere` gives
+    updates: dict[int, int]  # by position, the argument of which a result is a new value
+
+    def __init__(
+        self, function: Callable[..., Any], name: str, signature: Signature, group: ReplicaGroup | None = None
+    ) -> None:
+        self.name, self.signature, self.recording = name, signature, Recording()
+        self._function, self._given = function, group
+        self._programs: tuple[int, ...] = ()
+
+    @property
+    def group(self) -> ReplicaGroup | None:
+        """The replicas of the strategy that it uses, as far as the trace has come."""
+        recorder = self.recording.recorder
+        return self._given or (recorder and recorder.group) or self.signature.group
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """Those that the function has read or written."""
+        assert self.recording.recorder is not None
+        return [variable for variable, _ in self.recording.recorder.placeholders.values()]
+
+    @contextlib.contextmanager
+    def shared_errors(self) -> Iterator[None]:
+        """A block whose error the other workers hear of."""
+        try:
+            yield
+        except BaseException:
+            with self.group.workers.joint_work() if self.group else contextlib.nullcontext():
+                raise
+
+    def trace(self) -> None:
+        """Run the Python."""
+        try:
+            self._trace(joins_batches=True)
+        except AttributeError as error:
+            if error.name != "values" or self.signature.batch is None or not jax_tracing.is_traced(error.obj):
+                raise
+            self._trace(joins_batches=False)  # It reads the batch as TensorFlow's PerReplica.
+
+    def _trace(self, joins_batches: bool) -> None:
+        def traced(recorder: Recorder, *arrays: Any) -> list[Any]:
+            args, kwargs = self.signature.in_trace(recorder, arrays, joins_batches)
+            check_kept = watch_objects((args, kwargs), self.name)
+            results = self._function(*args, **kwargs)
+            check_kept(results)
+            self.results, result_arrays = split_results(results, recorder, may_pass_on=self._given is None)
+            return result_arrays
+
+        try:
+            with context.at(context.here(), batch=self.signature.batch if joins_batches else None):
+                self.recording.record(traced, self.signature.shapes())
+        except jax_tracing.NEEDS_A_VALUE as error:
+            error.add_note(
+                f"{self.name} is compiled, so its arrays have no values yet. Return the array and use it outside, "
+                "branch with keras.ops.cond or keras.ops.where, or print with jax.debug.print."
+            )
+            raise
+
+    def compile(self, values: Sequence[Any]) -> None:
+        """Make the executor, and give the variables that the trace has made their first values from `values`."""
+        self._where = self._find_mesh()
+        graph = self.recording.graph
+        given = {slot: own for slot, own in zip(graph.arguments, self.signature.shardings, strict=True) if own}
+        partitioner = self._partition(dataclasses.replace(graph, shardings={**graph.shardings, **given}), self.results)
+        self.updates = find_updates(partitioner, self.signature.paths, self.results.paths)
+        if self.updates and self.group is not None and self.group.policy is not None:
+            sharded = with_sharded_state(partitioner, self.updates, self.group.policy)
+            graph = dataclasses.replace(graph, shardings=sharded.shardings, targets=sharded.targets)
+            partitioner = self._partition(graph, self.results)
+        graph = partitioner.graph
+        self._shardings = list(map(graph.shardings.get, graph.arguments))
+        count = len(graph.written)
+        whole = [
+            n for n, is_stacked in enumerate(self.results.stacked) if not (is_stacked or n + count in graph.targets)
+        ]
+        self._to_local = {n: as_result if n in self.updates else as_local for n in whole if self.group is not None}
+        self.executor, self._agreement = self._prepare(partitioner)
+        for initializer in self.recording.initializers:
+            executor, agreement = self._prepare(self._partition(initializer, None))
+            programs = agreement.meet([values]) if agreement else ()
+            executor([self.place(values)], programs)
+
+    @property
+    def settled(self) -> Signature:
+        """The signature of the arguments once they lie as the step wants them, as its own results do."""
+        return self.signature.with_shardings(self._shardings)
+
+    def __call__(self, steps: Sequence[Sequence[Any]], is_agreed: bool = False) -> Any:
+        """Run once for each list of arrays, and return the last results.
+
+        Where the caller keeps the workers in agreement itself, they meet at the first call alone.
+        """
+        if steps[1:] and self.updates and not self.recording.graph.written:
+            self._refuse_lost_steps(steps)
+        if self._agreement and not (is_agreed and self._programs):
+            self._programs = self._agreement.meet(steps)
+        placed = [self.place(steps[0])]
+        placed += [self.place(values, (steps[0], placed[0])) for values in steps[1:]]
+        arrays = self.executor(placed, self._programs)
+        for position, to_local in self._to_local.items():
+            arrays[position] = to_local(arrays[position], self._where.mesh)  # type: ignore[union-attr]
+        if self._agreement and not is_agreed:
+            note_origin(arrays)
+        return self.results.from_devices(arrays)
+
+    def place(self, values: Sequence[Any], earlier: tuple[Sequence[Any], Sequence[Any]] | None = None) -> list[Any]:
+        """The arrays on the devices. `earlier` has another step's, before and after."""
+        if self._where is None:
+            return list(values)
+        placed = []
+        for position, (value, sharding) in enumerate(zip(values, self._shardings, strict=True)):
+            if earlier and earlier[0][position] is value:
+                placed.append(earlier[1][position])
+            elif isinstance(value, Spread):
+                placed.append(value.stacked())
+            else:
+                placed.append(as_argument(value, self._where.mesh) if sharding is None else move(value, sharding))
+        return placed
+
+    def _refuse_lost_steps(self, steps: Sequence[Sequence[Any]]) -> None:
+        is_fixed = list(map(operator.is_, steps[0], steps[-1]))
+        if not all(is_fixed) and any(is_fixed[position] for position in self.updates.values()):
+            raise InputError(
+                f"{self.name} returns new values of its arguments, and with steps= each step would start from the same "
+                "ones, so that all but the last would be lost. Leave steps out, or keep the state in variables."
+            )
+
+    def _find_mesh(self) -> ReplicaGroup | None:
+        """A function may use a mesh and no strategy. It is then one replica, and its results lie as they come."""
+        jax_mesh = one_mesh([*meshes_of(self.variables), *self.signature.meshes])
+        if jax_mesh is None or self.group is not None:
+            return self.group
+        mesh, workers = DeviceMesh(jax_mesh), job.workers() if jax_mesh.is_multi_process else ProcessGroup()
+        return ReplicaGroup(None, mesh.leaders, workers, Bucketing(), given_mesh=mesh)
+
+    def _partition(self, graph: Graph, results: Signature | None) -> Partitioner:
+        recorder, group = self.recording.recorder, self._where
+        assert recorder is not None
+        if group is None or not recorder.uses_replicas or group.size == 1:
+            return GlobalBatch(graph, group, itertools.compress(graph.arguments, self.signature.stacked))
+        if any(operation.name == JOIN for operation in graph.operations):
+            raise InputError(
+                f"{self.name} computes on a distributed batch as one array, and also calls strategy.run, reduce, "
+                "gather or local_results, which work on each replica's piece. Do one or the other: move that "
+                "computation into the function that strategy.run calls, or leave those calls out and write code for "
+                "one device."
+            )
+        return EachReplica(graph, group, self.signature.stacked, results.stacked if results else [])
+
+    def _prepare(self, partitioner: Partitioner) -> tuple[Any, CallAgreement | None]:
+        group, recorder = self._where, self.recording.recorder
+        assert recorder is not None
+        if executor_elsewhere is not None and any(map(keras_state.is_elsewhere, self.variables)):
+            return executor_elsewhere(partitioner.graph), None
+        executor = Executor(partitioner, group, self.name)
+        if group is None or group.workers.count == 1:
+            return executor, None
+        # On the global batch an argument is one value. In `run` each worker may bring its own, unless that is state.
+        plain = [n for n, is_stacked in enumerate(self.signature.stacked) if not is_stacked]
+        is_global = isinstance(partitioner, GlobalBatch) and len(plain) < len(self.signature.stacked)
+        compared = plain if is_global else list(self.updates.values())
+        return executor, CallAgreement(partitioner, group.workers, self.name, recorder.notes, compared)

@@ -1,0 +1,88 @@
+"""Find the state of a plain JAX program: the arguments of which a step returns new values."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from instep.base.adapters.jax_tracing import is_traced
+from instep.base.adapters.jaxprs import Slot
+from instep.engine.graph import Graph, sources_of
+from instep.engine.passes.partitioner import Partitioner
+from instep.state.sharding.policy import ShardingPolicy
+
+import jax
+
+Path = tuple[Any, ...]  # of a leaf in a pytree
+
+
+def find_updates(partitioner: Partitioner, arguments: Sequence[Path], results: Sequence[Path]) -> dict[int, int]:
+    """By position, the argument of which each result is a new value.
+
+    That follows from the old one in its own shape, without rows. New weights also follow from the optimizer's state, so
+    the likeness of their paths decides, and then their order.
+    """
+    graph, next_values = partitioner.graph, collections.defaultdict(list)
+    for operation in itertools.filterfalse(partitioner.needs_replicas, graph.operations):
+        by_shape = collections.defaultdict(list)
+        for output in operation.outputs:
+            by_shape[output.shape].append(output)
+        for source in operation.inputs:
+            next_values[source].append(by_shape[source.shape])
+    sources: dict[Slot, list[int]] = collections.defaultdict(list)
+    for position, argument in enumerate(graph.arguments):
+        pending = [argument] if argument.shape and not partitioner.is_spread(argument) else []
+        while pending:
+            if position not in sources[slot := pending.pop()][-1:]:
+                sources[slot].append(position)
+                pending += itertools.chain(*next_values[slot])
+    pairs = [
+        (-_likeness(arguments[old], results[new]), new, old)
+        for new, slot in enumerate(graph.results)
+        for old in sources[slot]
+        if graph.arguments[old].dtype == slot.dtype
+    ]
+    updates: dict[int, int] = {}
+    taken: set[int] = set()
+    for _, new, old in sorted(pairs):
+        if new not in updates and old not in taken:
+            updates[new] = old
+            taken.add(old)
+    return updates
+
+
+def with_sharded_state(partitioner: Partitioner, updates: dict[int, int], policy: ShardingPolicy) -> Graph:
+    """An argument that is state keeps its layout, or else gets the policy's. A weight is one that the rows need."""
+    graph = partitioner.graph
+    shardings, targets = dict(graph.shardings), dict(graph.targets)
+    weights = sources_of(graph.operations, partitioner.needs_replicas)
+    for new, old in updates.items():
+        slot = graph.arguments[old]
+        if sharding := shardings.get(slot) or policy.sharding_for_argument(slot.shape, slot.dtype, slot in weights):
+            shardings[slot] = targets[len(graph.written) + new] = sharding
+    return dataclasses.replace(graph, shardings=shardings, targets=targets)
+
+
+def watch_objects(arguments: Any, name: str) -> Callable[[Any], None]:
+    """A check of a function's results. The objects that it gets are copies, so it must return those that it changes."""
+    leaves = jax.tree.leaves(arguments, is_leaf=lambda own: not isinstance(own, Mapping | list | tuple))
+    objects = [(own, jax.tree.leaves(own)) for own in leaves]
+
+    def check(results: Any) -> None:
+        returned = set(map(id, jax.tree.leaves(results)))
+        for own, before in objects:
+            new = {id(leaf) for leaf in jax.tree.leaves(own) if is_traced(leaf)}.difference(map(id, before))
+            if new and returned.isdisjoint(new):
+                raise RuntimeError(
+                    f"{name} changes its {type(own).__name__} argument, of which a compiled function gets a copy. "
+                    "Return it, and use the result in place of the old one: model, loss = step(model, x, y)."
+                )
+
+    return check
+
+
+def _likeness(first: Path, second: Path) -> int:
+    """The length of their common end."""
+    pairs = zip(reversed(first), reversed(second), strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
