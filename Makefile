@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 FOREIGN := $(VENV)-foreign
+PYTEST := $(VENV)/bin/pytest -q -n 2 --dist loadgroup
+# These compare with one device, and are compiled as a user's program is.
+SAME_NUMBERS := tests/test_same_numbers.py tests/engine/test_global_batch.py tests/engine/test_meshes.py
 
 .PHONY: train test test-all test-gpu test-foreign lint docs benchmark
 
@@ -10,11 +13,12 @@ train: $(VENV)/.installed
 
 test: $(VENV)/.installed
 	$(VENV)/bin/python -m compileall -q src
-	$(VENV)/bin/pytest -q -n 2 --dist loadgroup
+	$(PYTEST) $(CASES) $(SAME_NUMBERS)
+	QUICK_COMPILER=1 $(PYTEST) $(CASES) $(addprefix --ignore ,$(SAME_NUMBERS))
 
 # The same, on every count of replicas and workers.
-test-all: $(VENV)/.installed
-	$(VENV)/bin/pytest -q -n 2 --dist loadgroup --every-count
+test-all:
+	$(MAKE) test CASES=--every-count
 
 # The tests that need an NVIDIA GPU.
 test-gpu: $(VENV)/.installed

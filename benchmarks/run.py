@@ -38,7 +38,7 @@ def main(
     batch: int,
     precision: str | None,
     rounds: int,
-    installed_workers: bool,
+    installed_peers: bool,
     json_file: TextIO | None,
 ) -> None:
     """Compare step time, time to the first step and peak memory. A ratio below 1 means that instep is ahead.
@@ -50,7 +50,7 @@ def main(
     if batch % workers:
         raise click.UsageError(f"{workers} workers cannot share a batch of {batch} equally. Change --batch.")
     os.environ.update({} if gpus else ON_CPU, BENCHMARK_DEVICE=device, BENCHMARK_BATCH=str(batch))
-    os.environ[INSTALLED] = "1" * installed_workers
+    os.environ[INSTALLED] = "1" * installed_peers
     chosen = [name for name in CONTENDERS if name in (ours, *(only or PEERS[device]))]
     for name in chosen:
         CONTENDERS[name].python()

@@ -1,10 +1,13 @@
 """Install each contender, and start its processes as its users would."""
 
+import compileall
 import importlib.metadata
+import io
 import json
 import os
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 import venv
@@ -22,6 +25,7 @@ _LIMIT_SECONDS = 900
 # Every contender talks over loopback alone.
 COMMON = {"KERAS_BACKEND": "jax", "NO_GCE_CHECK": "true", "no_grpc_proxy": _HOST, "NCCL_SOCKET_IFNAME": "lo"}
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+RELEASE = "b083e33"
 INSTALLED = "BENCHMARK_INSTALLED_PEERS"
 
 Variables = dict[str, str]
@@ -112,6 +116,16 @@ def _tensorflow(workers: int) -> list[Variables]:
     return [{"TF_CONFIG": json.dumps(config), "TF_USE_LEGACY_KERAS": "1"} for config in configs]
 
 
+def _release(workers: int) -> list[Variables]:
+    """The source of the last release, from the repository's history, in place of the installed one."""
+    if not (folder := HERE / ".envs" / RELEASE).is_dir():
+        archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=HERE.parent, capture_output=True, check=True)
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as source:
+            source.extractall(folder, filter="data")
+        compileall.compile_dir(folder, quiet=1)
+    return [{"PYTHONPATH": str(folder / "src")}]
+
+
 _SAME_KERAS = [f"{name}=={importlib.metadata.version(name)}" for name in ("jax", "keras")]
 CONTENDERS = {
     "instep": Contender("with_instep.py", arguments=["replica", "none"]),
@@ -122,7 +136,12 @@ CONTENDERS = {
     "instep-global": Contender("with_instep.py", arguments=["global", "none"]),
     "instep-optimizer": Contender("with_instep.py", arguments=["replica", "optimizer"]),
     "instep-parameters": Contender("with_instep.py", arguments=["replica", "parameters"]),
-    "instep-loop": Contender("with_instep_loop.py"),
+    "instep-mesh": Contender("with_instep.py", arguments=["mesh"]),
+    "instep-loop": Contender("with_instep_loop.py", arguments=["global"]),
+    "instep-run": Contender("with_instep_loop.py", arguments=["run"]),
+    "release": Contender("with_instep.py", processes=_release, arguments=["replica", "none"]),
+    "release-parameters": Contender("with_instep.py", processes=_release, arguments=["replica", "parameters"]),
+    "release-run": Contender("with_instep_loop.py", processes=_release, arguments=["run"]),
     "ddp": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], _ranks, ["ddp"]),
     "ddp-compiled": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], _ranks, ["compiled"]),
     "fsdp": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], _ranks, ["fsdp"]),

@@ -3,6 +3,7 @@
 import difflib
 import importlib.util
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -21,6 +22,17 @@ def test_an_example_prints_the_same_on_one_device_and_three_workers(name):
     loss, accuracy = figures(alone.stdout)
     assert accuracy > 0.8
     assert figures(together.stdout) == pytest.approx([loss, accuracy], abs=0.002)
+
+
+@pytest.mark.every_count
+@pytest.mark.parametrize(("name", "folder"), [("optax_loop.py", "optax-run"), ("flax_nnx.py", "nnx-run")])
+def test_a_plain_jax_example_prints_the_same_alone_and_resumed_on_three_workers(name, folder):
+    pytest.importorskip("flax")
+    alone = float(run([sys.executable, EXAMPLES / name]).stdout.split()[-1])
+    for step in (9, 10):
+        shutil.rmtree(f"{folder}/step-{step}")
+    assert float(launch(3, EXAMPLES / name).stdout.split()[-1]) == pytest.approx(alone, abs=0.002)
+    assert alone < 0.2
 
 
 def figures(text):

@@ -62,7 +62,7 @@ def test_replicas_match_stock_keras(played, tmp_path, group, name, replicas):
 
 
 @pytest.mark.skipif(not usable_gpus(), reason="JAX has no GPU")
-@pytest.mark.parametrize(("group", "name", "_"), list(cases(["all"], lambda *_: usable_gpus() and "all")))
+@pytest.mark.parametrize(("group", "name", "_"), list(cases(["all"], lambda *_: "all")))
 def test_gpus_match_stock_keras(played, tmp_path, group, name, _):
     result = Stage(instep.MirroredStrategy(), tmp_path).play(scenarios_in(group)[name])
     assert_same(result, played(group, name, 0)[0])

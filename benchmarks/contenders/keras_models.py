@@ -32,8 +32,8 @@ def measure(keras: Any, model: Any, run: workload.Run, worker: int, **data: Any)
     run.report(worker, parameters, float(history.history["loss"][-1]))
 
 
-def custom_step(instep: Any, strategy: Any, model: Any) -> Any:
-    """The same training as a compiled step of a custom loop."""
+def custom_step(instep: Any, strategy: Any, model: Any, with_run: bool = True) -> Any:
+    """The same training as a compiled step of a custom loop, on each replica or on the global batch."""
 
     def replica_step(x: Any, y: Any) -> Any:
         weights = model.trainable_variables
@@ -41,6 +41,8 @@ def custom_step(instep: Any, strategy: Any, model: Any) -> Any:
         model.optimizer.apply(grads, weights)
         return loss
 
+    if not with_run:
+        return instep.function(lambda batch: replica_step(*batch))
     return instep.function(lambda batch: strategy.reduce("sum", strategy.run(replica_step, batch), axis=None))
 
 

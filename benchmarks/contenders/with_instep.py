@@ -1,4 +1,4 @@
-"""One worker under `instep launch`. The last arguments are `batch_statistics` and `shard`."""
+"""One worker under `instep launch`. The last arguments are `batch_statistics` and `shard`, or "mesh"."""
 
 import sys
 
@@ -9,7 +9,10 @@ import keras_models
 import workload
 
 run = workload.Run()
-strategy = instep.MultiWorkerMirroredStrategy(batch_statistics=sys.argv[5], shard=sys.argv[6])
+if sys.argv[5] == "mesh":
+    strategy = instep.MeshStrategy(instep.dtensor.create_mesh({"batch": -1, "model": 1}))
+else:
+    strategy = instep.MultiWorkerMirroredStrategy(batch_statistics=sys.argv[5], shard=sys.argv[6])
 with strategy.scope():
     model = keras_models.build(keras, run.model)
 x, y = run.data()

@@ -1,4 +1,6 @@
-"""One worker of a compiled custom loop, under `instep launch`."""
+"""One worker of a compiled custom loop, under `instep launch`. The last argument is "run" or "global"."""
+
+import sys
 
 import instep
 
@@ -10,7 +12,7 @@ run = workload.Run()
 strategy = instep.MultiWorkerMirroredStrategy(batch_statistics="replica")
 with strategy.scope():
     model = keras_models.build(keras, run.model)
-step = keras_models.custom_step(instep, strategy, model)
+step = keras_models.custom_step(instep, strategy, model, with_run=sys.argv[5] == "run")
 x, y = run.data()
 batches = strategy.distribute_dataset(
     instep.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch(workload.BATCH)

@@ -157,6 +157,7 @@ def test_the_slurm_resolver_divides_jobs_and_gpus_and_joins_a_union(given):
 
 
 @pytest.mark.parametrize("starter", ["instep", "mpirun"])
+@pytest.mark.every_count(cases="mpirun")
 def test_the_doctor_joins_two_workers_and_times_an_all_reduce(starter):
     if starter == "mpirun" and not shutil.which("mpirun"):
         pytest.skip("Open MPI is not installed")

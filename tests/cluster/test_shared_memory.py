@@ -25,6 +25,7 @@ def uses():
 
 
 @testing.generate(testing.combine(strategy=CLUSTERS))
+@pytest.mark.every_count(cases="multi_worker_2x2")
 def test_large_sums_take_it_and_exports_do_not(strategy):
     count, before = strategy.num_replicas_in_sync, uses()
     x = normal(count, 9000)

@@ -1,5 +1,7 @@
 """What the tests of the replica model share."""
 
+import re
+
 import instep
 from instep import testing
 from instep.engine.executables import OneProgram
@@ -89,3 +91,9 @@ def compiled_programs(monkeypatch):
     seen = []
     before_each_program(monkeypatch, lambda jitted, arguments: seen.append(jitted.lower(*arguments).compile()))
     return seen
+
+
+def collectives(program):
+    """Those of a compiled program, or of its text."""
+    text = program if isinstance(program, str) else program.as_text()
+    return re.findall(r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)\(", text)

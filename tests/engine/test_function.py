@@ -75,6 +75,7 @@ def test_gradients_loss_metrics_and_statistics_share_one_collective(rows):
 @testing.generate(
     testing.combine(strategy=[named.default, named.mirrored_2, named.central_storage, named.multi_worker_2x1])
 )
+@pytest.mark.every_count(cases="multi_worker")
 def test_several_steps_in_a_call_equal_single_calls(strategy):
     (single, step, _), (model, same_step, traces) = trainer(strategy), trainer(strategy)
     losses = [step(batch) for batch in batches(strategy, 29, 4)]

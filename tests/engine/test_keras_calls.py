@@ -107,6 +107,7 @@ def batches_of(*sizes):
 
 @pytest.mark.parametrize("name", MODELS)
 @THREE
+@pytest.mark.every_count(cases="mirrored_3-eager-(in_a_loop|recurrent|masked|noisy|by_row)")
 def test_a_layer_sees_the_global_batch(strategy, mode, name):
     def make():
         return keras.Sequential([keras.Input((3,)), *MODELS[name](), layers.Reshape((-1,)), layers.Dense(2)])
@@ -115,6 +116,7 @@ def test_a_layer_sees_the_global_batch(strategy, mode, name):
 
 
 @on(named.multi_worker_2x1, named.multi_worker_2x2, named.central_storage)
+@pytest.mark.every_count(cases="(.*eager|multi_worker_2x2)")
 def test_layers_and_a_loss_see_the_global_batch_on_other_strategies(strategy, mode):
     def make():
         stack = [*MODELS["normalised"](), Centred(), layers.Dense(2, "sigmoid")]
@@ -324,6 +326,7 @@ def metrics():
 
 
 @on(named.mirrored_3, named.multi_worker_2x1)
+@pytest.mark.every_count(cases="multi_worker_2x1-eager")
 def test_a_metric_has_the_result_of_one_device(strategy, mode):
     with strategy.scope():
         found = metrics()

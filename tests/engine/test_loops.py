@@ -31,6 +31,7 @@ def regularised():
     named.multi_worker_2x2,
     named.mirrored_2_gpus,
 )
+@pytest.mark.every_count(cases="(default|mirrored_4|central|multi_worker).*-eager")
 def test_short_and_empty_pieces_give_the_numbers_of_one_device(strategy, mode):
     model, optimizer, stock, stock_optimizer = twins(strategy, regularised)
     with strategy.scope():
@@ -53,6 +54,7 @@ def test_short_and_empty_pieces_give_the_numbers_of_one_device(strategy, mode):
 
 
 @LOCAL
+@pytest.mark.every_count(cases=".*eager")
 def test_an_lstm_with_masks_weights_and_loss_scaling(strategy, mode):
     def make():
         stack = [layers.Embedding(6, 3, mask_zero=True), layers.LSTM(2, return_sequences=True)]
@@ -250,6 +252,7 @@ def test_a_metric_that_only_one_worker_updates(strategy):
         strategy=[s for s in named.all_strategies if s not in (named.mirrored_1, named.mirrored_2, named.mirrored_4)]
     )
 )
+@pytest.mark.every_count(cases="multi_worker_2x2")
 def test_a_digit_classifier_learns(strategy):
     (x, y), (test_x, test_y) = datasets.digit_arrays()
     keras.utils.set_random_seed(0)

@@ -3,7 +3,7 @@
 import re
 
 import instep
-from engine.parts import before_each_program
+from engine.parts import before_each_program, collectives
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +21,6 @@ def programs(monkeypatch):
     seen = []
     before_each_program(monkeypatch, lambda step, arguments: seen.append(step.lower(*arguments).compile().as_text()))
     return seen
-
-
-def collectives(program):
-    return re.findall(r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)\(", program)
 
 
 def classifier(strategy, *extra):

@@ -21,9 +21,9 @@ from .parts import await_workers
 # Their optimizers leave the state of an embedding's unused rows alone, which test_embeddings.py checks.
 LAZY = ("several_inputs_and_outputs_in_dicts_and_tuples", "masked_sequences_through_an_embedding_and_an_lstm")
 SCENARIOS = [
-    pytest.param(group, name, id=name, marks=pytest.mark.every_count)
+    pytest.param(group, name, id=name, marks=[pytest.mark.every_count] * bool(position))
     for group in ("inputs", "models", "callbacks")
-    for name in scenarios_in(group)
+    for position, name in enumerate(scenarios_in(group))
     if name not in LAZY
 ]
 

@@ -68,6 +68,7 @@ def test_unseeded_initializers_agree(strategy):
 @testing.generate(
     testing.combine(strategy=named.multi_worker_2x1, kind=["optimizer", "parameters", "mesh"], mode=testing.modes)
 )
+@pytest.mark.every_count(cases="multi_worker_2x1-kind=(optimizer|mesh|parameters)-eager")
 def test_a_custom_loop_gives_the_numbers_of_one_device(strategy, kind, mode):
     own = megatron(grid(batch=1, model=2)) if kind == "mesh" else instep.MultiWorkerMirroredStrategy(shard=kind)
     check_a_loop(own, mode, {(3, 4) if kind == "optimizer" else (3, 2)})

@@ -73,6 +73,7 @@ def test_matching_weights_follow_the_map_and_the_rest_are_replicated(through, ma
 
 @pytest.mark.parametrize("mode", testing.modes)
 @pytest.mark.parametrize("axes", [{"batch": 2, "model": 2}, {"batch": 1, "model": 4}])
+@pytest.mark.every_count(cases="axes0-mode0")
 def test_a_custom_loop_combines_data_and_tensor_parallelism(axes, mode):
     strategy = megatron(grid(**axes))
     assert strategy.num_replicas_in_sync == axes["batch"]

@@ -14,9 +14,9 @@ import jax
 import keras
 import numpy as np
 import pytest
-from engine.parts import compiled_programs
+from engine.parts import collectives, compiled_programs
 from engine.test_loops import loop, twins
-from engine.test_steps import collectives, programs  # noqa: F401
+from engine.test_steps import programs  # noqa: F401
 from helpers import assert_same, mirrored
 from scenarios.parts import in_batches, normal, table
 
@@ -94,6 +94,7 @@ def test_a_step_never_holds_all_the_weights_whole(monkeypatch, small_buckets):
     ("shard", "replicas", "mode"),
     [("optimizer", 4, testing.compiled), ("parameters", 3, testing.compiled), ("parameters", 2, testing.eager)],
 )
+@pytest.mark.every_count(cases="parameters-2-mode2")
 def test_a_custom_loop_gives_the_numbers_of_one_device(shard, replicas, mode):
     piece = {2: (3, 2), 3: (1, 4), 4: (3, 1)}[replicas]
     optimizer = check_a_loop(mirrored(replicas, shard=shard), mode, {piece if shard == "parameters" else (3, 4)})

@@ -125,6 +125,7 @@ def test_workers_share_a_shuffle_and_notice_other_differences(strategy):
 
 
 @testing.generate(testing.combine(strategy=[named.mirrored_3, named.multi_worker_2x1], run_eagerly=[False, True]))
+@pytest.mark.every_count(cases=".*run_eagerly=True")
 def test_fit_takes_each_workers_own_rows(strategy, run_eagerly):
     (x, y), replicas = table(16), strategy.num_replicas_in_sync
     cuts = np.split(np.arange(16), [3, 4, 7, 9, 12, 13])  # seven batches, so the last step has an empty replica

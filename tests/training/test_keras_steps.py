@@ -84,6 +84,7 @@ def by_hand(gan, batches):
 
 
 @STRATEGIES
+@pytest.mark.every_count(cases="(multi_worker|central_storage|parameters)")
 def test_a_gan_in_tensorflows_style(strategy):
     real = normal(11, 3)
     keras.utils.set_random_seed(0)
@@ -123,6 +124,7 @@ class Delegating(keras.Sequential):
 
 
 @pytest.mark.parametrize(("kind", "options"), [(Guide, {}), (Guide, {"run_eagerly": True}), (Delegating, {})])
+@pytest.mark.every_count(cases="Guide-options1")
 def test_a_tensorflow_style_step_equals_the_stock_one(kind, options):
     results = []
     for stage, cls in ((Stage(mirrored(4), None), kind), (Stage(None, None), keras.Sequential)):

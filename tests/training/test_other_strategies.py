@@ -76,6 +76,7 @@ def test_the_optimizers_state_never_goes_to_the_replicas(monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{}, {"run_eagerly": True}, {"steps_per_execution": 2}])
+@pytest.mark.every_count(cases="options1")
 def test_fit_under_central_storage(options):
     results = []
     for strategy in (instep.CentralStorageStrategy(["CPU:1", "CPU:2", "CPU:3"]), None):

@@ -41,6 +41,7 @@ def test_each_moment_counts_once_and_only_steady_steps_count():
 
 
 @testing.generate(testing.combine(strategy=[None, named.multi_worker_2x1]))
+@pytest.mark.every_count(cases="strategy=None")
 def test_a_profile_of_fit(strategy, tmp_path):
     model, stock, profile = compiled(strategy), compiled(), Profile(tmp_path / "profile", steps=6)
     model.fit(X, Y, batch_size=4, epochs=3, shuffle=False, verbose=0, callbacks=[profile])

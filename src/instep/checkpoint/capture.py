@@ -64,6 +64,8 @@ class Capture:
             node = self._node(value.getstate() if isinstance(value, random.Random) else value.get_state(), path)
             self._depth -= 1
             return {"state": node}
+        if kinds.is_pytree(value):
+            return {"tree": {key: self._node(leaf, path + key) for key, leaf in kinds.leaves_of(value).items()}}
         if isinstance(value, Mapping) or kinds.has_fields(value):
             items = value.items() if isinstance(value, Mapping) else kinds.fields_of(value).items()
             return {"dict": [[self._node(key, path), self._node(own, f"{path}[{key!r}]")] for key, own in items]}
@@ -72,8 +74,8 @@ class Capture:
                 return {kind.__name__: [self._node(own, f"{path}[{index}]") for index, own in enumerate(value)]}
         raise InputError(
             f"{path} is a {type(value).__name__}, which a checkpoint cannot hold, since it never pickles. Give Keras "
-            "objects, variables, datasets or their iterators, arrays, numbers and text, in dicts and lists, or an "
-            "object with get_state() and set_state(state)."
+            "objects, variables, datasets or their iterators, arrays, numbers and text, in dicts, lists and other "
+            "pytrees, or an object with get_state() and set_state(state)."
         )
 
     def _array(self, value: Any, path: str) -> dict[str, Any]:

@@ -11,6 +11,9 @@ from instep.checkpoint.manager import CheckpointManager
 from instep.checkpoint.settings import Settings
 from instep.cluster import progress
 from instep.cluster.preemption import StopWatch
+from instep.state.superseded import is_superseded
+
+import jax
 
 _settings = Settings()  # A script may make a new Checkpoint for each save.
 
@@ -25,17 +28,21 @@ class Checkpoint:
         directory: A folder that all workers share.
         keep: How many of the newest checkpoints to keep. None keeps all.
         **state: Models, layers, optimizers, metrics and variables; datasets and their iterators; arrays, numbers and
-            text; objects with `get_state()` and `set_state(state)`; and dicts, lists and dataclasses of those.
+            text; objects with `get_state()` and `set_state(state)`; and dicts, lists, dataclasses and other
+            pytrees of those.
     """
 
     _manager: CheckpointManager
     _state: dict[str, Any]
     _watch: StopWatch | None
+    _replaced: set[str]
 
     def __init__(self, directory: str | os.PathLike[str], keep: int | None = 3, **state: Any) -> None:
         if taken := [name for name in state if hasattr(Checkpoint, name) or name.startswith("_")]:
             raise InputError(f"{taken[0]} cannot name a part of the state, since it is Checkpoint's own. Use another.")
-        vars(self).update(_manager=CheckpointManager(directory, keep, _settings), _state=state, _watch=None)
+        vars(self).update(
+            _manager=CheckpointManager(directory, keep, _settings), _state=state, _watch=None, _replaced=set()
+        )
         _settings.note_untrained(state)
 
     @property
@@ -49,7 +56,7 @@ class Checkpoint:
         self._manager.finish_own_part()
         return sorted({entry.step for entry in self._manager.folder.entries()})
 
-    def save(self, step: int, every: int = 1) -> None:
+    def save(self, step: int, every: int = 1, **state: Any) -> None:
         """Copy the state, and write it in the background. An error in the writing is raised by the next call.
 
         From the first call until `close`, SIGTERM makes a call save at once and raise `instep.Preempted`.
@@ -57,7 +64,10 @@ class Checkpoint:
         Args:
             step: The number that `restore` returns. It may not go back.
             every: Save only if this divides `step`. Called like that at each step, it answers SIGTERM promptly.
+            **state: New values of items that do not change in place, such as the pytrees that a step returns.
         """
+        for name, value in state.items():
+            setattr(self, name, value)
         step, every = whole_number("step", step, 0), whole_number("every", every, 1)
         if step % every == 0 or self._watch is None:
             workers = self._manager.workers_for(f"the checkpoint of step {step}")
@@ -69,6 +79,7 @@ class Checkpoint:
             self._watch.workers = workers
         elif not self._watch.is_time_to_meet():
             return
+        self._refuse_stale_state()
         must_stop, _ = self._watch.meet(f"step {step} of a loop that saves checkpoints")
         if must_stop:
             self._manager.save_and_wait(step, self._state, self._watch.workers)
@@ -121,6 +132,15 @@ class Checkpoint:
                 f"The checkpoint's state has no {name!r}. Name it in Checkpoint(directory, {name}=...)."
             )
         self._state[name] = value
+        self._replaced.add(name)
+
+    def _refuse_stale_state(self) -> None:
+        for name in sorted(self._state.keys() - self._replaced):
+            if any(map(is_superseded, jax.tree.leaves(self._state[name]))):
+                raise InputError(
+                    f"A step has returned new values of {name}, and this checkpoint would save those that it started "
+                    f"with. Give it the ones to save, as in checkpoint.save(step, {name}={name})."
+                )
 
     def _close(self, has_answered: bool = False) -> None:
         watch, vars(self)["_watch"] = self._watch, None

@@ -8,6 +8,7 @@ from typing import Any
 from instep.base.adapters import keras_trainer
 from instep.state.variables.moving_average import ExponentialMovingAverage
 
+import jax
 import keras
 import numpy as np
 
@@ -36,6 +37,25 @@ def fields_of(value: Any) -> dict[str, Any]:
     """Its fields, by name."""
     names = vars(value) if isinstance(value, types.SimpleNamespace) else [f.name for f in dataclasses.fields(value)]
     return {name: getattr(value, name) for name in names}
+
+
+def is_pytree(value: Any) -> bool:
+    """Whether it is of a class that a library has registered with JAX, such as a Flax model."""
+    return not (value is None or isinstance(value, dict | list | tuple) or jax.tree_util.all_leaves([value]))
+
+
+def leaves_of(tree: Any) -> dict[str, Any]:
+    """Those of a pytree, by their paths."""
+    return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.flatten_with_path(tree)[0]}
+
+
+def with_leaves(tree: Any, leaves: list[Any]) -> Any:
+    """The pytree with other leaves. An object that can change does so in place."""
+    new = jax.tree.unflatten(jax.tree.structure(tree), leaves)
+    if not hasattr(tree, "__dict__") or getattr(getattr(tree, "__dataclass_params__", None), "frozen", False):
+        return new
+    vars(tree).update(vars(new))
+    return tree
 
 
 def is_live(value: Any) -> bool:

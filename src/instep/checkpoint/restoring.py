@@ -103,6 +103,8 @@ class Restoration:
             return lambda: current
         if kind == "state" and (isinstance(current, kinds.GENERATORS) or kinds.has_state(current)):
             return functools.partial(_set_state, current, self._plan(node["state"], None, path))
+        if kind == "tree":
+            return self._tree(node["tree"], current, path)
         if kind == "dict" and (isinstance(current, dict) or kinds.has_fields(current) or not kinds.is_live(current)):
             return self._dict(node["dict"], current, path)
         if kind in ("list", "tuple") and (isinstance(current, list | tuple) or not kinds.is_live(current)):
@@ -147,6 +149,16 @@ class Restoration:
             return current
 
         return make
+
+    def _tree(self, nodes: dict[str, Any], current: Any, path: str) -> _Make:
+        """Only the program knows the classes, so it must bring a tree of the same structure."""
+        own = kinds.leaves_of(current)
+        if other := next((key for key in (*own, *nodes) if key not in own or key not in nodes), None):
+            raise self._misfit(f"only {'it' if other in nodes else 'this program'} has {path}{other}")
+        if not kinds.is_pytree(current):
+            raise self._misfit(f"it holds a pytree as {path}, where this program has {type(current).__name__}")
+        makers = [self._plan(nodes[key], leaf, path + key) for key, leaf in own.items()]
+        return lambda: kinds.with_leaves(current, [maker() for maker in makers])
 
     def _sequence(self, nodes: list[Any], kind: type, current: Any, path: str) -> _Make:
         own = current if isinstance(current, list | tuple) else ()

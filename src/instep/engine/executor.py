@@ -24,9 +24,10 @@ _in_flight: collections.deque[jax.Array] = collections.deque()  # an output of e
 
 
 class Executor:
-    """Without a replica group, the graph runs where JAX puts it."""
+    """Without a replica group, the graph runs where JAX puts it. `show` gives a variable's readers its value."""
 
-    def __init__(self, partitioner: Partitioner, group: ReplicaGroup | None, name: str) -> None:
+    def __init__(self, partitioner: Partitioner, group: ReplicaGroup | None, name: str, show: Any = as_local) -> None:
+        self._show = show
         self._partitioner, self._graph, self._group, self._name = partitioner, partitioner.graph, group, name
         self._mesh = mesh = None if group is None else group.mesh
         self._is_staged = group is not None and group.home is not None
@@ -55,7 +56,7 @@ class Executor:
             if self._is_staged or keras_state.home_of(variable) is not None:
                 keras_state.set_own_value(variable, as_local(value, None if self._is_staged else self._mesh))
             else:
-                keras_state.hold(variable, Resident(value, mesh, None, self._is_joint))
+                keras_state.hold(variable, Resident(value, mesh, None, self._is_joint, self._show))
         if self._may_deadlock and (results or written):
             _hold_back(min(results or written, key=lambda array: array.size))
         return results
@@ -77,7 +78,8 @@ class Executor:
         if keras_state.home_of(variable) is None and not keras_state.is_elsewhere(variable):
             # The old value can go at once, so that there are never two of a large model.
             shared = self._is_joint or is_shared(variable)
-            keras_state.hold(variable, Resident(array, mesh, None if to_write else value, shared))
+            shown = None if to_write else value if self._show is as_local else self._show(array, mesh)
+            keras_state.hold(variable, Resident(array, mesh, shown, shared, self._show))
         return array
 
     def _run_jointly(self, steps: Sequence[list[Any]], programs: tuple[int, ...]) -> Outcome:

@@ -14,14 +14,16 @@ _COPIES = "_instep_copies"
 class Resident(keras_state.Held):
     """A value as a program left it. Nobody else has its memory until it is read, so the next program may reuse that."""
 
-    __slots__ = ("array", "is_shared", "mesh", "shown")
+    __slots__ = ("array", "is_shared", "mesh", "show", "shown")
 
-    def __init__(self, array: jax.Array, mesh: DeviceMesh | None, shown: Any = None, is_shared: bool = False) -> None:
-        self.array, self.mesh, self.shown, self.is_shared = array, mesh, shown, is_shared
+    def __init__(
+        self, array: jax.Array, mesh: DeviceMesh | None, shown: Any = None, is_shared: bool = False, show: Any = None
+    ) -> None:
+        self.array, self.mesh, self.shown, self.is_shared, self.show = array, mesh, shown, is_shared, show or as_local
 
     def read(self) -> Any:
         if self.shown is None:
-            self.shown = as_local(self.array, self.mesh)
+            self.shown = self.show(self.array, self.mesh)
         return self.shown
 
     def signature(self) -> Any:
@@ -39,6 +41,11 @@ def is_shared(variable: keras.Variable) -> bool:
 def as_local(array: jax.Array, mesh: DeviceMesh | None) -> jax.Array:
     """One copy of a replicated array, which this worker can use without the others."""
     return array if mesh is None else jax_tracing.on_device(array, mesh.local.devices[0])
+
+
+def as_copies(array: jax.Array, mesh: DeviceMesh | None) -> jax.Array:
+    """As `as_local`, with the copies on all of this worker's devices."""
+    return array if mesh is None else mesh.localize(array)
 
 
 def as_result(array: jax.Array, mesh: DeviceMesh) -> jax.Array:

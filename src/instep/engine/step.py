@@ -22,13 +22,14 @@ from instep.engine.replicas.values import Spread
 from instep.engine.residents import as_argument, as_local, as_result
 from instep.engine.signatures import Signature, split_results
 from instep.engine.tracing import Recorder, Recording
-from instep.engine.updates import find_updates, watch_objects, with_sharded_state
+from instep.engine.updates import find_updates, trained_among, watch_objects, with_sharded_state
 from instep.state import context
 from instep.state.mesh import DeviceMesh
 from instep.state.options import Bucketing
 from instep.state.replica_group import ReplicaGroup
 from instep.state.sharding.checks import meshes_of, one_mesh
 from instep.state.sharding.moves import move
+from instep.state.superseded import supersede
 
 import keras
 
@@ -102,9 +103,9 @@ class Step:
             )
             raise
 
-    def compile(self, values: Sequence[Any]) -> None:
+    def compile(self, values: Sequence[Any], show: Any = as_local) -> None:
         """Make the executor, and give the variables that the trace has made their first values from `values`."""
-        self._where = self._find_mesh()
+        self._where, self._show = self._find_mesh(), show
         graph = self.recording.graph
         given = {slot: own for slot, own in zip(graph.arguments, self.signature.shardings, strict=True) if own}
         partitioner = self._partition(dataclasses.replace(graph, shardings={**graph.shardings, **given}), self.results)
@@ -116,6 +117,7 @@ class Step:
         graph = partitioner.graph
         self._shardings = list(map(graph.shardings.get, graph.arguments))
         count = len(graph.written)
+        self._trained = trained_among(graph, self.updates)
         whole = [
             n for n, is_stacked in enumerate(self.results.stacked) if not (is_stacked or n + count in graph.targets)
         ]
@@ -145,6 +147,7 @@ class Step:
         arrays = self.executor(placed, self._programs)
         for position, to_local in self._to_local.items():
             arrays[position] = to_local(arrays[position], self._where.mesh)  # type: ignore[union-attr]
+        supersede(map(steps[-1].__getitem__, self._trained))
         if self._agreement and not is_agreed:
             note_origin(arrays)
         return self.results.from_devices(arrays)
@@ -198,7 +201,7 @@ class Step:
         assert recorder is not None
         if executor_elsewhere is not None and any(map(keras_state.is_elsewhere, self.variables)):
             return executor_elsewhere(partitioner.graph), None
-        executor = Executor(partitioner, group, self.name)
+        executor = Executor(partitioner, group, self.name, self._show)
         if group is None or group.workers.count == 1:
             return executor, None
         # On the global batch an argument is one value. In `run` each worker may bring its own, unless that is state.

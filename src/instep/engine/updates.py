@@ -15,6 +15,7 @@ from instep.state.sharding.policy import ShardingPolicy
 import jax
 
 Path = tuple[Any, ...]  # of a leaf in a pytree
+_OF_GRADIENTS = ("dot_general", "conv_general_dilated", "scatter-add", "scan")
 
 
 def find_updates(partitioner: Partitioner, arguments: Sequence[Path], results: Sequence[Path]) -> dict[int, int]:
@@ -62,6 +63,15 @@ def with_sharded_state(partitioner: Partitioner, updates: dict[int, int], policy
         if sharding := shardings.get(slot) or policy.sharding_for_argument(slot.shape, slot.dtype, slot in weights):
             shardings[slot] = targets[len(graph.written) + new] = sharding
     return dataclasses.replace(graph, shardings=shardings, targets=targets)
+
+
+def trained_among(graph: Graph, updates: dict[int, int]) -> list[int]:
+    """The arguments whose new values come from a gradient, as far as its operations show."""
+    learned: set[Slot] = set()
+    for operation in graph.operations if updates else ():
+        if operation.name in _OF_GRADIENTS or not learned.isdisjoint(operation.inputs):
+            learned.update(operation.outputs)
+    return [old for new, old in updates.items() if graph.results[new] in learned]
 
 
 def watch_objects(arguments: Any, name: str) -> Callable[[Any], None]:

@@ -120,6 +120,10 @@ class DeviceMesh:
         is_here = getattr(getattr(argument, "sharding", None), "mesh", None) == self.jax_mesh
         return argument if is_here else self.replicate(argument)
 
+    def localize(self, value: jax.Array) -> jax.Array:
+        """This worker's copies of a replicated array, as an array that it can use without the others."""
+        return self._view(value, self.local.replicated) if self.spans_workers else value
+
     def stack(self, pieces: Sequence[Any], shapes: Sequence[Sequence[int]]) -> jax.Array:
         """This worker's pieces as blocks of one array. Zeros pad each to the largest of all replicas' `shapes`."""
         block = block_shape(shapes)

@@ -10,7 +10,7 @@ from instep.cluster import progress
 from instep.data.keras_input import rows_in
 from instep.engine.kernels.collectives import join_rows
 from instep.engine.replicas.values import HostPieces
-from instep.engine.residents import as_local
+from instep.engine.residents import as_copies, as_local
 from instep.engine.signatures import split_arguments
 from instep.engine.step import Step
 from instep.state import context
@@ -60,7 +60,8 @@ class ModelSteps:
         if (found := self._steps.get(key := (signature, jax_tracing.settings_key()))) is None:
             step = Step(self._on_variables, f"{self._kind}_step", signature, self._group)
             step.trace()
-            step.compile(values)
+            # Copies that are tied to this worker's devices could not meet sharded weights in one operation.
+            step.compile(values, as_local if self._group.policy and self._group.mesh.spans_workers else as_copies)
             if has_tensorflow_steps(self._model):  # It may have built parts of the model, which changes nothing for it.
                 self.follow(keras_trainer.step_variables(self._model, self._kind))
             # The callbacks keep the workers in agreement on the model's own variables. A step may use others too.

@@ -209,8 +209,10 @@ class EachReplica(Partitioner):
             parts = [self._own(operation, others_give_zero=True) for operation in operations]
             wide = [part.astype(accumulator(part.dtype)) for part in parts]
             dimensions = [self._sharded.get(operation.outputs[0]) for operation in operations]
-            if self._mesh.model_axes:  # The graph of the global batch puts these in buckets.
-                totals = jax.lax.psum(wide, AXIS)
+            if (
+                self._mesh.model_axes
+            ):  # These become plain sums over a dimension, which the later passes put in buckets.
+                totals = [jax.lax.all_gather(part, AXIS).sum(0, dtype=part.dtype) for part in wide]
             else:
                 totals = sum_in_buffers(wide, self._mesh, bucketing, dimensions)
             for operation, total in zip(operations, totals, strict=True):

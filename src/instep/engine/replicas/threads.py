@@ -79,6 +79,8 @@ class _Run:
         for leaf in leaves:
             check_values(leaf)
         self._leaves = list(map(backend.admit, leaves))
+        self._gradients = [own for own, leaf in zip(self._leaves, leaves, strict=True) if summed.is_summed(leaf)]
+        summed.mark_summed(self._gradients)
         self._common = {id(leaf) for leaf in self._leaves}
         spread = self._spread = [leaf for leaf in leaves if isinstance(leaf, PerReplica)]
         self._parts = {id(leaf): parts_of(leaf, backend) for leaf in spread}
@@ -170,6 +172,8 @@ class _Run:
             self.backend.enter(thread.ids),
             jax_tracing.use_trace(jax_tracing.current_trace()),
         ):
+            if self._gradients:
+                summed.watch()
             own = {id(value): thread.take(value, self._parts[id(value)]) for value in self._spread}
             thread.arguments = [leaf for leaf in jax.tree.leaves(list(own.values())) if is_array(leaf)]
             args, kwargs = self._structure.unflatten(own.get(id(leaf), leaf) for leaf in self._leaves)

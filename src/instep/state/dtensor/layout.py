@@ -1,5 +1,6 @@
 """How an array is cut over a mesh."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -12,29 +13,34 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 __all__ = ["MATCH", "UNSHARDED", "Layout"]
 
+Spec = str | tuple[str, ...]
+
 
 class Layout:
     """For each dimension of an array, the axis of `mesh` that cuts it, or UNSHARDED. Other axes hold copies.
 
-    In the layout that `relayout` gets, MATCH keeps a dimension as it is.
+    A tuple of axes cuts a dimension along all of them, the first into the largest blocks. In the layout that
+    `relayout` gets, MATCH keeps a dimension as it is.
     """
 
-    def __init__(self, sharding_specs: Sequence[str], mesh: Mesh) -> None:
+    def __init__(self, sharding_specs: Sequence[Spec], mesh: Mesh) -> None:
         if not isinstance(mesh, Mesh):
             raise InputError(f"The mesh of a Layout is {mesh!r}. Give the result of dtensor.create_mesh.")
-        if not isinstance(sharding_specs, list | tuple) or not all(isinstance(spec, str) for spec in sharding_specs):
+        given = sharding_specs if isinstance(sharding_specs, list | tuple) else [None]
+        if not all(isinstance(axis, str) for spec in given for axis in (spec if isinstance(spec, tuple) else [spec])):
             raise TypeError(
-                f"sharding_specs is {sharding_specs!r}. Give a list with one axis name, or dtensor.UNSHARDED, for each "
-                "dimension."
+                f"sharding_specs is {sharding_specs!r}. Give a list with one axis name, a tuple of them, or "
+                "dtensor.UNSHARDED, for each dimension."
             )
-        specs = list(sharding_specs)
-        for index, spec in enumerate(specs):
-            if spec not in (UNSHARDED, MATCH) and (spec not in mesh or spec in specs[:index]):
-                free = [axis for axis in mesh.dim_names if axis not in specs]
+        specs = list(map(_spec, sharding_specs))
+        named = [(index, axis) for index, spec in enumerate(specs) for axis in _axes(spec)]
+        for position, (index, axis) in enumerate(named):
+            if axis not in mesh or axis in [earlier for _, earlier in named[:position]]:
+                free = [own for own in mesh.dim_names if own not in [other for _, other in named]]
                 repaired = [*specs[:index], *[*free[-1:], UNSHARDED][:1], *specs[index + 1 :]]
-                fault = "twice, and an axis can cut only one dimension" if spec in mesh else "which the mesh lacks"
+                fault = "twice, and an axis can cut only one dimension" if axis in mesh else "which the mesh lacks"
                 raise InputError(
-                    f'The layout {specs} names the axis "{spec}"{"," * (spec not in mesh)} {fault}. The mesh has '
+                    f'The layout {specs} names the axis "{axis}"{"," * (axis not in mesh)} {fault}. The mesh has '
                     f"{dict(mesh.jax_mesh.shape)}; use {repaired}, for example."
                 )
         self._specs, self._mesh = tuple(specs), mesh
@@ -65,27 +71,22 @@ class Layout:
         """The reverse of `to_string`."""
         if not (found := re.fullmatch(r"sharding_specs:(\S*) mesh:(.*)", str(layout_str))):
             raise InputError(f"{layout_str!r} is no layout. It must read like sharding_specs:x,unsharded, mesh:...")
-        return cls(list(filter(None, found[1].split(","))), Mesh.from_string(found[2]))
+        return cls([tuple(spec.split("|")) for spec in found[1].split(",") if spec], Mesh.from_string(found[2]))
 
     @classmethod
     def from_jax(cls, sharding: NamedSharding, rank: int) -> "Layout":
         """The layout of an array that has this sharding."""
-        specs = [axis if isinstance(axis, tuple) else (axis,) if axis else () for axis in sharding.spec]
-        if any(axes[1:] for axes in specs):
-            raise InputError(
-                f"XLA has cut one dimension of this array over several axes, as {sharding.spec}, which a Layout cannot "
-                "express. Give the array a layout with dtensor.relayout."
-            )
-        names = [axes[0] if axes else UNSHARDED for axes in specs] + [UNSHARDED] * (rank - len(specs))
+        names = [spec or UNSHARDED for spec in sharding.spec] + [UNSHARDED] * (rank - len(sharding.spec))
         return cls(names, Mesh.from_jax(sharding.mesh))  # type: ignore[arg-type]
 
     def to_string(self) -> str:
-        """`sharding_specs:x,unsharded, mesh:` and the mesh's string."""
-        return f"sharding_specs:{''.join(f'{spec},' for spec in self._specs)} mesh:{self._mesh.to_string()}"
+        """`sharding_specs:x,unsharded,y|z, mesh:` and the mesh's string."""
+        specs = "".join(f"{spec if isinstance(spec, str) else '|'.join(spec)}," for spec in self._specs)
+        return f"sharding_specs:{specs} mesh:{self._mesh.to_string()}"
 
     @property
-    def sharding_specs(self) -> list[str]:
-        """For each dimension, an axis or UNSHARDED."""
+    def sharding_specs(self) -> list[Spec]:
+        """For each dimension, an axis, a tuple of several, or UNSHARDED."""
         return list(self._specs)
 
     @property
@@ -100,7 +101,7 @@ class Layout:
 
     def num_shards(self, idx: int) -> int:
         """The number of pieces along one dimension."""
-        return self._mesh.dim_size(self._specs[idx]) if self._specs[idx] in self._mesh else 1
+        return self._count(self._specs[idx])
 
     def is_fully_replicated(self) -> bool:
         """Whether no dimension is cut."""
@@ -121,22 +122,22 @@ class Layout:
                 counts = [str(n) for n in range(2, min(size, 4 * count) + 1) if not size % n][-3:]
                 other = f", or {in_words(counts, 'or')} devices on that axis" if counts else ""
                 raise InputError(
-                    f'{name} has shape {shape}; axis "{specs[dimension]}" ({count} devices) does not divide dimension '
-                    f"{dimension}. Use the layout {self._that_fits(shape)}{other}."
+                    f'{name} has shape {shape}; axis "{" x ".join(_axes(specs[dimension]))}" ({count} devices) does '
+                    f"not divide dimension {dimension}. Use the layout {self._that_fits(shape)}{other}."
                 )
         while specs and specs[-1] == UNSHARDED:  # as JAX writes it
             specs.pop()
         return NamedSharding(self._mesh.jax_mesh, PartitionSpec(*(None if s == UNSHARDED else s for s in specs)))
 
-    def _that_fits(self, shape: tuple[int, ...]) -> list[str]:
+    def _count(self, spec: Spec) -> int:
+        return math.prod(map(self._mesh.dim_size, _axes(spec)))
+
+    def _that_fits(self, shape: tuple[int, ...]) -> list[Spec]:
         """The nearest specs that do. An axis that is in the wrong place moves to the last dimension that it divides."""
         own = self._specs if len(shape) == self.rank else [UNSHARDED] * len(shape)
-        specs = [
-            s if s == UNSHARDED or not size % self._mesh.dim_size(s) else UNSHARDED
-            for s, size in zip(own, shape, strict=True)
-        ]
+        specs = [s if not size % self._count(s) else UNSHARDED for s, size in zip(own, shape, strict=True)]
         for axis in (axis for axis in self._specs if axis != UNSHARDED and axis not in specs):
-            free = [d for d, size in enumerate(shape) if specs[d] == UNSHARDED and not size % self._mesh.dim_size(axis)]
+            free = [d for d, size in enumerate(shape) if specs[d] == UNSHARDED and not size % self._count(axis)]
             for dimension in free[-1:]:
                 specs[dimension] = axis
         return specs
@@ -149,6 +150,14 @@ class Layout:
 
     def __repr__(self) -> str:
         return f"Layout({self.sharding_specs}, {self._mesh!r})"
+
+
+def _spec(spec: Spec) -> Spec:
+    return spec if isinstance(spec, str) or spec[1:] else spec[0] if spec else UNSHARDED
+
+
+def _axes(spec: Spec) -> tuple[str, ...]:
+    return spec if isinstance(spec, tuple) else () if spec in (UNSHARDED, MATCH) else (spec,)
 
 
 def check_is_layout(value: Any, name: str = "layout") -> Layout:
