@@ -140,6 +140,24 @@ def test_a_recurrent_layer_sums_once_along_the_batch_axis(trained):
     assert along_the_batch_axis(trained(strategy, recurrent, (normal(6, 3, 2), normal(6, 4)))[1]) == ["all-reduce"]
 
 
+def test_a_scatter_in_a_branch_is_partitioned_safely():
+    def by_diagonal(model, optimizer, batch):
+        model.compile(optimizer, lambda y, found: -jnp.diagonal(keras.ops.log_softmax(found @ y.T)))
+        model.train_on_batch(*batch)
+
+    strategy = on_mesh(grid(batch=2, model=2))
+    *own, stock, stock_optimizer = twins(strategy, convolutional)
+    for each in (own, (stock, stock_optimizer)):
+        by_diagonal(*each, (normal(7, 5, 5, 2), normal(7, 2)))
+    assert_same(own[0].get_weights(), stock.get_weights())
+
+
+def test_rows_keep_their_order_along_several_batch_axes():
+    strategy = instep.MeshStrategy(grid(), batch_dim=("y", "x"))
+    (batch,) = strategy.distribute_dataset([jnp.arange(9)])
+    assert instep.function(jnp.cumsum)(batch).tolist() == [0, 1, 3, 6, 10, 15, 21, 28, 36]
+
+
 def test_a_dimension_that_several_axes_cut():
     mesh, values = grid(), jnp.arange(8.0)
     for axes in itertools.permutations("xy"):

@@ -50,7 +50,8 @@ class DeviceMesh:
     """A replica is the devices at one position along `data_axes`. Some may belong to other workers."""
 
     def __init__(self, jax_mesh: Mesh, data_axes: Sequence[str] = ()) -> None:
-        self.jax_mesh, self.data_axes = jax_mesh, tuple(data_axes)
+        # They keep the mesh's order, since JAX numbers the devices of a permutation in that.
+        self.jax_mesh, self.data_axes = jax_mesh, tuple(axis for axis in jax_mesh.axis_names if axis in data_axes)
         # An axis of length 1 cuts nothing.
         self.cutting_axes = tuple(axis for axis in self.data_axes if jax_mesh.shape[axis] > 1)
         self.model_axes = tuple(a for a, size in jax_mesh.shape.items() if size > 1 and a not in self.data_axes)

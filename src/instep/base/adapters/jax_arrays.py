@@ -17,6 +17,7 @@ from jax._src import array, pjit, sharding_impls
 from jax._src.interpreters import mlir, pxla
 
 _replacing = contextvars.ContextVar("replacing", default=False)
+_program_meshes: contextvars.ContextVar[tuple[Any, ...]] = contextvars.ContextVar("program_meshes", default=())
 _in_lockstep = contextvars.ContextVar("in_lockstep", default=False)
 _COLLECTIVE = re.compile(r" ((ragged-)?all-[a-z-]+|reduce-scatter|collective-[a-z-]+|send|recv)(-start)?\(")
 
@@ -88,13 +89,27 @@ def check_operands_with(check: Callable[[list[tuple[tuple[int, ...], Any]]], Non
     wrap(pjit, "_resolve_in_shardings", resolve)
 
 
+def note_meshes_of_programs() -> None:
+    """Patch JAX, once, for `lower_with`. An operand's type lacks the mesh inside a loop, or if it is a constant."""
+
+    def lower(stock: Any, *arguments: Any, **options: Any) -> Any:
+        shardings = (*(options.get("arg_shardings") or ()), *(options.get("result_shardings") or ()))
+        token = _program_meshes.set(tuple({own.mesh.abstract_mesh for own in shardings if hasattr(own, "mesh")}))
+        try:
+            return stock(*arguments, **options)
+        finally:
+            _program_meshes.reset(token)
+
+    wrap(mlir, "lower_jaxpr_to_module", lower)
+
+
 def lower_with(primitive: Any, function: Callable[..., Any], applies: Callable[[Any], bool]) -> None:
     """Patch JAX. Where XLA would partition `primitive` over a mesh that `applies`, compile this in its place:
     `function(mesh, *operands, **parameters)`. Uses of the primitive in that function are left as they are.
     """
 
     def rule(stock: Any, ctx: Any, *operands: Any, **parameters: Any) -> Any:
-        mesh = next((aval.sharding.mesh for aval in ctx.avals_in if applies(aval.sharding.mesh)), None)
+        mesh = next(filter(applies, [*(aval.sharding.mesh for aval in ctx.avals_in), *_program_meshes.get()]), None)
         is_manual = not isinstance(ctx.module_context.axis_context, sharding_impls.ShardingContext)
         if mesh is None or is_manual or _replacing.get():
             return stock(ctx, *operands, **parameters)

@@ -28,6 +28,7 @@ def protect(mesh: Mesh) -> None:
 def install() -> None:
     """Patch JAX, once."""
     lax = jax.lax
+    jax_arrays.note_meshes_of_programs()
     jax_arrays.lower_with(lax.conv_general_dilated_p, _convolve, _meshes.__contains__)
     for scatter in (
         lax.scatter_p,
