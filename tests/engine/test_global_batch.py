@@ -38,7 +38,8 @@ def by_count(model, x, y):
 
 def hardest(model, x, y):
     errors = ((model(x, training=True) - y) ** 2).sum(1)
-    return jnp.sort(errors)[len(x) // 2 :].mean() + errors.max() + jnp.cumsum(errors)[::2].mean()
+    nearby = jax.lax.reduce_window(errors, -jnp.inf, jax.lax.max, (2,), (1,), "VALID")
+    return jnp.sort(errors)[len(x) // 2 :].mean() + nearby.mean() + jnp.cumsum(errors)[::2].mean()
 
 
 def recomputed(model, x, y):

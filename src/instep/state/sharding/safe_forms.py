@@ -1,8 +1,9 @@
-"""Keep XLA from partitioning convolutions and scatters in the ways that it gets wrong.
+"""Keep XLA from partitioning convolutions, pooling and scatters in the ways that it gets wrong.
 
-It gives wrong numbers, without an error, for some kernels that are cut along a spatial dimension. On a mesh with
-several axes it does so for the gradient of a grouped kernel, and for that of an embedding whose rows are cut unevenly.
-Grouped features that are cut can crash it. So on instep's meshes it may cut only what is known to be safe.
+It gives wrong numbers, without an error, for some kernels that are cut along a spatial dimension, and for the
+gradient of a maximum whose windows cross a cut. On a mesh with several axes it does so for the gradient of a grouped
+kernel, and for a scatter whose rows are cut unevenly. Grouped features that are cut can crash it. So on instep's
+meshes it may cut only what is known to be safe.
 """
 
 import functools
@@ -11,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from instep.base.adapters import jax_arrays
+from instep.state.mesh import AXIS
 from instep.state.sharding.shards import pad_to_divide
 
 import jax
@@ -20,7 +22,7 @@ _meshes: set[AbstractMesh] = set()
 
 
 def protect(mesh: Mesh) -> None:
-    """Use the safe forms on this mesh."""
+    """Use the safe forms on a mesh of the user's, as on a strategy's own."""
     if mesh.size > 1:
         _meshes.add(mesh.abstract_mesh)
 
@@ -29,7 +31,8 @@ def install() -> None:
     """Patch JAX, once."""
     lax = jax.lax
     jax_arrays.note_meshes_of_programs()
-    jax_arrays.lower_with(lax.conv_general_dilated_p, _convolve, _meshes.__contains__)
+    jax_arrays.lower_with(lax.conv_general_dilated_p, _convolve, _is_protected)
+    jax_arrays.lower_with(lax.select_and_scatter_add_p, _unpool, _is_protected)
     for scatter in (
         lax.scatter_p,
         lax.scatter_add_p,
@@ -39,8 +42,12 @@ def install() -> None:
         lax.scatter_max_p,
     ):
         jax_arrays.lower_with(
-            scatter, functools.partial(_scatter, scatter), lambda m: m in _meshes and m.size > max(m.axis_sizes)
+            scatter, functools.partial(_scatter, scatter), lambda m: _is_protected(m) and m.size > max(m.axis_sizes)
         )
+
+
+def _is_protected(mesh: AbstractMesh) -> bool:
+    return mesh in _meshes or (mesh.axis_names == (AXIS,) and mesh.size > 1)
 
 
 def _cut_only(mesh: AbstractMesh, value: Any, *dimensions: int) -> Any:
@@ -61,6 +68,13 @@ def _scatter(primitive: Any, mesh: AbstractMesh, table: Any, indices: Any, updat
         indices = _cut_only(mesh, indices, *safe)
         updates = _cut_only(mesh, updates, *numbers.update_window_dims, *(scattered[d] for d in safe))
     return primitive.bind(table, indices, updates, **parameters)
+
+
+def _unpool(mesh: AbstractMesh, gradient: Any, x: Any, **parameters: Any) -> Any:
+    windows = zip(parameters["window_dimensions"], parameters["window_strides"], parameters["padding"], strict=True)
+    safe = [d for d, (size, stride, padding) in enumerate(windows) if size == stride == 1 and not any(padding)]
+    operands = (_cut_only(mesh, value, *safe) for value in (gradient, x))
+    return _cut_only(mesh, jax.lax.select_and_scatter_add_p.bind(*operands, **parameters), *safe)
 
 
 def _convolve(mesh: AbstractMesh, lhs: Any, rhs: Any, **parameters: Any) -> Any:

@@ -9,7 +9,6 @@ from instep.base.checks import in_words
 from instep.base.errors import InputError
 from instep.base.frames import warn
 from instep.state.mesh import DeviceMesh
-from instep.state.sharding import safe_forms
 from instep.state.sharding.policy import ShardingPolicy
 
 import jax.numpy as jnp
@@ -52,7 +51,6 @@ class ShardedState(ShardingPolicy):
 
     def __init__(self, shard: str, mesh: DeviceMesh) -> None:
         self._shard, self._mesh = shard, mesh
-        safe_forms.protect(mesh.jax_mesh)
 
     def take(self, variable: keras.Variable) -> bool:
         return is_shardable(variable)
