@@ -4,9 +4,11 @@ import functools
 import itertools
 import json
 import random
+import types
 
 import instep
 from instep.data import Dataset, randomness
+from instep.data.generators import Surroundings
 
 import grain
 import keras
@@ -228,3 +230,60 @@ def test_a_functions_own_generator_resumes_without_a_seed(drawer, later):
     next(elements := iter(saved)), next(elements)
     other.set_state(through_json(saved.get_state()))
     np.testing.assert_equal([list(other), list(other)], [list(elements), list(saved)])
+
+
+def buried(value, depth):
+    return functools.reduce(lambda inner, _: [inner], range(depth), value)
+
+
+def dug_up(value):
+    return dug_up(value[-1]) if isinstance(value, list) else getattr(value, "chance", value)
+
+
+HIDING_PLACES = {
+    "deep": lambda chance: buried(chance, 40),
+    "in a long list": lambda chance: [*range(1000), chance],
+    "in a row of a table": lambda chance: [types.SimpleNamespace(chance=own) for own in [*[None] * 100, chance]],
+    "behind many objects": lambda chance: [*([[[] for _ in range(60)] for _ in range(60)]), buried(chance, 3)],
+}
+
+
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_a_generator_resumes_wherever_it_is_kept(place):
+    def make(seed):
+        holder = HIDING_PLACES[place](random.Random(seed))
+        return Dataset.range(4).map(lambda _: dug_up(holder).randrange(1000))
+
+    saved, other, expected = make(1), make(2), random.Random(1)
+    assert list(saved) == [expected.randrange(1000) for _ in range(4)]
+    other.set_state(through_json(saved.get_state()))
+    assert list(other) == [expected.randrange(1000) for _ in range(4)]
+
+
+CHANCE, HELPERS = random.Random(), types.ModuleType("helpers_of_a_program")
+
+
+@pytest.mark.parametrize("path", ["0/2/self/parts/chance", "0/0/CHANCE", "0/0/HELPERS.jitter/parts/chance"])
+def test_a_generator_is_restored_by_any_path_that_format_1_gives_it(path):
+    HELPERS.jitter = jitter = Jitter()
+    jitter.parts["chance"] = CHANCE
+    draw = functools.partial(lambda *_: HELPERS.jitter.CHANCE, None, jitter.__call__)
+    state = {f"{path} Random": json.dumps(random.Random(7).getstate())}
+    CHANCE.seed(0)
+    randomness.set_states(Surroundings([draw]).generators(), state)
+    assert CHANCE.random() == random.Random(7).random()
+
+
+def test_a_table_of_data_is_searched_once_and_a_new_generator_is_still_found():
+    class Rows(list):
+        def __iter__(self):
+            Rows.searches += 1
+            return super().__iter__()
+
+    Rows.searches, rows, jitter = 0, Rows((n, str(n)) for n in range(1000)), Jitter()
+    surroundings = Surroundings([lambda: (rows, jitter)])
+    assert list(surroundings.generators()) == ["0/jitter/parts/chance"]
+    jitter.later = random.Random()
+    assert (set(surroundings.generators()), Rows.searches) == ({"0/jitter/parts/chance", "0/jitter/later"}, 1)
+    rows.append(random.Random())
+    assert len(surroundings.generators()) == 3

@@ -76,3 +76,20 @@ def test_a_graph_with_operations_shared_layers_and_attention():
 def test_a_lookup_of_text():
     lookup = instep.layers.StringLookup(vocabulary=["a", "b"])
     assert np.asarray(copied(lookup)(["b", "c", "a"])).tolist() == [2, 0, 1]
+
+
+LAYER = None
+
+
+def kernel():
+    return LAYER.kernel
+
+
+def kernel_through_another_function():
+    return kernel()
+
+
+def test_a_function_gets_the_copy_of_a_global_that_it_uses_through_another(monkeypatch):
+    monkeypatch.setitem(globals(), "LAYER", changed(layers.Dense(1, kernel_initializer="ones"), (None, 2), id))
+    found = copied(kernel_through_another_function)()
+    assert found is not LAYER.kernel and np.asarray(found).tolist() == [[1], [1]]

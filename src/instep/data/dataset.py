@@ -18,7 +18,7 @@ from instep.base.errors import ITERATION, InputError
 from instep.cluster.resources import usable_threads
 from instep.data import elements, stages
 from instep.data.columns import Column
-from instep.data.generators import settings_behind
+from instep.data.generators import Surroundings
 from instep.data.options import Options, check_options
 from instep.data.pipeline import Pipeline, PipelineSource
 from instep.data.position import Elements, Resumable
@@ -39,7 +39,7 @@ class Dataset(Resumable):
     """
 
     def __init__(self, pipeline: Pipeline) -> None:
-        pipeline = dataclasses.replace(pipeline, settings=settings_behind(pipeline.makers))
+        pipeline = dataclasses.replace(pipeline, settings=Surroundings(pipeline.makers).settings())
         self._pipeline, self._start, self._size = pipeline, pipeline.start, pipeline.size
 
     @staticmethod

@@ -11,7 +11,6 @@ from instep.base.adapters import keras_data
 from instep.cluster import progress
 from instep.data import elements, randomness
 from instep.data.columns import Rows, checksum_of, checksum_of_columns, sample_of
-from instep.data.generators import settings_behind
 from instep.data.position import Source
 from instep.data.witness import OtherData
 
@@ -58,7 +57,7 @@ class IterableSource(Source):
         self._owed: int | None = None  # the pass that is to be resumed, until it is read
         self.draws_in_step = isinstance(data, Sequence) or keras_data.is_indexed_grain(data)
         self.description, self.makers, self.replays = describe(_length(data)), [data], not self.draws_in_step
-        self.settings = settings_behind(self.makers)
+        self.settings = self.surroundings.settings()
 
     def checksum(self) -> str:
         return self._checksum
@@ -154,7 +153,7 @@ class AdapterSource(IterableSource):
         """Keep what a resumed run must repeat, from now on."""
         self._events, self._counts, self._first_epoch = [], [], keras_data.epoch_of(self._adapter)
         self.witness.set_state(None, None)
-        self.settings, self._is_told = settings_behind(self.makers), False
+        self.settings, self._is_told = self.surroundings.settings(), False
         self._carried = keras_data.carried_batches(self._adapter)
         for name in ("on_epoch_begin", "on_epoch_end"):
             self._hooks[name] = getattr(self._adapter, name)
@@ -205,9 +204,10 @@ class AdapterSource(IterableSource):
     def _call(self, name: str) -> None:
         is_done, self._is_begun = self._is_begun and name == "on_epoch_begin", False
         if not is_done and self._events is not None:
-            before, is_as_it_was = randomness.get_state(self.generators), self.settings == settings_behind(self.makers)
+            before, is_as_it_was = randomness.get_state(self.generators), self.settings == self.surroundings.settings()
             self._hooks[name]()
-            self.settings = settings_behind(self.makers) if is_as_it_was else self.settings  # Hooks are repeated.
+            if is_as_it_was:  # Hooks are repeated.
+                self.settings = self.surroundings.settings()
             self._events.append([name, None if before == randomness.get_state(self.generators) else before])
 
     def _read(self, ticket: Any) -> Iterator[Any]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from instep.base.closures.reach import Items
 from instep.data import elements
 from instep.data.columns import Column, Rows, checksum_of_columns, sample_of
 from instep.data.position import Source
@@ -26,7 +27,7 @@ class Pipeline:
     choices: tuple[str, ...] = ()  # the settings that decide which rows come, and that the description does not show
     caches: tuple[Cache, ...] = ()
     makers: tuple[Any, ...] = ()  # These five are a `Source`'s.
-    settings: dict[str, Any] | None = None
+    settings: Items | None = None
     draws_in_step: bool = True
     has_threads: bool = False
     replays: bool = False

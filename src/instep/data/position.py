@@ -8,10 +8,11 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from instep.base.closures.reach import Items
 from instep.cluster import progress
 from instep.data import randomness
 from instep.data.columns import fingerprints
-from instep.data.generators import generators_behind, settings_behind
+from instep.data.generators import Surroundings
 from instep.data.witness import OtherData, Witness, compare
 
 _END = object()
@@ -43,7 +44,7 @@ class Source(abc.ABC):
     makers: Sequence[Any] = ()  # the user's functions and objects
     peeked = 0  # the items of a pass that were made before it began
 
-    settings: dict[str, Any] | None = None  # what its code read before the program began to train
+    settings: Items | None = None  # what its code read before the program began to train
 
     _is_told = False  # whether the program changes those before a pass, so that a resumed run cannot repeat the first
     _latest: Callable[[], "Cursor | None"] = staticmethod(lambda: None)
@@ -97,10 +98,15 @@ class Source(abc.ABC):
         """A fingerprint of each array of an item."""
         return fingerprints(item)
 
+    @functools.cached_property
+    def surroundings(self) -> Surroundings:
+        """What its makers can reach."""
+        return Surroundings(self.makers)
+
     @property
     def generators(self) -> dict[str, Any]:
         """The random generator objects of its makers, which may replace them."""
-        return generators_behind(self.makers)
+        return self.surroundings.generators()
 
     @functools.cached_property
     def witness(self) -> Witness:
@@ -118,7 +124,7 @@ class Source(abc.ABC):
         is_checked = not is_new and self._is_unchecked and ticket is self.witness.ticket
         self._is_unchecked = False
         if self.settings is not None and self.witness.is_open:
-            self._is_told |= self.settings != settings_behind(self.makers)
+            self._is_told |= self.settings != self.surroundings.settings()
         # To begin a pass may draw, so that waits for its first item.
         items = itertools.chain.from_iterable(self.items(ticket, first) for first in [0 if is_checked else skip])
         if is_checked:

@@ -50,13 +50,18 @@ def states_of(own: Mapping[str, Any]) -> dict[str, str]:
             return generator.get_state(legacy=False)
         return generator.getstate() if isinstance(generator, random.Random) else np.asarray(generator.state.value)
 
-    return {_key(name, own): json.dumps(read(own[name]), default=lambda array: array.tolist()) for name in own}
+    return {f"{path} {_kind(own[path])}": json.dumps(read(own[path]), default=lambda a: a.tolist()) for path in own}
 
 
 def set_states(own: Mapping[str, Any], states: Mapping[str, str]) -> None:
     """Put back those that are still there."""
-    for name, generator in own.items():
-        if (state := json.loads(states.get(_key(name, own), "null"))) is None:
+    for key, text in states.items():
+        (path, _, kind), state = key.rpartition(" "), json.loads(text)
+        try:
+            generator = own[path]
+        except KeyError:
+            continue
+        if _kind(generator) != kind:
             continue
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = state
@@ -68,8 +73,8 @@ def set_states(own: Mapping[str, Any], states: Mapping[str, str]) -> None:
             generator.state.assign(np.array(state, generator.state.dtype))
 
 
-def _key(name: str, own: Mapping[str, Any]) -> str:
-    return f"{name} {type(getattr(own[name], 'bit_generator', own[name])).__name__}"
+def _kind(generator: Any) -> str:
+    return type(getattr(generator, "bit_generator", generator)).__name__
 
 
 @contextlib.contextmanager

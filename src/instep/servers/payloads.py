@@ -1,5 +1,6 @@
 """Send functions to the workers. The models and the compiled functions that they use travel once, without weights."""
 
+import functools
 import io
 import itertools
 import pickle
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from instep.base.adapters import keras_pickling, keras_state
+from instep.base.closures.inventory import Inventory
 from instep.base.errors import InputError
 from instep.engine.function import Function
 from instep.servers.copies import Copies, Proxy, WorkerVariable, proxy_of
@@ -230,14 +232,10 @@ def _state_of(value: Any) -> dict[str, Any]:
 
 
 def _uses_lasting_globals(function: types.FunctionType) -> bool:
+    """Whether a function that a worker could import names such an object, or calls one that does."""
     if function.__module__ == "__main__" or "<" in function.__qualname__:
         return False
-    codes = [function.__code__]
-    names: set[str] = set()
-    while codes:
-        names.update((code := codes.pop()).co_names)
-        codes.extend(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return any(isinstance(function.__globals__.get(name), _LASTING) for name in names)
+    return bool(Inventory([function], _LASTING, within=(types.FunctionType, functools.partial)).found())
 
 
 def _same(value: Any) -> Any:

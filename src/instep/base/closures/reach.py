@@ -13,7 +13,7 @@ import sysconfig
 import types
 import weakref
 import zlib
-from collections.abc import Callable, Mapping, MutableSequence
+from collections.abc import Callable, Iterable, Mapping, MutableSequence
 from typing import Any, NamedTuple
 
 from instep.base.adapters import jax_tracing
@@ -89,6 +89,17 @@ def is_traced(value: Any) -> bool:
     return any(map(jax_tracing.is_traced, leaves_of(value)))
 
 
+def is_installed(code: types.FunctionType | types.ModuleType) -> bool:
+    """Whether it is part of an installed package."""
+    file = code.__code__.co_filename if isinstance(code, types.FunctionType) else vars(code).get("__file__")
+    return str(file).startswith(_INSTALLED)
+
+
+def is_special(key: str) -> bool:
+    """Whether an attribute has one of Python's own names, such as `__call__`."""
+    return key.startswith("__") and key.endswith("__")
+
+
 class Reach:
     """What `roots` can reach. A root is a function, or an object that is called or passed to one."""
 
@@ -100,22 +111,30 @@ class Reach:
         # A method's code may name further attributes of an object that has been searched already.
         while known != (self._anywhere, self._reflects):
             known = (dict(self._anywhere), self._reflects)
-            self.names: dict[Any, Binding] = {}  # by their places
-            self.contents: dict[Any, Binding] = {}
-            self.stored: list[Binding] = []  # places that the code only assigns, and items
-            self.attributes: dict[int, dict[str, Any]] = {}  # of the user's objects
-            self.reached: dict[int, Any] = {}
-            self.sizes: dict[int, int] = {}  # what it takes to compare each of `contents`, in bytes
-            self._done: set[tuple[int, Uses]] = set()
-            self._queue = collections.deque((getattr(root, "name", "an argument"), root, ALL) for root in roots)
+            self._begin(roots)
             while self._queue:
                 self._visit(*self._queue.popleft())
+
+    def _begin(self, roots: tuple[Any, ...]) -> None:
+        self.names: dict[Any, Binding] = {}  # by their places
+        self.contents: dict[Any, Binding] = {}
+        self.stored: list[Binding] = []  # places that the code only assigns, and items
+        self.attributes: dict[int, dict[str, Any]] = {}  # of the user's objects
+        self.reached: dict[int, Any] = {}
+        self.sizes: dict[int, int] = {}  # what it takes to compare each of `contents`, in bytes
+        self._done: set[tuple[int, Uses]] = set()
+        self._queue: collections.deque[tuple[str, Any, Uses]] = collections.deque()
+        for number, root in enumerate(roots):
+            self._lead(number, getattr(root, "name", "an argument"), root)
 
     def _visit(self, name: str, value: Any, uses: Uses) -> None:
         if isinstance(value, (*PLAIN, jax.Array)) or value is ABSENT or (id(value), uses) in self._done:
             return
         self._done.add((id(value), uses))
         self.reached[id(value)] = value
+        self._open(name, value, uses)
+
+    def _open(self, name: str, value: Any, uses: Uses) -> None:
         if isinstance(value, keras.Variable):
             for key in ("_regularizer", "_constraint", "_trainable"):
                 self._entry(f"{name}.{key[1:]}", vars(value), key, ALL)
@@ -125,11 +144,11 @@ class Reach:
         elif isinstance(value, types.MethodType):
             self._method("self", value.__self__, value.__func__)
         elif isinstance(value, functools.partial):
-            self._follow(name, value.func, *value.args, *value.keywords.values())
+            self._follow(name, dict(enumerate((value.func, *value.args))) | value.keywords)
         elif isinstance(value, property | functools.cached_property | staticmethod | classmethod):
-            self._follow(name, *(getattr(value, own, None) for own in ("fget", "func", "__func__")))
+            self._follow(name, {own: getattr(value, own, ABSENT) for own in ("fget", "func", "__func__")})
         elif type(value) is weakref.ref:
-            self._follow(name, value())
+            self._lead("referent", name, value())
         elif isinstance(value, np.ndarray):
             self._array(name, value, uses)
         else:
@@ -137,54 +156,64 @@ class Reach:
                 self._container(name, value, uses)
             self._object(name, value, uses)
 
-    def _follow(self, name: str, *values: Any) -> None:
-        self._queue.extend((name, value, ALL) for value in values)
+    def _lead(self, step: Any, name: str, value: Any, uses: Uses = ALL) -> None:
+        """Go on to `value`. `step` sets it apart from the others that its holder has."""
+        self._queue.append((name, value, uses))
+
+    def _follow(self, name: str, by_step: Mapping[Any, Any]) -> None:
+        for step, value in by_step.items():
+            self._lead(step, name, value)
 
     def _note_anywhere(self, uses: Uses) -> None:
         for use in (use for use in uses if isinstance(use, Attribute)):
             self._anywhere[use.name] = self._anywhere.get(use.name, frozenset()) | use.uses
             self._note_anywhere(use.uses)  # It may be a property's.
 
-    def _watch(self, binding: Binding, uses: Uses) -> None:
+    def _watch(self, step: Any, binding: Binding, uses: Uses) -> None:
         value = binding.read()
         is_left_over = isinstance(binding.place, OfLayer) and isinstance(value, tuple | dict) and is_traced(value)
         if uses - {STORE} and not (is_left_over or jax_tracing.is_traced(value)):
             self.names.setdefault(binding.place, binding)
-            self._queue.append((binding.name, value, uses))
+            self._lead(step, binding.name, value, uses)
         else:
             self.stored += [binding._replace(read=itertools.repeat(leaf).__next__) for leaf in leaves_of(value)]
 
     def _entry(self, name: str, entries: Any, key: Any, uses: Uses, place: Any = None) -> None:
         write = functools.partial(_set_entry, entries, key) if isinstance(entries, dict) else None
-        self._watch(
-            Binding(name, place or (id(entries), key), functools.partial(entries.get, key, ABSENT), write), uses
-        )
+        read = functools.partial(entries.get, key, ABSENT)
+        self._watch(key, Binding(name, place or (id(entries), key), read, write), uses)
 
-    def _method(self, name: str, owner: Any, function: Any) -> None:
+    def _method(self, name: str, owner: Any, function: Any, step: str = "function") -> None:
         """A method of the user's reads only what its code says of its object."""
         if isinstance(function, types.FunctionType) and is_users_module(function.__globals__.get("__name__")):
             self._function(name, function, is_bound=True)
-            self._queue.append((name, owner, names_in(function.__code__).of_first_argument))
+            self._lead("self", name, owner, names_in(function.__code__).of_first_argument)
         else:
-            self._follow(name, owner, function)
+            self._follow(name, {"self": owner, step: function})
 
     def _function(self, name: str, function: types.FunctionType, is_bound: bool = False) -> None:
         if not is_users_module(function.__globals__.get("__name__")):
             return
-        names, package = names_in(function.__code__), str(function.__globals__.get("__name__")).partition(".")[0]
+        names = names_in(function.__code__)
         self._note_anywhere(names.of_others if is_bound else names.of_others | names.of_first_argument)
         for key, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             write = functools.partial(setattr, cell, "cell_contents")
-            self._watch(Binding(key, id(cell), functools.partial(_contents, cell), write), names.of_cells[key])
-        self._follow(name, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-        # An installed library's globals are its registries and caches, and would lead through all of its code.
-        if package in self._packages or not function.__code__.co_filename.startswith(_INSTALLED):
+            self._watch(key, Binding(key, id(cell), functools.partial(_contents, cell), write), names.of_cells[key])
+        self._follow(name, dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {}))
+        for key in self._globals_of(function, names.of_globals):
+            self._entry(key, function.__globals__, key, names.of_globals[key])
+        if self._is_the_programs(function):
             self._reflects |= not _REFLECTION.isdisjoint(function.__code__.co_names) and _reflects(function.__code__)
-            for key, uses in names.of_globals.items():
-                if key in function.__globals__:
-                    self._entry(key, function.__globals__, key, uses)
-            for module in names.imports:
-                self._follow(module, sys.modules.get(module))
+            for module in sorted(names.imports):
+                self._lead(module, module, sys.modules.get(module, ABSENT))
+
+    def _is_the_programs(self, function: types.FunctionType) -> bool:
+        package = str(function.__globals__.get("__name__")).partition(".")[0]
+        return package in self._packages or not is_installed(function)
+
+    def _globals_of(self, function: types.FunctionType, names: Iterable[str]) -> Iterable[str]:
+        """An installed library's globals are its registries and caches, and would lead through all of its code."""
+        return filter(function.__globals__.__contains__, names) if self._is_the_programs(function) else ()
 
     def _array(self, name: str, array: np.ndarray, uses: Uses) -> None:
         """NumPy's arrays can change in place."""
@@ -208,7 +237,7 @@ class Reach:
         for key, item in container.items() if is_mapping else enumerate(container, -len(container)):
             if not isinstance(item, PLAIN):
                 self.stored.append(Binding(f"{name}[{key!r}]", None, itertools.repeat(item).__next__))
-                self._follow(f"{name}[{key!r}]", item)
+                self._lead(key, f"{name}[{key!r}]", item)
 
     def _object(self, name: str, value: Any, uses: Uses) -> None:
         kind, is_module = value if isinstance(value, type) else type(value), isinstance(value, types.ModuleType)
@@ -217,9 +246,9 @@ class Reach:
         for use in (use for use in uses if isinstance(use, Attribute)):
             named[use.name] |= use.uses
         is_keras = isinstance(value, _KERAS_OBJECTS)
-        self._follow(name, own.get("__wrapped__"))
+        self._lead("__wrapped__", name, own.get("__wrapped__", ABSENT))
         if value is os and "environ" in named:
-            self._queue.append(("os.environ", os.environ, named["environ"]))
+            self._lead("environ", "os.environ", os.environ, named["environ"])
         if not is_keras and self._is_a_librarys(value, kind):
             return
         if is_users_module(kind.__module__):
@@ -230,26 +259,29 @@ class Reach:
         unresolved = {key for key in named if key not in own and not _is_plain_member(members.get(key, (None,) * 2)[1])}
         self._note_anywhere(frozenset(Attribute(key, named[key]) for key in unresolved))
         is_handed_on = bool(is_keras or unresolved or any(not isinstance(use, Attribute) for use in uses - {STORE}))
-        takes_all = is_handed_on and self._reflects and not (is_keras or is_module)
+        takes_all = not (is_keras or is_module)
         # Keras's own code reads an object's settings, such as a rate of dropout.
         settings = _settings_of(kind) if is_keras else ()
         for key in dict.fromkeys([*own, *members]):
             base, member = members.get(key, (None, None))
-            is_special = key.startswith("__") and key.endswith("__")
-            is_operator = is_special and isinstance(member, types.FunctionType) and key not in _NO_OPERATORS
+            is_operator = is_special(key) and isinstance(member, types.FunctionType) and key not in _NO_OPERATORS
             is_implied = is_operator or (key == "__init__" and value is kind) or key in settings
             wanted = named.get(key, frozenset())
-            if is_handed_on and (is_implied or (takes_all and not (is_special or callable(member)))):
+            if is_handed_on and (is_implied or (takes_all and self._is_read_unnamed(key, member))):
                 wanted = ALL
-            elif is_handed_on and not is_special:
+            elif is_handed_on and not is_special(key):
                 wanted |= self._anywhere.get(key, frozenset())
             if wanted:
                 self._attribute(name, value, key, wanted, base, member)
 
+    def _is_read_unnamed(self, key: str, member: Any) -> bool:
+        """Whether code that does not name this attribute may read it."""
+        return self._reflects and not (is_special(key) or callable(member))
+
     def _attribute(self, name: str, value: Any, key: str, uses: Uses, base: type | None, member: Any) -> None:
         if isinstance(member, types.MemberDescriptorType):
             read, write = functools.partial(getattr, value, key, ABSENT), functools.partial(member.__set__, value)
-            self._watch(Binding(f"{name}.{key}", (id(value), key), read, write), uses)
+            self._watch(key, Binding(f"{name}.{key}", (id(value), key), read, write), uses)
             return
         own = None if isinstance(value, type) else getattr(value, "__dict__", None)
         if own is not None:  # It may get a value of its own, where now it has its class's.
@@ -261,20 +293,18 @@ class Reach:
         binding = Binding(f"{base.__name__}.{key}", (id(base), key), functools.partial(vars(base).get, key, ABSENT))
         if isinstance(member, types.FunctionType) and not isinstance(value, type):
             self.names.setdefault(binding.place, binding)
-            self._method(name, value, member)
+            self._method(name, value, member, key)
         else:
-            self._watch(binding, uses)
+            self._watch(key, binding, uses)
         # What it overrides is reached through super().
-        overridden = [vars(kind).get(key) for kind in base.__mro__[1:] if is_users_module(kind.__module__)]
-        self._follow(name, *overridden)
+        bases = [kind for kind in base.__mro__[1:] if is_users_module(kind.__module__)]
+        self._follow(name, {f"{kind.__name__}.{key}": vars(kind).get(key, ABSENT) for kind in bases})
 
     def _is_a_librarys(self, value: Any, kind: type) -> bool:
         if not isinstance(value, types.ModuleType):
             return kind.__module__.partition(".")[0] in ("instep", "jax", "jaxlib")
-        is_installed = str(vars(value).get("__file__")).startswith(_INSTALLED)
-        return not is_users_module(value.__name__) or (
-            is_installed and value.__name__.partition(".")[0] not in self._packages
-        )
+        is_the_programs = value.__name__.partition(".")[0] in self._packages
+        return not is_users_module(value.__name__) or (is_installed(value) and not is_the_programs)
 
 
 def _is_plain_member(member: Any) -> bool:
