@@ -1,4 +1,4 @@
-"""Refuse arrays whose values would change on their way to a device."""
+"""Tell which arrays can pass between the host and a device with their values unchanged."""
 
 from typing import Any
 
@@ -28,6 +28,11 @@ def check_unmasked(value: Any) -> None:
 def is_narrowed(dtype: np.dtype[Any]) -> bool:
     """Whether JAX would keep such integers in fewer bits."""
     return dtype.itemsize == 8 and dtype.kind in "iu" and not jax.config.read("jax_enable_x64")
+
+
+def is_typed_key(array: Any) -> bool:
+    """Whether it holds random keys of JAX's own type, which NumPy does not have."""
+    return hasattr(array, "dtype") and bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def _check_range(array: np.ndarray | np.generic) -> None:

@@ -16,6 +16,7 @@ from instep.base.adapters import keras_state, keras_trainer
 from instep.base.adapters.keras_hooks import intercept
 from instep.base.adapters.keras_state import is_compiling
 from instep.base.errors import InputError
+from instep.base.host_arrays import is_typed_key
 from instep.cluster import progress
 from instep.engine import step
 from instep.engine.graph import Graph
@@ -195,8 +196,7 @@ def _adopt(settings: Mapping[str, Any]) -> None:
 
 def _on_host(leaf: Any) -> Any:
     leaf = keras_state.current_value(leaf) if isinstance(leaf, keras.Variable) else leaf
-    is_array = isinstance(leaf, jax.Array) and not jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return np.asarray(leaf) if is_array else leaf
+    return np.asarray(leaf) if isinstance(leaf, jax.Array) and not is_typed_key(leaf) else leaf
 
 
 def _pack(error: BaseException) -> bytes:

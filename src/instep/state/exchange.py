@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from instep.base.host_arrays import is_typed_key
 from instep.cluster.process_group import ProcessGroup
 
 import jax
@@ -30,8 +31,7 @@ def share_arrays(
 
 def checksum(value: Any) -> int:
     """A number that differs, for all practical purposes, when any bit of the array does."""
-    is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-    return zlib.crc32(np.asarray(jax.random.key_data(value) if is_key else value).tobytes())
+    return zlib.crc32(np.asarray(jax.random.key_data(value) if is_typed_key(value) else value).tobytes())
 
 
 def chiefs_versions(

@@ -7,6 +7,7 @@ from typing import Any
 
 from instep.base.adapters import keras_state
 from instep.base.adapters.keras_hooks import intercept
+from instep.base.host_arrays import is_typed_key
 from instep.engine.keras_calls.arguments import Rows
 from instep.engine.keras_calls.call_trace import CallTrace
 from instep.engine.keras_calls.dependence import Kind, plain_kind, row_dimensions
@@ -92,8 +93,7 @@ def _by_rows(shape: tuple[Any, ...], seed: Any, draw: _Draw, gives_shape: bool) 
 def _counts_entries(seed: Any) -> bool:
     """Whether each number depends on its position in the array alone, as under JAX's default settings."""
     settings: Any = jax.config
-    is_typed = isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
-    generator = str(jax.random.key_impl(seed)) if is_typed else settings.jax_default_prng_impl
+    generator = str(jax.random.key_impl(seed)) if is_typed_key(seed) else settings.jax_default_prng_impl
     return bool(settings.jax_threefry_partitionable) and generator == "threefry2x32"
 
 

@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 from instep.base.adapters import jax_tracing
 from instep.base.errors import InputError
+from instep.base.host_arrays import is_typed_key
 from instep.engine.keras_calls.arguments import Rows
-from instep.engine.replicas.backend import Parts
+from instep.engine.replicas.backend import Parts, all_same
 from instep.engine.replicas.threads import ReplicaThread
 
-import jax
-import jax.numpy as jnp
 import keras
 import numpy as np
 
@@ -91,7 +90,7 @@ def choices(thread: ReplicaThread, owner: Any, arrays: Sequence[Any]) -> list[Ro
 def are_same(thread: ReplicaThread, place: str, values: Sequence[Parts]) -> bool:
     """Between the replicas: whether all hold the same of each value."""
     told = thread.backend.tell(place, [[(ids, thread.backend.fingerprint(a)) for ids, a in parts] for parts in values])
-    return all(own[0] is not None and own.count(own[0]) == len(own) for own in told)
+    return all(map(all_same, told))
 
 
 def _survey(thread: ReplicaThread, name: str, arrays: Sequence[Any], knows_own: bool = True) -> list[_Told]:
@@ -102,7 +101,7 @@ def _survey(thread: ReplicaThread, name: str, arrays: Sequence[Any], knows_own: 
             raise InputError(f"The replicas give {name} different numbers of arrays. Give each the same ones.")
         facts = [[(ids, describe(*offer[index])) for ids, offer in offers] for index in range(len(arrays))]
         return [
-            _Told(list(zip(*shapes, strict=False)), None not in marks and len(set(marks)) == 1, all(constant))
+            _Told(list(zip(*shapes, strict=False)), all_same(marks), all(constant))
             for shapes, marks, constant in (zip(*own, strict=True) for own in thread.backend.tell(place, facts))
         ]
 
@@ -124,8 +123,12 @@ def _is_constant(array: Any) -> bool:
 
 
 def _is_key(array: Any) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key) or (array.dtype == "uint32" and array.shape == (2,)))
+    return is_typed_key(array) or _is_raw_key(array)
+
+
+def _is_raw_key(array: Any) -> bool:
+    return bool(array.dtype == "uint32" and array.shape == (2,))
 
 
 def _may_hold_rows(array: Any) -> bool:
-    return bool(array.ndim) and not (array.dtype == "uint32" and array.shape == (2,))
+    return bool(array.ndim) and not _is_raw_key(array)

@@ -17,6 +17,11 @@ ReplicaIds = tuple[int, ...]  # the ids of replicas that one pass through Python
 Parts = list[tuple[ReplicaIds, Any]]  # one value that differs between replicas
 
 
+def all_same(fingerprints: Sequence[Any]) -> bool:
+    """Whether the replicas' fingerprints of an array show that all hold the same."""
+    return None not in fingerprints and len(set(fingerprints)) == 1
+
+
 def is_array(value: Any) -> bool:
     """Whether `value` is an array that a device can hold."""
     return isinstance(value, jax.Array) or (isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcV")

@@ -11,7 +11,7 @@ from instep.base.errors import InputError
 from instep.base.frames import is_users_module
 from instep.base.host_arrays import check_values
 from instep.engine.replicas import summed, writes
-from instep.engine.replicas.backend import CollectiveBackend, Parts, ReplicaIds, is_array
+from instep.engine.replicas.backend import CollectiveBackend, Parts, ReplicaIds, all_same, is_array
 from instep.engine.replicas.eager import backend_for
 from instep.engine.replicas.merging import ReplicaScope, merge_scopes
 from instep.engine.replicas.turns import Turns
@@ -135,7 +135,7 @@ class _Run:
         told = backend.tell("the result of strategy.run", [[(i, fact(a)) for i, a in own] for own in spread.values()])
         for (position, parts), facts in zip(spread.items(), told, strict=True):
             first = parts[0][1]
-            if None in facts or len(set(facts)) > 1 or not all(jax_tracing.may_equal(first, own) for _, own in parts):
+            if not all_same(facts) or not all(jax_tracing.may_equal(first, own) for _, own in parts):
                 continue
             if summed.is_summed(first) or summed.is_rescaled(first):
                 summed.mark_summed([first])

@@ -7,6 +7,7 @@ from typing import Any
 
 from instep.base.adapters import jax_tracing
 from instep.base.adapters.jaxprs import define_primitive
+from instep.base.host_arrays import is_typed_key
 from instep.engine.replicas.backend import CollectiveBackend, Parts, ReplicaIds, is_numeric
 from instep.engine.replicas.summed import is_marked
 from instep.engine.replicas.values import check_alike, signature, unpadded
@@ -106,7 +107,7 @@ class TracedBackend(CollectiveBackend):
 
     def fingerprint(self, array: Any) -> int | None:
         if not jax_tracing.is_traced(array):
-            return 0 if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else checksum(array)
+            return 0 if is_typed_key(array) else checksum(array)
 
         def is_everyones(array: Any, made_by: str) -> bool:
             return made_by in (SUM, STACK, AGREE) or is_marked(array)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from instep.base.adapters import jax_tracing, keras_state
 from instep.base.errors import InputError
-from instep.base.host_arrays import check_values
+from instep.base.host_arrays import check_values, is_typed_key
 from instep.engine.replicas.backend import CollectiveBackend, Parts, is_array
 from instep.engine.replicas.eager import EagerBackend
 from instep.state.replica_group import DistributedValues, ReplicaGroup
@@ -96,7 +96,7 @@ class Spread(PerReplica):
     def stackable(self) -> bool:
         """Whether the pieces can enter a compiled function as one array."""
         pieces = [piece for _, piece in self._own]
-        return all(is_array(piece) and not jnp.issubdtype(piece.dtype, jax.dtypes.prng_key) for piece in pieces)
+        return all(is_array(piece) and not is_typed_key(piece) for piece in pieces)
 
     def signature(self) -> tuple[Shapes, Any]:
         """Every replica's shape, and the type that they share."""

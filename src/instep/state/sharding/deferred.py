@@ -7,6 +7,7 @@ from typing import Any
 
 from instep.base.adapters import jax_tracing, keras_state
 from instep.base.adapters.jaxprs import Operation, Slot, flatten, prune
+from instep.base.host_arrays import is_typed_key
 from instep.state import context
 from instep.state.scopes import trace_with_writes
 from instep.state.sharding import requests, shards
@@ -47,7 +48,7 @@ class DeferredInit:
         is_large = not sharding.is_fully_replicated and result.nbytes >= _SMALL
         with context.building():
             if not sharding.is_fully_addressable:
-                given = [s for s in uses if s not in made and not jnp.issubdtype(s.dtype, jax.dtypes.prng_key)]
+                given = [s for s in uses if s not in made and not is_typed_key(s)]
                 for slot, value in zip(given, requests.chiefs(what, [slot.value for slot in given]), strict=True):
                     slot.value = value
             on_mesh: set[Slot] = set()
