@@ -1,7 +1,6 @@
 """The coordinator's account of the variables: where each lies, and whose copy of it is current."""
 
 import collections
-import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -9,6 +8,7 @@ from typing import Any
 
 from instep.base.adapters import keras_state
 from instep.base.errors import UnavailableError
+from instep.base.numbering import Numbering
 from instep.servers.partitions import Address, Partition, partition_for
 from instep.state.sharding.keras_objects import reference_of
 
@@ -24,10 +24,11 @@ class Account(keras_state.Keeper):
 
     is_elsewhere = True
 
-    def __init__(self, ledger: "Ledger", key: int, path: str, partition: Partition, fetch: Callable[..., Any]) -> None:
-        self.ledger, self.key, self.path, self.partition, self._fetch = ledger, key, path, partition, fetch
+    def __init__(self, ledger: "Ledger", path: str, partition: Partition, fetch: Callable[..., Any]) -> None:
+        self.ledger, self.path, self.partition, self._fetch = ledger, path, partition, fetch
         self.value: Any = None
         self.is_lost = False
+        self.key = ledger.accounts.add(self)
 
     def keep(self, variable: keras.Variable, value: Any) -> Any:
         with self.ledger.lock:
@@ -74,9 +75,8 @@ class Ledger:
         self.clock = 0
         self.changed: dict[int, int] = {}  # by key, when
         self.partitions: dict[int, Partition] = {}
-        self.accounts: weakref.WeakValueDictionary[int, Account] = weakref.WeakValueDictionary()
+        self.accounts: Numbering[Account] = Numbering()
         self._servers, self._partitioner = servers, partitioner
-        self._keys = itertools.count()
         self._unsent: dict[int, np.ndarray] = {}
         self._released: collections.deque[int] = collections.deque()
 
@@ -136,7 +136,7 @@ class Ledger:
 
     def note_empty_servers(self) -> bool:
         """The servers are new. Return whether that has cost any value."""
-        accounts = list(self.accounts.values())
+        accounts = list(self.accounts.alive().values())
         lost = [account for account in accounts if account.value is None and not account.is_lost]
         for account in accounts:
             account.is_lost = account.value is None
@@ -173,9 +173,8 @@ class Ledger:
         return reference if reference is not None and reference.shape == variable.shape else variable
 
     def _add(self, variable: keras.Variable, value: Any, partition: Partition, fetch: Callable[..., Any]) -> None:
-        key = next(self._keys)
-        account = self.accounts[key] = Account(self, key, variable.path, partition, fetch)
-        self.partitions[key] = partition
-        weakref.finalize(account, self._released.append, key).atexit = False
+        account = Account(self, variable.path, partition, fetch)
+        self.partitions[account.key] = partition
+        weakref.finalize(account, self._released.append, account.key).atexit = False
         keras_state.set_keeper(variable, account)
         keras_state.set_own_value(variable, value)

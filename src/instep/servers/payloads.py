@@ -5,13 +5,13 @@ import io
 import itertools
 import pickle
 import types
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from instep.base.adapters import keras_pickling, keras_state
 from instep.base.closures.inventory import Inventory
 from instep.base.errors import InputError
+from instep.base.numbering import Numbering
 from instep.engine.function import Function
 from instep.servers.copies import Copies, Proxy, WorkerVariable, proxy_of
 from instep.servers.partitions import Partition
@@ -41,8 +41,7 @@ class Shipment:
         self.number = next(_numbers)
         self.payloads: list[bytes] = []  # A worker opens them in this order.
         self._enrol = enrol
-        self._objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by name
-        self._names: dict[int, int] = {}  # by id
+        self._objects: Numbering[Any] = Numbering()  # An object's number is its name.
         self._reach: dict[int, frozenset[int]] = {}  # by name, the keys of the variables that its payload can reach
         self._trainable: dict[int, bool] = {}  # by name
         self._settings: dict[int, dict[str, Any]] = {}
@@ -54,7 +53,7 @@ class Shipment:
 
     def objects(self) -> list[Any]:
         """All that are still there."""
-        return list(self._objects.values())
+        return list(self._objects.alive().values())
 
     @property
     def is_unchanged(self) -> bool:
@@ -108,9 +107,7 @@ class Shipment:
             states += found
         variables = [own for own in new.values() if isinstance(own, keras.Variable)]
         homes = dict(zip(map(id, variables), self._enrol(variables), strict=True))
-        self._names.update((key, next(_numbers)) for key, own in new.items() if not self._knows(own))
-        names = [self._names[key] for key in new]
-        self._objects.update(zip(names, new.values(), strict=True))
+        names = list(map(self._objects.add, new.values()))
         # All objects exist, blank, before any is filled. A pickle that nested them would be too deep.
         kinds = [homes.get(key) or type(own) for key, own in new.items()]
         payload, named = self._dump([names, kinds, states], {}, by_id=True)
@@ -123,21 +120,23 @@ class Shipment:
                 self._settings[name] = keras_pickling.settings_of(own)
         self.payloads.append(payload)
 
-    def _knows(self, value: Any) -> bool:
-        return self._objects.get(self._names.get(id(value), -1)) is value
-
     def _dump(self, values: Sequence[Any], new: dict[int, Any], by_id: bool = False) -> tuple[bytes, frozenset[int]]:
         """Also return the names in the pickle. Lasting objects that have none yet are noted in `new`."""
         named = set()
 
         def name_of(value: Any) -> Any:
             if isinstance(value, _LASTING):
-                if not self._knows(value):
-                    new[id(value)] = value
-                named.add(name := self._names.get(id(value), -1))
+                if (name := self._objects.number_of(value)) is None:
+                    new[id(value)], name = value, -1
+                named.add(name)
                 return name, False
-            if by_id and type(value) is int and value > 1 << 20 and self._names.get(value) in self._objects:
-                return self._names[value], True
+            if (
+                by_id
+                and type(value) is int
+                and value > 1 << 20
+                and (name := self._objects.number_at(value)) is not None
+            ):
+                return name, True
             return None
 
         file = io.BytesIO()

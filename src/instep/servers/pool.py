@@ -43,10 +43,10 @@ class WorkerPool:
 
     def collect(self) -> None:
         """Have the coordinator hold every variable's value too, so that no failure can lose it."""
-        for account in list(self.ledger.accounts.values()):
+        for account in self.ledger.accounts.alive().values():
             if account.partition.shape and sum(map(account.partition.bytes_of, account.partition.shards)) > 2**24:
                 self._fetch([account])
-        self._fetch(list(self.ledger.accounts.values()))
+        self._fetch(list(self.ledger.accounts.alive().values()))
 
     def shut_down(self) -> None:
         """Cancel the queue, let the running calls end, and keep the variables' values."""

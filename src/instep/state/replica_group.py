@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from instep.base.numbering import Numbering
 from instep.cluster.devices import Device, is_local
 from instep.cluster.process_group import ProcessGroup
 from instep.state.mesh import DeviceMesh
@@ -27,8 +27,7 @@ class ReplicaGroup:
     batch_statistics: str = "global"
     policy: Any = None  # how its variables are sharded
     given_mesh: DeviceMesh | None = None  # the user's. A replica may be several of its devices, and `devices` has one.
-    variables: weakref.WeakValueDictionary[int, Any] = field(default_factory=weakref.WeakValueDictionary)
-    enrolled: int = 0
+    variables: Numbering[Any] = field(default_factory=Numbering)  # those made in its scope
 
     @property
     def size(self) -> int:
@@ -65,11 +64,6 @@ class ReplicaGroup:
         ]
         found = dict(reversed(pairs))
         return [found[replica] for replica in range(self.size)]
-
-    def enrol(self, variable: Any) -> None:
-        """Number a new variable, so that the workers can name it to each other."""
-        variable._instep_serial, self.enrolled = self.enrolled, self.enrolled + 1
-        self.variables[variable._instep_serial] = variable
 
     def __repr__(self) -> str:
         return repr(self.strategy)

@@ -121,21 +121,22 @@ def would_differ(variable: keras.Variable) -> str:
 def _written_anywhere(backend: CollectiveBackend, place: str, scopes: Sequence[ReplicaScope]) -> list[keras.Variable]:
     """The variables that any replica wrote, in one order on all workers."""
     own = list({key: variable for scope in scopes for key, (variable, _) in scope.writes.items()}.values())
-    labels = [[getattr(variable, "_instep_serial", None), variable.path, list(variable.shape)] for variable in own]
-    (told,) = backend.tell(place, [[(scope.ids, [backend.group.enrolled, labels]) for scope in scopes]])
+    numbered = backend.group.variables
+    labels = [[numbered.number_of(variable), variable.path, list(variable.shape)] for variable in own]
+    (told,) = backend.tell(place, [[(scope.ids, [numbered.count, labels]) for scope in scopes]])
     # Either of a variable's number and its name may differ on a worker that has made more of them.
-    same = functools.partial(_same_label, numbers_hold=len({enrolled for enrolled, _ in told}) == 1)
+    same = functools.partial(_same_label, numbers_hold=len({count for count, _ in told}) == 1)
     if all(len(theirs) == len(labels) and all(map(same, labels, theirs)) for _, theirs in told):
         return own
     found = {}
-    for serial, path, shape in (label for _, theirs in told for label in theirs):
-        variable = backend.group.variables.get(serial)
+    for number, path, shape in (label for _, theirs in told for label in theirs):
+        variable = numbered.get(number)
         if variable is None or list(variable.shape) != shape or stem_of(variable.path) != stem_of(path):
             raise InputError(
                 f"The workers assign different variables in strategy.run, and cannot match up {path}. Assign the same "
                 "ones on every worker, or create them all in the strategy's scope, in the same order."
             )
-        found[serial] = variable
+        found[number] = variable
     return list(found.values())
 
 

@@ -135,7 +135,7 @@ def sharding_of(variable: keras.Variable) -> NamedSharding | None:
     if not keeper.is_decided:
         keeper.sharding, keeper.is_decided = keeper.policy.sharding_for(variable), True
         if shards.is_joint(keeper.sharding):
-            requests.enrol(variable)
+            requests.joint_variables.add(variable)
     return keeper.sharding
 
 

@@ -5,13 +5,13 @@ may ask for a variable, because the others stay to help until all have reached t
 """
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from instep.base.adapters import keras_state
 from instep.base.errors import ClusterError
 from instep.base.frames import call_site, own_line
+from instep.base.numbering import Numbering
 from instep.cluster import job
 from instep.state import context
 from instep.state.exchange import checksum, chiefs_versions, share_arrays
@@ -24,8 +24,8 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 _PLACE = "an exchange of shards"
-_enrolled = 0
-_variables: weakref.WeakValueDictionary[int, keras.Variable] = weakref.WeakValueDictionary()
+# Each is added when its sharding is decided, which all workers do together. A worker's own variables do not count.
+joint_variables: Numbering[keras.Variable] = Numbering()
 _serving = 0  # open blocks
 
 
@@ -53,16 +53,9 @@ def run_together(program: str) -> None:
         )
 
 
-def enrol(variable: keras.Variable) -> None:
-    """Number a variable, so that the workers can name it. All do this together, and so count alike."""
-    global _enrolled
-    vars(variable)["_instep_number"], _variables[_enrolled] = _enrolled, variable
-    _enrolled += 1
-
-
 def has_variables() -> bool:
     """Whether any variable has been sharded over several workers. Each collects its garbage at a time of its own."""
-    return bool(_enrolled)
+    return bool(joint_variables.count)
 
 
 def chiefs(what: str, values: list[Any], which: Any = None) -> list[Any]:
@@ -77,8 +70,8 @@ def chiefs(what: str, values: list[Any], which: Any = None) -> list[Any]:
 @hdf5.needed_by_drafts()
 def read(array: jax.Array) -> np.ndarray:
     """The whole of an array."""
-    number = next((n for n, variable in _variables.items() if keras_state.holds(variable, array)), None)
-    name = "an array" if number is None else _variables[number].name
+    number = next((n for n, own in joint_variables.alive().items() if keras_state.holds(own, array)), None)
+    name = "an array" if number is None else joint_variables[number].name
     what = f"read {name} of shape {array.shape}"
     if number is None or not _serving:
         require_all(what, call_site() if number is None else number)
@@ -89,7 +82,7 @@ def read(array: jax.Array) -> np.ndarray:
 
 def assign(variable: keras.Variable, value: Any, sharding: NamedSharding) -> jax.Array:
     """A whole value, as the shards that the variable is to hold."""
-    number = vars(variable)["_instep_number"]
+    number = joint_variables.add(variable)
     if not _serving:
         return shards.cut(chiefs(f"assign {variable.name} of shape {variable.shape}", [value], number)[0], sharding)
     _round(["assign", number, checksum(value)], value)
@@ -152,7 +145,7 @@ def _round(wish: list[Any], value: Any = None) -> tuple[list[list[Any]], dict[in
     workers, found = job.workers(), {}
     wishes = workers.gather(_PLACE, wish)
     for action, number in sorted({(w[0], w[1]) for w in wishes if w[0] in ("read", "assign")}, reverse=True):
-        variable = _variables[number]
+        variable = joint_variables[number]
         array = keras_state.own_value(variable)
         if action == "read":
             whole = shards.join(workers, _PLACE, array)

@@ -408,7 +408,7 @@ def _create(
             creation.fill(rows, creation.repeated(value, group.size), settings, path)
             keras_state.rename(rows, path)
             variable._hold(rows)
-            group.enrol(rows)
+            group.variables.add(rows)
             variable._instep_group = group
         else:
             variable = object.__new__(_class_for(group))
@@ -446,6 +446,6 @@ def _class_for(group: ReplicaGroup | None) -> type[Variable]:
 
 def _enrol(variable: Variable, group: ReplicaGroup) -> None:
     variable._instep_group = group
-    group.enrol(variable)
+    group.variables.add(variable)
     if isinstance(variable, CentralVariable):
         keras_state.keep_on(variable, group.home)
