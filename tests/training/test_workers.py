@@ -201,13 +201,13 @@ CASES = """
     @case
     def meetings_for_jax():
         from instep.cluster.job import workers
-        stock, places, model = workers().all_will_come, [], make()
-        workers().all_will_come = lambda kind, place, **more: (places.append(place), stock(kind, place, **more))[1]
+        stock, places, model = workers().all_came, [], make()
+        workers().all_came = lambda place, **more: (places.append(place), stock(place, **more))[1]
         model.fit(x, y, verbose=0)
         total = instep.function(lambda rows: strategy.reduce("sum", rows, axis=0))
         sums = [float(total(rows)[0]) for rows in strategy.distribute_dataset([y] * 3)]
         spread.sum()
-        del workers().all_will_come
+        del workers().all_came
         return sums, [place.partition(" at ")[0] for place in places if place.startswith("jit(")]
 
     @case

@@ -59,16 +59,13 @@ class ProcessGroup:
         finally:
             self.timeout = outer
 
-    def all_came(self, place: str, takes_turns: bool = False) -> bool:
+    def all_came(self, place: str, takes_turns: bool = False, kind: str | None = None) -> bool:
         """Whether all workers are at `place`. If not, the others wait while this one does that work alone.
 
         A side thread, such as one that prepares batches, always works alone: threads run in no agreed order.
         One that `takes_turns` with the main thread is no side thread.
+        With a `kind` of work, it waits for those that are doing work of another kind alone.
         """
-        return True
-
-    def all_will_come(self, kind: str, place: str, takes_turns: bool = False) -> bool:
-        """As `all_came`, but it waits for those that are doing work alone, unless that is of this `kind` too."""
         return True
 
     def is_side_thread(self) -> bool:
@@ -106,17 +103,12 @@ class ConnectedGroup(ProcessGroup):
     def exchange(self, place: str, value: Any, data: bytes) -> list[tuple[Any, bytes]]:
         return [(message.body["value"], message.data) for message in self._meet(place, value, data)]
 
-    def all_came(self, place: str, takes_turns: bool = False) -> bool:
-        if self.is_side_thread() and not takes_turns:
-            return False
-        return all(message.body["place"] == place for message in self._exchange(place, optional=True))
-
-    def all_will_come(self, kind: str, place: str, takes_turns: bool = False) -> bool:
+    def all_came(self, place: str, takes_turns: bool = False, kind: str | None = None) -> bool:
         if self.is_side_thread() and not takes_turns:
             return False
         while True:
             others = [m.body for m in self._exchange(place, kind, optional=True) if m.body["place"] != place]
-            if not others or not all(body["optional"] and body["value"] != kind for body in others):
+            if not (kind and others) or not all(body["optional"] and body["value"] != kind for body in others):
                 return not others
 
     @contextlib.contextmanager

@@ -8,7 +8,6 @@ python -m instep.cluster.tunnel SERVER_FD SOCKET_PATH [CHIEF_ADDRESS]
 """
 
 import contextlib
-import math
 import os
 import signal
 import socket
@@ -123,8 +122,8 @@ def _relay(local: socket.socket, wire: Wire) -> None:
 
     def inwards() -> None:
         with contextlib.suppress(OSError):
-            while frame := wire.receive_frame(math.inf):
-                local.sendall(frame.data)
+            while True:
+                local.sendall(wire.await_frame().data)
         with contextlib.suppress(OSError):
             local.shutdown(socket.SHUT_RDWR)
 

@@ -53,9 +53,9 @@ class Decoder:
 class Wire:
     """One thread may receive while others send. Each raises OSError once the other end has gone, or sends nonsense."""
 
-    def __init__(self, link: socket.socket) -> None:
+    def __init__(self, link: socket.socket, longest: float = LONGEST_FRAME) -> None:
         link.setblocking(False)
-        self.link, self.decoder = link, Decoder()
+        self.link, self.decoder = link, Decoder(longest)
         # OpenSSL's state is for one thread at a time, so a thread never waits for the socket while it uses that.
         self._using, self._sending = threading.Lock(), threading.Lock()
 
@@ -78,6 +78,12 @@ class Wire:
         """The next frame's value, or None if it has not come in that time."""
         frame = self.receive_frame(seconds)
         return frame and frame.value
+
+    def await_frame(self) -> Frame:
+        """The next frame, however long it takes."""
+        frame = self.receive_frame(math.inf)
+        assert frame is not None
+        return frame
 
     def receive_frame(self, seconds: float) -> Frame | None:
         """What has come beyond it is in `decoder`, or else shows on the socket."""

@@ -44,7 +44,7 @@ def run_together(program: str) -> None:
             wishes = _round(["run", place])[0]
         have_come = wishes.count(["run", place]) == len(wishes)
     else:
-        have_come = workers.all_will_come("a JAX program", place, takes_turns=in_replica)
+        have_come = workers.all_came(place, takes_turns=in_replica, kind="a JAX program")
     if not have_come:
         raise ClusterError(
             f"{workers.names[workers.rank]} runs {program} at {own_line() or 'an unknown line'} on an array that spans "

@@ -3,6 +3,7 @@
 import atexit
 import collections
 import contextlib
+import math
 import os
 import pickle
 import signal
@@ -13,13 +14,14 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from typing import Any
 
 from instep.base.checks import whole_number
 from instep.cluster.keys import new_key
 from instep.cluster.launch.environment import MAX_WORKERS, reserved_address, worker_environment
 from instep.cluster.launch.payload import pickle_call
+from instep.cluster.wire import Wire
 
 _KEPT_CLUSTERS = 2
 _SECONDS_AFTER_A_FAILURE = 20.0
@@ -42,7 +44,7 @@ class _Cluster:
     def __init__(self, workers: int, cpus: int) -> None:
         self._resources = contextlib.ExitStack()
         addresses = [self._resources.enter_context(reserved_address()) for _ in range(workers)]
-        self._links: list[Connection] = []
+        self._links: list[Wire] = []
         self._processes: list[subprocess.Popen[bytes]] = []
         self._logs = [self._resources.enter_context(tempfile.TemporaryFile("a+b")) for _ in addresses]  # noqa: SIM115
         key = new_key()
@@ -62,7 +64,7 @@ class _Cluster:
                         start_new_session=True,
                     )
                 )
-            self._links.append(self._resources.enter_context(Connection(near.detach())))
+            self._links.append(Wire(self._resources.enter_context(near), math.inf))
 
     def is_alive(self) -> bool:
         return all(process.poll() is None for process in self._processes)
@@ -70,12 +72,12 @@ class _Cluster:
     def run(self, task: bytes, timeout: float) -> list[Any]:
         for link in self._links:
             with contextlib.suppress(OSError):  # A worker that has died shows below.
-                link.send((sys.path, os.getcwd(), task))
+                link.send([list(map(str, sys.path)), os.getcwd()], task)
         results: dict[int, Any] = {}
         deadline, lateness = time.monotonic() + timeout, f"did not finish within {timeout:g} s"
-        while waiting := [link for index, link in enumerate(self._links) if index not in results]:
+        while waiting := [wire.link for index, wire in enumerate(self._links) if index not in results]:
             ready = wait(waiting, max(deadline - time.monotonic(), 0))
-            for index, link in enumerate(self._links):
+            for index, link in enumerate(wire.link for wire in self._links):
                 if link in ready:
                     results[index] = self._receive(index)
                     if (
@@ -98,10 +100,10 @@ class _Cluster:
 
     def _receive(self, index: int) -> Any:
         try:
-            failed, value = pickle.loads(self._links[index].recv_bytes())
-        except (EOFError, OSError):
+            failure, result = self._links[index].await_frame()
+        except OSError:
             return self._lost(index, "ProcessExit", f"The worker ended with code {self._processes[index].wait()}.")
-        return WorkerFailure(index, *value) if failed else value
+        return WorkerFailure(index, *failure) if failure else pickle.loads(result)
 
     def _lost(self, index: int, kind: str, message: str) -> WorkerFailure:
         return WorkerFailure(index, kind, message, f"{self._output(index)}{kind}: {message}")
