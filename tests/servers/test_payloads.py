@@ -4,6 +4,7 @@ import instep
 from instep.servers.copies import Copies
 from instep.servers.partitions import partition_for
 from instep.servers.payloads import Shipment, Unpacked
+from instep.servers.update_rules import MERGE
 
 import keras
 import numpy as np
@@ -15,14 +16,14 @@ from scenarios.parts import normal
 IMAGE, SEQUENCE, TOKENS = normal(2, 8, 8, 3), normal(2, 4, 3), np.array([[1, 2, 0], [3, 0, 0]])
 
 
-def copied(value):
+def copied(value, view=None):
     values = {}
 
     def enrol(variables):
         values.update(enumerate(map(np.asarray, variables)))
         return [(key, partition_for("", value.shape, value.dtype, None, [0])) for key, value in values.items()]
 
-    shipment, view = Shipment(enrol), Copies(lambda: None)
+    shipment, view = Shipment(enrol), view or Copies(lambda: None)
     packed, unpacked = shipment.pack(value, "It")[0], Unpacked(view)
     for payload in shipment.payloads:
         unpacked.open(payload)
@@ -93,3 +94,13 @@ def test_a_function_gets_the_copy_of_a_global_that_it_uses_through_another(monke
     monkeypatch.setitem(globals(), "LAYER", changed(layers.Dense(1, kernel_initializer="ones"), (None, 2), id))
     found = copied(kernel_through_another_function)()
     assert found is not LAYER.kernel and np.asarray(found).tolist() == [[1], [1]]
+
+
+def test_what_kerass_metric_assigns_is_added_and_what_a_subclass_assigns_is_not():
+    class Both(keras.metrics.Sum):
+        def update_state(self, value):
+            super().update_state(value)
+            self.total.assign(value)
+
+    copied(Both(), view := Copies(lambda: None)).update_state(2.0)
+    assert [changes[0][0][0] for changes in view.updates] == [MERGE, None]

@@ -1,12 +1,11 @@
 """The servers' variables as one worker sees them: what it has pulled, and what it has yet to hand in."""
 
 import collections
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from instep.base.adapters import keras_state
-from instep.base.adapters.keras_hooks import running_metric_method
+from instep.base.adapters.keras_hooks import is_in_a_stock_update, running_metric_method
 from instep.base.adapters.keras_state import is_compiling
 from instep.servers.partitions import Address, Partition
 from instep.servers.update_rules import MERGE, Change
@@ -158,9 +157,9 @@ class WorkerVariable(Variable):
 
     def assign(self, value: Any) -> Any:
         moves = context.here().updating
-        if self.synchronization == "on_read" and (method := running_metric_method()):
+        if self.synchronization == "on_read" and running_metric_method():
             # Keras's own metrics add, also where they assign. Another may keep a maximum.
-            moves = method == "update_state" and sys._getframe(1).f_globals["__name__"].startswith("keras.")
+            moves = is_in_a_stock_update()
         if not (moves or is_compiling()):
             proxy_of(self).is_replaced = True  # type: ignore[union-attr]
         return super().assign(value)

@@ -53,6 +53,7 @@ DISPATCHERS = (compile_utils.CompileLoss, compile_utils.CompileMetrics, compile_
 
 class _Thread(threading.local):
     metric_method: str | None = None
+    is_stock = False
 
 
 _thread = _Thread()
@@ -104,12 +105,18 @@ def running_metric_method() -> str | None:
     return _thread.metric_method
 
 
+def is_in_a_stock_update() -> bool:
+    """Whether a metric is being updated, and the innermost of its methods is one that Keras comes with."""
+    return _thread.metric_method == "update_state" and _thread.is_stock
+
+
 def _noting(name: str, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    outer, _thread.metric_method = _thread.metric_method, _thread.metric_method or name
+    outer = _thread.metric_method, _thread.is_stock
+    _thread.metric_method, _thread.is_stock = outer[0] or name, str(stock.__module__).startswith("keras.")
     try:
         return stock(*args, **kwargs)
     finally:
-        _thread.metric_method = outer
+        _thread.metric_method, _thread.is_stock = outer
 
 
 @intercept_in_subclasses(keras.Metric, "update_state")
