@@ -207,3 +207,22 @@ def test_a_watching_trace_hears_of_each_call_of_a_compiled_function():
         results = [jax.nn.relu(x) for _ in range(3)]
         assert jax_tracing.plain_trace() is jax_tracing.EAGER
     assert all(any(result is own for own in heard) for result in results)
+
+
+@pytest.mark.parametrize("first", ["instep", pytest.param("keras", marks=pytest.mark.every_count)])
+def test_a_method_that_is_found_before_instep_has_loaded_is_driven(first, monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    program = f"""
+import sys, {first}
+print("keras" in sys.modules, "jax" in sys.modules)
+import instep, keras, numpy as np
+model = keras.Sequential([keras.layers.Identity()])
+predict = model.predict_on_batch
+print(predict(np.ones(1)), "instep.training" in sys.modules)
+from instep.base.adapters import keras_trainer
+instep.Strategy
+keras_trainer.attach(model, type("Driver", (), dict(run=lambda self, method, *_: method))())
+print(predict(np.ones(1)))
+"""
+    loaded = first == "keras"
+    assert run([sys.executable, "-c", program]).stdout == f"{loaded} {loaded}\n[1.] False\npredict_on_batch\n"

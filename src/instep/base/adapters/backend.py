@@ -1,7 +1,14 @@
-"""Make Keras use JAX, without importing either."""
+"""Make Keras use JAX, and hear when it has loaded, without importing either."""
 
+import importlib
 import os
 import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from instep.base.adapters.patching import wrap
 
 
 def select_jax_backend() -> None:
@@ -14,16 +21,41 @@ def select_jax_backend() -> None:
             "In a notebook, restart the kernel first."
         )
     os.environ["KERAS_BACKEND"] = "jax"
-    sys.meta_path.insert(0, _BeforeKerasHub())
+    sys.meta_path.insert(0, _ImportHook())
+    if "keras" in sys.modules:
+        _load_the_trainer_adapter()
 
 
-class _BeforeKerasHub:
-    """KerasHub 0.32 imports two private names from a place that Keras 3.16 has moved them out of."""
+class _ImportHook:
+    """It finds nothing that the finders after it would not."""
 
-    def find_spec(self, name: str, *_: object) -> None:
+    def find_spec(self, name: str, *arguments: Any) -> ModuleSpec | None:
         if name == "keras_hub":
-            from keras.src import backend
-            from keras.src.backend.common import masking
+            _restore_moved_names()
+        if name != "keras":
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, *arguments) for finder in later)), None)
+        if spec is not None and spec.loader is not None:
+            wrap(spec.loader, "exec_module", _execute)
+        return spec
 
-            for moved in ("get_keras_mask", "set_keras_mask"):
-                vars(backend).setdefault(moved, getattr(masking, moved))
+
+def _execute(stock: Callable[[ModuleType], None], module: ModuleType) -> None:
+    stock(module)
+    if module.__name__ == "keras":  # A loader may serve other modules too.
+        _load_the_trainer_adapter()
+
+
+def _load_the_trainer_adapter() -> None:
+    """In `model.fit(callbacks=[instep.callbacks.X()])`, Python finds `fit` before it asks instep for anything."""
+    importlib.import_module("instep.base.adapters.keras_trainer")
+
+
+def _restore_moved_names() -> None:
+    """KerasHub 0.32 imports two private names from a place that Keras 3.16 has moved them out of."""
+    from keras.src import backend
+    from keras.src.backend.common import masking
+
+    for moved in ("get_keras_mask", "set_keras_mask"):
+        vars(backend).setdefault(moved, getattr(masking, moved))

@@ -2,6 +2,8 @@
 
 Keras keeps its own loops, so every argument means what it means there. A driver supplies what those loops ask for:
 the batches and the step. A model without a driver runs the stock code.
+
+This module loads as soon as Keras has, so that no caller can hold one of METHODS that bypasses it.
 """
 
 import contextvars
@@ -21,7 +23,6 @@ from keras.src.backend.jax import trainer as jax_trainer
 from keras.src.legacy.saving import legacy_h5_format
 from keras.src.saving import saving_lib
 from keras.src.trainers.trainer import BaseTrainer
-from keras.src.utils.traceback_utils import filter_traceback
 
 # Each method that a driver takes over, and the kind of step that it runs.
 METHODS = {
@@ -63,6 +64,7 @@ class Driver(Protocol):
 
 
 _running: contextvars.ContextVar[Driver | None] = contextvars.ContextVar("driver", default=None)
+_check_stock: _Check | None = None  # until `install`
 
 
 def driver_of(model: keras.Model) -> Driver | None:
@@ -156,7 +158,8 @@ def install(claim: Callable[[keras.Model], None], check_stock: _Check, on_step: 
     without one, and the name and the arguments of the method that it is about to run.
     `on_step` hears of each step of any model's loops.
     """
-    trainer = jax_trainer.Trainer
+    global _check_stock
+    trainer, _check_stock = jax_trainer.Trainer, check_stock
 
     def claiming(stock: Callable[..., None], model: keras.Model, /, *args: Any, **kwargs: Any) -> None:
         stock(model, *args, **kwargs)
@@ -165,11 +168,6 @@ def install(claim: Callable[[keras.Model], None], check_stock: _Check, on_step: 
     wrap(trainer, "__init__", claiming)
     # Keras takes a `compile` that differs from the base class's for a user's override, and then skips it on loading.
     wrap(BaseTrainer, "compile", claiming)
-    old_fit, trainer.fit = trainer.fit, filter_traceback(trainer.fit.__wrapped__)
-    for name in METHODS:
-        wrap(trainer, name, functools.partial(_enter, name, inspect.signature(getattr(trainer, name)), check_stock))
-    # In `model.fit(callbacks=[instep.callbacks.X()])`, Python has found the old `fit` before the argument gets here.
-    old_fit.__closure__[old_fit.__code__.co_freevars.index("fn")].cell_contents = trainer.fit
     for kind in set(METHODS.values()):
         _divert(trainer, f"make_{kind}_function", functools.partial(_make_function, kind))
     _divert(trainer, "_symbolic_build", _symbolic_build)
@@ -182,18 +180,25 @@ def install(claim: Callable[[keras.Model], None], check_stock: _Check, on_step: 
     StepCounter.on_step = staticmethod(on_step)
 
 
-def _enter(name: str, signature: inspect.Signature, check: _Check, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _enter(name: str, signature: inspect.Signature, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _check_stock is None:
+        return stock(*args, **kwargs)
     bound = signature.bind(*args, **kwargs)
     bound.apply_defaults()
     arguments = dict(bound.arguments)
     arguments.update(arguments.pop("kwargs", {}))
     if driver_of(model := arguments.pop("self")) is None:
-        check(model, name, arguments)
+        _check_stock(model, name, arguments)
     token = _running.set(driver := driver_of(model))
     try:
         return driver.run(name, functools.partial(stock, model), arguments) if driver else stock(*args, **kwargs)
     finally:
         _running.reset(token)
+
+
+for _name in METHODS:
+    _signature = inspect.signature(getattr(jax_trainer.Trainer, _name))
+    wrap(jax_trainer.Trainer, _name, functools.partial(_enter, _name, _signature))
 
 
 def _divert(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
