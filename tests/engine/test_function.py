@@ -1,5 +1,6 @@
 """`instep.function`: traces, steps, memory, side effects and the programs that it makes."""
 
+import copy
 import gc
 import re
 import sys
@@ -289,3 +290,19 @@ def test_a_loop_that_never_reads_its_results_does_not_outrun_logical_cpus():
         print(int(optimizer.iterations))
     """
     assert helpers.run([sys.executable, helpers.script(program)]).stdout == "500\n"
+
+
+@pytest.mark.parametrize("make_copy", [copy.copy, copy.deepcopy])
+def test_a_copy_of_an_object_has_compiled_methods_of_its_own(make_copy):
+    class Scaler:
+        factor = 2
+
+        @instep.function
+        def scale(self, x):
+            return x * self.factor
+
+    original, one = Scaler(), np.float32(1)
+    assert original.scale(one) == 2
+    other = make_copy(original)
+    other.factor = 3
+    assert (other.scale(one), original.scale(one), original.scale.trace_count) == (3, 2, 1)

@@ -104,3 +104,29 @@ def test_what_kerass_metric_assigns_is_added_and_what_a_subclass_assigns_is_not(
 
     copied(Both(), view := Copies(lambda: None)).update_state(2.0)
     assert [changes[0][0][0] for changes in view.updates] == [MERGE, None]
+
+
+def test_the_ids_that_keras_keeps_become_those_of_the_copies_and_no_other_number_changes():
+    inputs, dense = keras.Input((1,)), layers.Dense(1, kernel_initializer="ones", bias_initializer="ones")
+    model, optimizer = keras.Model(inputs, dense(inputs)), keras.optimizers.SGD(0.5, weight_decay=1.0)
+    optimizer.exclude_from_weight_decay([dense.bias])
+    optimizer.build(dense.weights)
+    dense.serial_number = id(dense.kernel)
+    model, optimizer = copied((model, optimizer))
+    layer = model.layers[1]
+    assert layer.serial_number == id(dense.kernel) != id(layer.kernel)
+    optimizer.apply([np.zeros((1, 1), "float32"), np.zeros(1, "float32")], layer.weights)
+    layer.alias = layer.kernel  # Keras would refuse a variable that it did not know.
+    assert [weight.numpy().item() for weight in layer.weights] == [0.5, 1]
+    assert [own["class_name"] for own in model.get_config()["layers"]] == ["InputLayer", "Dense"]
+    assert len(model.get_config()["layers"][1]["inbound_nodes"]) == 1
+
+
+def test_a_replaced_setting_is_noticed_though_the_new_value_has_the_old_ones_id():
+    shipment, layer = Shipment(lambda variables: []), layers.Identity()
+    vars(layer)["table"] = np.zeros(1)
+    shipment.pack(layer, "It")
+    assert shipment.is_unchanged
+    del vars(layer)["table"]
+    vars(layer)["table"] = np.ones(1)
+    assert not shipment.is_unchanged

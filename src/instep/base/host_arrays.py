@@ -32,7 +32,7 @@ def is_narrowed(dtype: np.dtype[Any]) -> bool:
 
 def is_typed_key(array: Any) -> bool:
     """Whether it holds random keys of JAX's own type, which NumPy does not have."""
-    return hasattr(array, "dtype") and bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+    return hasattr(array, "dtype") and bool(jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
 def _check_range(array: np.ndarray | np.generic) -> None:

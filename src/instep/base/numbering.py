@@ -31,9 +31,8 @@ class Numbering(Generic[_T]):
     def number_at(self, address: int) -> int | None:
         """That of the object which has this `id` now."""
         number = self._numbers.get(address)
-        return (
-            number if number is not None and number in self._objects else None
-        )  # While it lives, no other has its id.
+        # While an object lives, no other has its id.
+        return number if number is not None and number in self._objects else None
 
     def get(self, number: int) -> _T | None:
         """None if the object has gone."""

@@ -66,6 +66,17 @@ class _Compiled:
         return self.trainable == [variable.trainable for variable in self.variables] and not self.bindings.changes()
 
 
+class _Methods:
+    """One object's compiled methods, by those of its classes. A copy of the object begins without any."""
+
+    def __init__(self, instance: Any) -> None:
+        self.instance = instance
+        self.bound: dict[Function, Function] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Methods, (None,)
+
+
 class Function:
     """A compiled function. `python_function` is the original, for running it eagerly."""
 
@@ -73,22 +84,20 @@ class Function:
         functools.update_wrapper(self, fn, updated=())
         self.python_function, self._steps = fn, steps
         self._name = getattr(fn, "__name__", type(fn).__name__)
-        self._attribute: str | None = None
         self._compiled: dict[Any, list[_Compiled]] = {}
         self._created: set[Any] = set()
         self._traces = self._changes_in_a_row = 0
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._attribute = name
 
     def __get__(self, instance: Any, owner: type | None = None) -> Function:
         """As a method, each object has its own traces, which go when it does."""
         if instance is None:
             return self
-        key = f"_compiled_{self._attribute}_{id(self)}"
-        if key not in vars(instance):
-            vars(instance)[key] = Function(self.python_function.__get__(instance), self._steps)
-        return vars(instance)[key]  # type: ignore[no-any-return]
+        methods: _Methods | None = vars(instance).get("_instep_methods")
+        if methods is None or methods.instance is not instance:  # A shallow copy has the original's.
+            methods = vars(instance)["_instep_methods"] = _Methods(instance)
+        if self not in methods.bound:
+            methods.bound[self] = Function(self.python_function.__get__(instance), self._steps)
+        return methods.bound[self]
 
     @property
     def trace_count(self) -> int:

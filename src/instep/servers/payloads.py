@@ -10,6 +10,7 @@ from typing import Any
 
 from instep.base.adapters import keras_pickling, keras_state
 from instep.base.closures.inventory import Inventory
+from instep.base.closures.reach import Items
 from instep.base.errors import InputError
 from instep.base.numbering import Numbering
 from instep.engine.function import Function
@@ -44,7 +45,8 @@ class Shipment:
         self._objects: Numbering[Any] = Numbering()  # An object's number is its name.
         self._reach: dict[int, frozenset[int]] = {}  # by name, the keys of the variables that its payload can reach
         self._trainable: dict[int, bool] = {}  # by name
-        self._settings: dict[int, dict[str, Any]] = {}
+        self._versions: dict[int, object] = {}  # by name, of the settings that were sent
+        self._unbuilt: set[int] = set()
 
     @property
     def is_current(self) -> bool:
@@ -58,8 +60,8 @@ class Shipment:
     @property
     def is_unchanged(self) -> bool:
         """False once a setting of a layer, a model or an optimizer has been replaced, as by `compile`."""
-        found = ((self._objects.get(name), was) for name, was in self._settings.items())
-        return all(own is None or keras_pickling.settings_of(own) == was for own, was in found)
+        found = ((self._objects.get(name), was) for name, was in self._versions.items())
+        return all(own is None or _Settings.version_of(own) is was for own, was in found)
 
     def pack(self, value: Any, what: str) -> tuple[bytes, frozenset[int]]:
         """A pickle, which needs the payloads so far, and the names of the lasting objects in it."""
@@ -91,7 +93,7 @@ class Shipment:
                 optimizer.build([self._objects[own] for own in variables])
             optimizer.built = True
         # It may have built others within it.
-        unbuilt = [self._objects.get(own) for own, was in self._settings.items() if was.get("built") is False]
+        unbuilt = map(self._objects.get, sorted(self._unbuilt))
         if built := {id(own): own for own in unbuilt if isinstance(own, keras.Optimizer) and own.built}:
             before = self._reach[name]
             self._add(built)
@@ -110,17 +112,18 @@ class Shipment:
         names = list(map(self._objects.add, new.values()))
         # All objects exist, blank, before any is filled. A pickle that nested them would be too deep.
         kinds = [homes.get(key) or type(own) for key, own in new.items()]
-        payload, named = self._dump([names, kinds, states], {}, by_id=True)
+        payload, named = self._dump([names, kinds, states], {})
         reach = self.variables_of(named - set(names)) | {key for key, _ in homes.values()}
         for name, own in zip(names, new.values(), strict=True):
             self._reach[name] = frozenset([homes[id(own)][0]]) if id(own) in homes else reach
             if id(own) in homes:
                 self._trainable[name] = own.trainable
             elif isinstance(own, _BUILDABLE):
-                self._settings[name] = keras_pickling.settings_of(own)
+                self._versions[name] = _Settings.version_of(own)
+                (self._unbuilt.discard if getattr(own, "built", True) else self._unbuilt.add)(name)
         self.payloads.append(payload)
 
-    def _dump(self, values: Sequence[Any], new: dict[int, Any], by_id: bool = False) -> tuple[bytes, frozenset[int]]:
+    def _dump(self, values: Sequence[Any], new: dict[int, Any]) -> tuple[bytes, frozenset[int]]:
         """Also return the names in the pickle. Lasting objects that have none yet are noted in `new`."""
         named = set()
 
@@ -130,12 +133,7 @@ class Shipment:
                     new[id(value)], name = value, -1
                 named.add(name)
                 return name, False
-            if (
-                by_id
-                and type(value) is int
-                and value > 1 << 20
-                and (name := self._objects.number_at(value)) is not None
-            ):
+            if type(value) is keras_pickling.Id and (name := self._objects.number_at(value)) is not None:
                 return name, True
             return None
 
@@ -145,6 +143,24 @@ class Shipment:
         for value in values:
             pickler.dump(value)
         return file.getvalue(), frozenset(named)
+
+
+class _Settings:
+    """An object's settings as they were last seen. It keeps them itself, since they may refer back to it."""
+
+    def __init__(self) -> None:
+        self._seen, self._version = Items({}), object()
+
+    @classmethod
+    def version_of(cls, owner: Any) -> object:
+        """An object that stays the same until one of them is replaced."""
+        own, now = vars(owner).setdefault("_instep_settings", cls()), Items(keras_pickling.settings_of(owner))
+        if now != own._seen:
+            own._seen, own._version = now, object()
+        return own._version
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Settings, ()
 
 
 class _Pickler(cloudpickle.Pickler):

@@ -19,7 +19,7 @@ class WorkerProgram:
     """It stands in for the engine's `Executor`. Variables that the worker made for itself stay with it."""
 
     def __init__(self, copies: Copies, graph: Graph, momenta: Mapping[int, float]) -> None:
-        """`momenta` has, by id, that of the optimizer that trains a variable."""
+        """`momenta` has, by key, that of the optimizer that trains a variable."""
         self._copies, self._graph = copies, (graph := updates.simplified(graph))
         self._variables = graph.variables
         proxies = {slot: proxy for slot, variable in self._variables.items() if (proxy := proxy_of(variable))}
@@ -39,9 +39,7 @@ class WorkerProgram:
         self._own = [slot for slot in needed if slot not in proxies]
         self._written = {self._keys[old] for old, _ in graph.changes if old in proxies}
         moved = {slot for update in self._updates for slot in update.moved}.intersection(self._whole)
-        self._momenta = {
-            self._keys[s]: momenta[id(v)] for s, v in self._variables.items() if s in moved and id(v) in momenta
-        }
+        self._momenta = {key: momenta[key] for slot, key in self._keys.items() if slot in moved and key in momenta}
         changing = {old for old, _ in graph.changes if old in proxies}
         self._reads_changes = tuple(
             not changing.isdisjoint(_Stage(graph, own, [], effects=False).inputs) for own in (pushed, graph.results)

@@ -82,7 +82,7 @@ class Worker:
         self._has_made_variables = False
         self._shipment = Unpacked(copies)
         per_worker.values = {}
-        self._momenta: dict[int, float] = {}  # by id, for the weights that the present trace has trained
+        self._momenta: dict[int, float] = {}  # by key, for the weights that the present trace has trained
         step.executor_elsewhere = self._make_program
         intercept("apply_gradients")(self._apply_gradients)
         for point in ("add_weight", "add_optimizer_variable"):
@@ -164,11 +164,11 @@ class Worker:
                         self._shipment.open(payload)
         momentum = getattr(optimizer, "beta_1", None) or getattr(optimizer, "momentum", None)
         is_steady = isinstance(momentum, float) and not optimizer.gradient_accumulation_steps
-        trained = variables or keras_trainer.optimized_by(optimizer)
+        trained = [proxy.key for proxy in map(proxy_of, variables or keras_trainer.optimized_by(optimizer)) if proxy]
         if is_compiling():
-            self._momenta |= dict.fromkeys(map(id, trained), momentum if momentum and is_steady else 0.0)
+            self._momenta |= dict.fromkeys(trained, momentum if momentum and is_steady else 0.0)
         else:
-            self._copies.momenta |= {proxy.key: 0.0 for proxy in map(proxy_of, trained) if proxy}
+            self._copies.momenta |= dict.fromkeys(trained, 0.0)
         return stock(optimizer, grads, variables)
 
     def _pause(self) -> None:

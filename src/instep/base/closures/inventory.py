@@ -185,7 +185,7 @@ def _contents(kind: Any, holders: list[Any]) -> Iterator[Any]:
     """Iterables of what objects of one kind hold."""
     parts: list[Any] = [map(dict.values, holders)] if issubclass(kind, dict) else []
     parts += [holders] if issubclass(kind, _SEQUENCES) else []
-    parts += [map(dict.values, map(vars, holders))] if kind.__dictoffset__ else []
+    parts += [map(operator.methodcaller("values"), map(vars, holders))] if kind.__dictoffset__ else []
     for key in (key for base in kind.__mro__ for key in vars(base).get("__slots__", ()) if not is_special(key)):
         parts.append([map(getattr, holders, itertools.repeat(key), itertools.repeat(None))])
     return itertools.chain.from_iterable(parts)

@@ -77,15 +77,15 @@ class _Cluster:
         deadline, lateness = time.monotonic() + timeout, f"did not finish within {timeout:g} s"
         while waiting := [wire.link for index, wire in enumerate(self._links) if index not in results]:
             ready = wait(waiting, max(deadline - time.monotonic(), 0))
-            for index, link in enumerate(wire.link for wire in self._links):
-                if link in ready:
+            for index, wire in enumerate(self._links):
+                if wire.link in ready:
                     results[index] = self._receive(index)
                     if (
                         isinstance(results[index], WorkerFailure)
                         and deadline > time.monotonic() + _SECONDS_AFTER_A_FAILURE
                     ):
                         deadline, lateness = time.monotonic() + _SECONDS_AFTER_A_FAILURE, f"outlasted worker {index}"
-                elif not ready and link in waiting:
+                elif not ready and wire.link in waiting:
                     results[index] = self._lost(index, "TimeoutError", f"The worker {lateness}, and was stopped.")
         for index in range(len(self._links)):
             print(*(f"[worker {index}] {line}\n" for line in self._output(index).splitlines()), sep="", end="")
