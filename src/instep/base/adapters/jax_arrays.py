@@ -13,8 +13,10 @@ from instep.base.adapters.patching import wrap
 
 import jax
 import numpy as np
-from jax._src import array, pjit, sharding_impls
-from jax._src.interpreters import mlir, pxla
+from jax._src import array, pjit
+from jax._src.interpreters import pxla
+from jax._src.interpreters.mlir import _lowerings, _platform_specific_lowerings
+from jax.interpreters import mlir
 
 _replacing = contextvars.ContextVar("replacing", default=False)
 _in_lockstep = contextvars.ContextVar("in_lockstep", default=False)
@@ -95,7 +97,7 @@ def lower_with(primitive: Any, function: Callable[..., Any], applies: Callable[[
 
     def rule(stock: Any, ctx: Any, *operands: Any, **parameters: Any) -> Any:
         mesh = next((aval.sharding.mesh for aval in ctx.avals_in if applies(aval.sharding.mesh)), None)
-        is_manual = not isinstance(ctx.module_context.axis_context, sharding_impls.ShardingContext)
+        is_manual = not isinstance(ctx.module_context.axis_context, mlir.ShardingContext)
         if mesh is None or is_manual or _replacing.get():
             return stock(ctx, *operands, **parameters)
         token = _replacing.set(True)
@@ -107,6 +109,6 @@ def lower_with(primitive: Any, function: Callable[..., Any], applies: Callable[[
         finally:
             _replacing.reset(token)
 
-    for rules in (mlir._lowerings, *mlir._platform_specific_lowerings.values()):
+    for rules in (_lowerings, *_platform_specific_lowerings.values()):
         if entry := rules.get(primitive):
             rules[primitive] = dataclasses.replace(entry, rule=functools.partial(rule, entry.rule))

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import sharding_impls
-from jax._src.interpreters import batching, mlir
 from jax.extend import core
+from jax.interpreters import batching, mlir
 
 
 class Devices(NamedTuple):
@@ -53,7 +52,7 @@ mlir.register_lowering(_EITHER, _lower_either)
 
 def _devices(ctx: Any) -> Devices:
     axes = ctx.module_context.axis_context
-    if isinstance(axes, sharding_impls.ShardingContext):
+    if isinstance(axes, mlir.ShardingContext):
         count, is_partitioned = axes.num_devices, axes.num_devices > 1
     else:
         count, is_partitioned = axes.mesh.size, set(axes.manual_axes) != set(axes.mesh.axis_names)

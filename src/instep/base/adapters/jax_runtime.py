@@ -14,10 +14,12 @@ from instep.base.adapters.patching import wrap
 import jax
 import jax.extend.backend
 import numpy as np
-from jax._src import compilation_cache, compiler, config, distributed, xla_bridge
+from jax._src import compilation_cache, compiler, distributed, xla_bridge
+from jax.experimental.compilation_cache.compilation_cache import reset_cache
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib import _jax
 
+_config: Any = jax.config
 _COMPILING = ("/jax/core/compile/jaxpr_to_mlir_module_duration", "/jax/core/compile/backend_compile_duration")
 _LONG_SECONDS = 0.05
 # No additions in an order that the card chooses, and no kernel chosen by a timing. The workers then share no tuning.
@@ -83,8 +85,8 @@ def _opts_out() -> bool:
 
 def own_gpu_choice() -> str | None:
     """Which of the visible GPUs JAX has been told to use. None means that it is to use none."""
-    platforms = config.jax_platforms.value or "cuda"
-    chosen = os.environ.get("JAX_LOCAL_DEVICE_IDS") or str(xla_bridge.CUDA_VISIBLE_DEVICES.value)
+    platforms = _config.jax_platforms or "cuda"
+    chosen = os.environ.get("JAX_LOCAL_DEVICE_IDS") or str(_config.values["jax_cuda_visible_devices"])
     return chosen if "cuda" in platforms or "gpu" in platforms else None
 
 
@@ -95,7 +97,7 @@ def process_indices() -> dict[str, int]:
 
 def has_cache_settings() -> bool:
     """Whether JAX's cache of compiled programs has a folder already, or is turned off."""
-    return bool(config.compilation_cache_dir.value) or not config.enable_compilation_cache.value
+    return bool(_config.jax_compilation_cache_dir) or not _config.jax_enable_compilation_cache
 
 
 def cache_programs(folder: str, get: Callable[[str], bytes | None], put: Callable[[str, bytes], None]) -> None:
@@ -110,11 +112,11 @@ def cache_programs(folder: str, get: Callable[[str], bytes | None], put: Callabl
         if not has_cache_settings():
             return get(key)
         compiler._cache_write = stock_write  # The program has made its own settings since.
-        compilation_cache.reset_cache()
+        reset_cache()
         return None
 
     stock_write = compiler._cache_write
-    compilation_cache.reset_cache()
+    reset_cache()
     store: Any = types.SimpleNamespace(get=read, put=put, _path=folder)
     compilation_cache._cache, compilation_cache._cache_initialized = store, True
     compiler._cache_write = write  # type: ignore[assignment]
@@ -143,7 +145,7 @@ def start_runtime(
     client = distributed.global_state.client
     assert client is not None
 
-    def cpu_backend() -> _jax.Client:
+    def cpu_backend() -> Any:
         # Left to itself, gloo listens on whatever the machine's name resolves to.
         with guard():
             collectives = _jax.make_gloo_tcp_collectives(distributed_client=client, hostname=ip)

@@ -7,8 +7,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import ad_util, array, config, core, dtypes, mesh
-from jax._src.interpreters import ad, batching, pxla
+from jax._src import array, config, core, mesh
+from jax._src.interpreters import batching, pxla
+from jax._src.interpreters.ad import LinearizeTrace, LinearizeTracer
+from jax.extend.core import find_top_trace, set_current_trace
+from jax.interpreters import ad
 
 # What JAX raises when Python asks a traced array for its value.
 NEEDS_A_VALUE = (
@@ -19,7 +22,7 @@ NEEDS_A_VALUE = (
 EAGER: Any = core.eval_trace
 _SETTINGS = {
     id(setting): setting
-    for holders in (vars(config), vars(core), vars(mesh), config.config._value_holders)
+    for holders in (vars(config), vars(core), vars(mesh), jax.config._value_holders)
     for setting in holders.values()
     if isinstance(setting, config.config_ext.Config)
 }
@@ -27,12 +30,12 @@ _MESH: Any = (vars(config) | vars(mesh))["abstract_mesh_context_manager"]  # Its
 _sharding_on = functools.cache(
     vars(jax.sharding).get("make_single_device_sharding") or jax.sharding.SingleDeviceSharding
 )
-_plain_aval = functools.lru_cache(1024)(core.ShapedArray)
+_plain_aval = functools.lru_cache(1024)(jax.core.ShapedArray)
 
 
 def is_traced(value: Any) -> bool:
     """Whether `value` stands for an array that has yet to be computed."""
-    return isinstance(value, core.Tracer)
+    return isinstance(value, jax.core.Tracer)
 
 
 def is_mapped(value: Any) -> bool:
@@ -47,20 +50,20 @@ def is_from(value: Any, traces: Sequence[Any]) -> bool:
 
 def current_trace() -> Any:
     """The trace that this thread's operations go to."""
-    return core.trace_ctx.trace
+    return find_top_trace(())
 
 
 def plain_trace() -> Any:
     """The trace that computes or records operations, beneath any that differentiate them."""
-    trace = core.trace_ctx.trace
-    while isinstance(trace, ad.JVPTrace | ad.LinearizeTrace):
+    trace = current_trace()
+    while isinstance(trace, ad.JVPTrace | LinearizeTrace):
         trace = trace.parent_trace
     return EAGER if isinstance(trace, _Watching) else trace
 
 
 def use_trace(trace: Any) -> contextlib.AbstractContextManager[None]:
     """A block whose operations go to `trace`."""
-    return core.set_current_trace(trace)
+    return set_current_trace(trace)
 
 
 def enter_trace(trace: Any) -> None:
@@ -130,14 +133,14 @@ def may_equal(first: Any, second: Any) -> bool:
 
 def primal(value: Any) -> Any:
     """`value` in the plain trace, without its derivatives."""
-    while isinstance(value, ad.JVPTracer | ad.LinearizeTracer):
+    while isinstance(value, ad.JVPTracer | LinearizeTracer):
         value = value.primal
     return value
 
 
 def without_idle_derivatives(value: Any) -> Any:
     """`value`, which is its own `primal` unless a derivative depends on it."""
-    while isinstance(value, ad.JVPTracer | ad.LinearizeTracer) and type(value.tangent) is ad_util.Zero:
+    while isinstance(value, ad.JVPTracer | LinearizeTracer) and type(value.tangent) is ad.Zero:
         value = value.primal
     return value
 
@@ -150,7 +153,7 @@ def settings_key() -> Hashable:
 def capture_settings() -> Callable[[], contextlib.AbstractContextManager[None]]:
     """This thread's settings and trace, as a block for a new thread to enter."""
     values = [(setting, setting.get_local()) for setting in _SETTINGS.values()]
-    trace = core.trace_ctx.trace
+    trace = current_trace()
 
     @contextlib.contextmanager
     def adopt() -> Iterator[None]:
@@ -176,7 +179,7 @@ def on_device(value: Any, device: Any) -> Any:
     if not isinstance(value, array.ArrayImpl):
         return value
     sharding = _sharding_on(device)
-    if not value._committed and value.sharding == sharding:
+    if not value.committed and value.sharding == sharding:
         return value
     with use_trace(EAGER):
         if value.is_fully_replicated:
@@ -192,15 +195,15 @@ def on_device(value: Any, device: Any) -> Any:
 
 def from_host_blocks(blocks: Sequence[Any], devices: Sequence[Any], shape: tuple[int, ...], sharding: Any) -> jax.Array:
     """`jax.make_array_from_callback` for equal NumPy blocks, one for each local device, without its costly checks."""
-    blocks = list(map(dtypes.canonicalize_value, blocks))
+    blocks = [np.asarray(block, jax.dtypes.canonicalize_dtype(block.dtype)) for block in blocks]
     return pxla.batched_device_put(_aval(shape, blocks[0].dtype, sharding), sharding, blocks, devices)  # type: ignore[no-any-return]
 
 
 @functools.lru_cache(256)
 def _aval(shape: tuple[int, ...], dtype: Any, sharding: Any) -> Any:
-    return core.update_aval_with_sharding(core.ShapedArray(shape, dtype), sharding)
+    return core.update_aval_with_sharding(jax.core.ShapedArray(shape, dtype), sharding)
 
 
 def uncommitted(value: Any, device: Any) -> Any:
     """`value` itself if it is free to move, or else `on_device`."""
-    return on_device(value, device) if isinstance(value, array.ArrayImpl) and value._committed else value
+    return on_device(value, device) if isinstance(value, array.ArrayImpl) and value.committed else value

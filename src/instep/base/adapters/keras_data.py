@@ -9,8 +9,8 @@ from typing import Any
 
 from instep.base.adapters.patching import wrap
 
+import keras
 import numpy as np
-from keras.src import tree
 from keras.src.backend.common import global_state
 from keras.src.backend.jax.trainer import _keep_64bit_dtypes as keep_wide_types
 from keras.src.random import seed_generator
@@ -39,7 +39,7 @@ class Arrays:
 
     def given(self) -> list[Any]:
         """The arrays themselves."""
-        return [array for array in tree.flatten(self.adapter._inputs) if array is not None]
+        return [array for array in keras.tree.flatten(self.adapter._inputs) if array is not None]
 
     def columns(self, make: Callable[[Reader], Any]) -> Any:
         """The arrays' structure, with `make(reader)` in place of each."""
@@ -48,7 +48,7 @@ class Arrays:
             return dense(sliceable.convert_to_jax_compatible(sliceable[indices]))
 
         sliceables = array_slicing.convert_to_sliceable(self.adapter._inputs, target_backend="jax")
-        return tree.map_structure(lambda s: make(functools.partial(read, s)), sliceables, none_is_leaf=False)
+        return keras.tree.map_structure(lambda s: make(functools.partial(read, s)), sliceables, none_is_leaf=False)
 
     def batches(self, columns: Any, select: Callable[..., Any], epoch: int, skip: int) -> Iterator[Any]:
         """An epoch's batches after the first `skip`, with `select(column, indices=...)` in place of each array."""
@@ -158,7 +158,7 @@ def is_endless(adapter: DataAdapter) -> bool:
 
 def adapter_for(data: Any, steps: int | None) -> DataAdapter:
     """The adapter that `evaluate` would make for `validation_data`."""
-    x, y, sample_weight = data_adapter_utils.unpack_x_y_sample_weight(data)
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
     return data_adapters.get_data_adapter(x, y=y, sample_weight=sample_weight, steps_per_epoch=steps)
 
 

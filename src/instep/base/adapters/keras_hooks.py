@@ -11,18 +11,17 @@ import keras
 from keras.src import backend
 from keras.src.layers import input_spec
 from keras.src.losses import loss
-from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random import seed_generator
 from keras.src.trainers import compile_utils
 from keras.src.trainers.trainer import BaseTrainer
 
 POINTS = {
     "add_loss": [(keras.Layer, "add_loss")],
-    "add_optimizer_variable": [(BaseOptimizer, "add_variable")],
-    "add_slot": [(BaseOptimizer, "add_variable_from_reference")],
+    "add_optimizer_variable": [(keras.Optimizer, "add_variable")],
+    "add_slot": [(keras.Optimizer, "add_variable_from_reference")],
     "add_weight": [(keras.Layer, "add_weight"), (keras.Metric, "add_variable")],
     "added_loss_total": [(BaseTrainer, "_aggregate_additional_loss")],
-    "apply_gradients": [(BaseOptimizer, "apply"), (keras.optimizers.LossScaleOptimizer, "apply")],
+    "apply_gradients": [(keras.Optimizer, "apply"), (keras.optimizers.LossScaleOptimizer, "apply")],
     "batch_moments": [(keras.layers.BatchNormalization, "_moments")],
     "build_on_call": [(keras.Layer, "_maybe_build")],
     "call_layer": [(keras.Layer, "__call__")],

@@ -1,4 +1,4 @@
-"""The names by which Keras knows weights and classes."""
+"""The names by which Keras knows weights, classes and what they hold."""
 
 import collections
 import re
@@ -12,6 +12,13 @@ from keras.src.utils.naming import to_snake_case
 
 # Keras's own lists of what a layer holds.
 _BOOKKEEPING = re.compile(r"_(layers|operations.*|.*nodes.*|.*trainable_variables|metrics|seed_generators|functional)")
+# The attributes in which Keras keeps objects of the user's.
+HOLDERS = (
+    *("_layers", "_fn", "_fn_kwargs", "_learning_rate", "_trainable_variables"),
+    *("_compile_loss", "_user_loss", "_user_loss_weights", "_compile_metrics", "_user_metrics"),
+)
+# Those behind a variable's properties.
+VARIABLE_SETTINGS = {"regularizer": "_regularizer", "constraint": "_constraint", "trainable": "_trainable"}
 
 
 def outermost(layers: Sequence[keras.Layer]) -> list[keras.Layer]:

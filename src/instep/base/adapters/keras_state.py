@@ -235,7 +235,7 @@ def install(is_watched: Callable[[], bool], create: Callable[[dict[str, Any]], A
 
     def fill(variable: keras.Variable, initializer: Any) -> None:
         def first() -> Any:
-            return variable._convert_to_tensor(initializer(variable.shape, dtype=variable._dtype), variable._dtype)
+            return keras.ops.convert_to_tensor(initializer(variable.shape, dtype=variable._dtype), variable._dtype)
 
         with jax_tracing.use_trace(jax_tracing.EAGER) if _thread.scope else contextlib.nullcontext():
             if (keeper := keeper_of(variable)) is None:

@@ -16,7 +16,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping, MutableSequence
 from typing import Any, NamedTuple
 
-from instep.base.adapters import jax_tracing
+from instep.base.adapters import jax_tracing, keras_names
 from instep.base.closures.bytecode import ALL, LENGTH, STORE, Attribute, Key, Uses, names_in
 from instep.base.frames import is_users_module
 
@@ -32,12 +32,8 @@ _KERAS_OBJECTS = (
 )
 _MAPPINGS = (dict, collections.UserDict, collections.ChainMap, types.MappingProxyType, type(os.environ))
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
-# Keras calls the first few without their names in the user's code, and keeps the user's objects in the others.
-_IMPLIED = (
-    *("call", "update_state", "result", "update_step", "compute_loss", "compute_mask"),
-    *("_layers", "_fn", "_fn_kwargs", "_learning_rate", "_trainable_variables"),
-    *("_compile_loss", "_user_loss", "_user_loss_weights", "_compile_metrics", "_user_metrics"),
-)
+# Keras uses these without their names in the user's code.
+_IMPLIED = ("call", "update_state", "result", "update_step", "compute_loss", "compute_mask", *keras_names.HOLDERS)
 _NO_OPERATORS = {f"__{name}__" for name in ("init", "new", "del", "repr", "str", "reduce", "getstate", "post_init")}
 _REFLECTION = {"getattr", "setattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
 _OF_THE_SHAPE = {"shape", "ndim", "size", "dtype"}
@@ -136,8 +132,8 @@ class Reach:
 
     def _open(self, name: str, value: Any, uses: Uses) -> None:
         if isinstance(value, keras.Variable):
-            for key in ("_regularizer", "_constraint", "_trainable"):
-                self._entry(f"{name}.{key[1:]}", vars(value), key, ALL)
+            for setting, key in keras_names.VARIABLE_SETTINGS.items():
+                self._entry(f"{name}.{setting}", vars(value), key, ALL)
         elif isinstance(value, types.FunctionType):
             self._function(name, value)
             self._object(name, value, uses)
