@@ -7,6 +7,7 @@ import random
 import types
 
 import instep
+from instep.base.closures import inventory
 from instep.data import Dataset, randomness
 from instep.data.generators import Surroundings
 
@@ -274,16 +275,16 @@ def test_a_generator_is_restored_by_any_path_that_format_1_gives_it(path):
     assert CHANCE.random() == random.Random(7).random()
 
 
-def test_a_table_of_data_is_searched_once_and_a_new_generator_is_still_found():
+def test_a_table_of_data_is_searched_once_and_a_new_generator_is_still_found(monkeypatch):
     class Rows(list):
-        def __iter__(self):
-            Rows.searches += 1
-            return super().__iter__()
+        __iter__ = None  # It might load data, so no search may call it.
 
-    Rows.searches, rows, jitter = 0, Rows((n, str(n)) for n in range(1000)), Jitter()
+    searches, search = [], inventory._Table._search
+    monkeypatch.setattr(inventory._Table, "_search", lambda table: searches.append(1) or search(table))
+    rows, jitter = Rows((n, str(n)) for n in range(1000)), Jitter()
     surroundings = Surroundings([lambda: (rows, jitter)])
     assert list(surroundings.generators()) == ["0/jitter/parts/chance"]
     jitter.later = random.Random()
-    assert (set(surroundings.generators()), Rows.searches) == ({"0/jitter/parts/chance", "0/jitter/later"}, 1)
+    assert (set(surroundings.generators()), len(searches)) == ({"0/jitter/parts/chance", "0/jitter/later"}, 1)
     rows.append(random.Random())
     assert len(surroundings.generators()) == 3

@@ -34,7 +34,7 @@ class _ImportHook:
             _restore_moved_names()
         if name != "keras":
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = [own for own in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(own, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, *arguments) for finder in later)), None)
         if spec is not None and spec.loader is not None:
             wrap(spec.loader, "exec_module", _execute)

@@ -7,7 +7,7 @@ import operator
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from instep.base.closures.bytecode import ALL, Uses
@@ -96,8 +96,8 @@ class Inventory(Reach):
         self._follow(name, {"self": owner, step: function} if id(owner) != self._holder else {step: function})
 
     def _container(self, name: str, container: Any, uses: Uses) -> None:
-        if isinstance(container, set):
-            return  # Its items have no places that another process would know.
+        if not isinstance(container, (dict, *_SEQUENCES)):
+            return  # A set has no places that another process would know, and another mapping runs code.
         if len(container) > _LONG:
             table = _tables.setdefault((id(container), self._sought), _Table(container, self._sought))
             self._tables.add(table)
@@ -105,7 +105,7 @@ class Inventory(Reach):
             self._follow(name, {"#": table} | {f"#{number}": own for number, own in enumerate(members)})
         else:
             items = self._watch_members(lambda: container).items
-            self._follow(name, dict(items if isinstance(container, Mapping) else enumerate(items)))
+            self._follow(name, dict(items if isinstance(container, dict) else enumerate(items)))
 
     def _object(self, name: str, value: Any, uses: Uses) -> None:
         super()._object(name, value, uses)
@@ -160,7 +160,7 @@ class _Table:
     def _search(self) -> list[Any]:
         found: dict[int, Any] = {}
         seen: dict[int, Any] = {}
-        level = list(self._container.values() if isinstance(self._container, Mapping) else self._container)
+        level = list(itertools.chain.from_iterable(_items(type(self._container), [self._container])))
         while level:
             below: list[Any] = []
             for kind in dict.fromkeys(map(type, level)):
@@ -181,12 +181,20 @@ class _Table:
         return list(found.values())
 
 
+def _items(kind: Any, containers: list[Any]) -> Iterable[Any]:
+    """An iterable for each. It runs no code of a subclass, which may load data or draw."""
+    if issubclass(kind, dict):
+        return map(dict.values, containers)
+    base: Any = next((base for base in _SEQUENCES if issubclass(kind, base)), None)
+    return () if base is None else map(base.__iter__, containers)
+
+
 def _contents(kind: Any, holders: list[Any]) -> Iterator[Any]:
     """Iterables of what objects of one kind hold."""
-    parts: list[Any] = [map(dict.values, holders)] if issubclass(kind, dict) else []
-    parts += [holders] if issubclass(kind, _SEQUENCES) else []
+    parts: list[Any] = [_items(kind, holders)]
     parts += [map(operator.methodcaller("values"), map(vars, holders))] if kind.__dictoffset__ else []
-    for key in (key for base in kind.__mro__ for key in vars(base).get("__slots__", ()) if not is_special(key)):
+    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
+    for key in (key for key, member in members if isinstance(member, types.MemberDescriptorType)):
         parts.append([map(getattr, holders, itertools.repeat(key), itertools.repeat(None))])
     return itertools.chain.from_iterable(parts)
 

@@ -30,6 +30,7 @@ _KERAS_OBJECTS = (
     *(keras.Layer, keras.Optimizer, keras.Metric, keras.Loss, keras.Regularizer, keras.constraints.Constraint),
     keras.optimizers.schedules.LearningRateSchedule,
 )
+_NAMED = (keras.Layer, keras.Optimizer, keras.Metric, keras.Loss, keras.Variable)
 _MAPPINGS = (dict, collections.UserDict, collections.ChainMap, types.MappingProxyType, type(os.environ))
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 # Keras uses these without their names in the user's code.
@@ -121,7 +122,7 @@ class Reach:
         self._done: set[tuple[int, Uses]] = set()
         self._queue: collections.deque[tuple[str, Any, Uses]] = collections.deque()
         for number, root in enumerate(roots):
-            self._lead(number, getattr(root, "name", "an argument"), root)
+            self._lead(number, root.name if isinstance(root, _NAMED) else "an argument", root)
 
     def _visit(self, name: str, value: Any, uses: Uses) -> None:
         if isinstance(value, (*PLAIN, jax.Array)) or value is ABSENT or (id(value), uses) in self._done:
