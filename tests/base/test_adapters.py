@@ -115,7 +115,7 @@ def test_jax_tells_when_its_devices_exist():
     assert jax_runtime.devices_are_in_use()
 
 
-def test_a_store_sees_every_read_and_write_of_a_keras_variable():
+def test_a_state_scope_sees_every_read_and_write_of_a_keras_variable():
     class Spy:
         def read(self, variable):
             return jax.numpy.float32(5)

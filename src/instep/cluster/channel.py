@@ -21,7 +21,7 @@ class Message(NamedTuple):
 
 
 class Channel:
-    """An inbox for each other worker, filled by one thread so that sending never waits on a busy peer."""
+    """An inbox for each other worker, filled by one thread so that sending never waits on a busy worker."""
 
     def __init__(self, links: Mapping[int, Wire], on_arrival: Callable[[int, Message], None]) -> None:
         self._links = dict(links)

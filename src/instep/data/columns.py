@@ -27,6 +27,11 @@ def fingerprint(array: np.ndarray) -> str:
     return f"{array.dtype}{list(array.shape)} #{zlib.crc32(data):08x}"
 
 
+def sampled_rows(rows: int) -> np.ndarray:
+    """The indices of a few, evenly spaced."""
+    return np.linspace(0, rows - 1, min(rows, _SAMPLED_ROWS)).astype(int)
+
+
 def fingerprints(item: Any) -> list[str]:
     """That of each array in an element or a batch."""
     return [fingerprint(leaf.read() if isinstance(leaf, Rows) else np.asarray(leaf)) for leaf in jax.tree.leaves(item)]
@@ -62,8 +67,7 @@ class Column:
     @functools.cached_property
     def fingerprint(self) -> str:
         """The fingerprint of evenly spaced rows."""
-        sample = np.linspace(0, self.rows - 1, min(self.rows, _SAMPLED_ROWS)).astype(int)
-        return f"{self.rows} rows, sampled as {fingerprint(self.read(sample))}"
+        return f"{self.rows} rows, sampled as {fingerprint(self.read(sampled_rows(self.rows)))}"
 
     @functools.cached_property
     def checksum(self) -> int:

@@ -200,7 +200,7 @@ class Cursor:
                 "reached": _summary(now) if can_compare else None,
             }
         return {
-            "outline": source.description,
+            "outline": source.description,  # by its name in format 1
             "sample": source.sample(),
             "marks": source.marks(own and own["ticket"]),
             "generators": randomness.states_of(source.generators),

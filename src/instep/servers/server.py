@@ -79,7 +79,7 @@ class ParameterServer:
         return {"host": socket.gethostname(), "pid": os.getpid(), **traffic}
 
     def _apply(self, changes: Sequence[Change]) -> None:
-        """Every update rule reads the values from before the update."""
+        """Each of its rules reads the values from before the update."""
         computed = [change for change in changes if change.rule is not None]
         groups = [[c for c in computed if c.rows is None], *([c] for c in computed if c.rows is not None)]
         results: list[tuple[Change, list[Any]]]

@@ -53,7 +53,7 @@ MERGE = pickle.dumps(
 
 @functools.lru_cache(256)
 def compiled(rules: tuple[bytes, ...]) -> Callable[[list[list[Any]]], list[list[jax.Array]]]:
-    """One program, from each update rule's variables and pushed arrays to its results."""
+    """One program, from the variables and the pushed arrays of each rule to its results."""
     loaded = list(map(pickle.loads, rules))
     return jax.jit(lambda inputs: [_evaluate(rule, own) for rule, own in zip(loaded, inputs, strict=True)])
 

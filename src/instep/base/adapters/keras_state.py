@@ -278,11 +278,6 @@ def added_losses(layer: keras.Layer) -> list[Any]:
     return layer._losses  # type: ignore[no-any-return]
 
 
-def layers_in(owner: Any) -> list[keras.Layer]:
-    """A layer and all that it holds. Anything else has none."""
-    return owner._flatten_layers() if isinstance(owner, keras.Layer) else []
-
-
 @contextlib.contextmanager
 def outside_stateless_scope() -> Iterator[None]:
     """A block whose reads and writes no enclosing `keras.StatelessScope` takes."""

@@ -146,9 +146,9 @@ def rate_of(optimizer: keras.Optimizer) -> Any:
     return optimizer._learning_rate
 
 
-def all_layers(model: keras.Model) -> list[keras.Layer]:
-    """The model and its layers at any depth."""
-    return list(model._flatten_layers())
+def all_layers(owner: Any) -> list[keras.Layer]:
+    """A layer or a model, and its layers at any depth. Anything else has none."""
+    return list(owner._flatten_layers()) if isinstance(owner, keras.Layer) else []
 
 
 def install(claim: Callable[[keras.Model], None], check_stock: _Check, on_step: Callable[[], None]) -> None:

@@ -128,7 +128,7 @@ class _Leader:
             self._order("end", ending.signal)
             if ending.text:
                 self._order("say", ending.text)
-            signals = [number for report in self._order("report").values() for number in report["signals"]]
+            signals = self._signals()
             if ending.is_final or ending.code in (0, _BAD_INPUT) or signals:
                 return 128 + signals[0] if signals and ending.code else ending.code
             culprit = None if ending.culprit is None else places[ending.culprit]
@@ -149,11 +149,15 @@ class _Leader:
                 self._order("say", f"restart {restarts} of {self._rules.max_restarts}.")
             last_culprit = culprit
 
+    def _signals(self) -> list[int]:
+        """Those that any host's launcher has received."""
+        return [number for report in self._order("report").values() for number in report["signals"]]
+
     def _attempt(self) -> tuple[_Ending, list[tuple[int, int]]]:
         """Start the workers and watch them. Also return each one's host and place."""
         followers, rules, every_host = self._followers, self._rules, range(self._followers.count)
         absent = followers.await_hosts(self._expected, rules.join_timeout)
-        if signals := [number for report in self._order("report").values() for number in report["signals"]]:
+        if signals := self._signals():
             return _Ending(128 + signals[0], is_final=True), []
         self._expected = followers.present
         places = [(host, n) for host in self._expected for n in range(followers.workers[host])]

@@ -54,7 +54,7 @@ def _lookup_for(model: keras.Model, position: int, name: str | None) -> StringLo
 
 
 def _lookups_in(operation: Any) -> list[StringLookup]:
-    layers = keras_trainer.all_layers(operation) if isinstance(operation, keras.Layer) else []
+    layers = keras_trainer.all_layers(operation)
     return [layer for layer in layers if isinstance(layer, StringLookup) and not layer.invert]
 
 

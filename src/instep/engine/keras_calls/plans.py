@@ -10,7 +10,7 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from instep.base.adapters import jax_tracing, keras_state
+from instep.base.adapters import jax_tracing, keras_state, keras_trainer
 from instep.base.adapters.jaxprs import map_equations
 from instep.base.closures import bindings
 from instep.base.closures.reach import is_traced
@@ -109,7 +109,7 @@ def _trace(owner: Any, function: Callable[..., Any], nest: Nest, signatures: lis
     created: list[Any] = []
     constants = []
     reach, outer = bindings.Bindings(owner, *nest.others), context.here()
-    reach.reached.update((id(layer), layer) for layer in keras_state.layers_in(owner))
+    reach.reached.update((id(layer), layer) for layer in keras_trainer.all_layers(owner))
 
     def traced(*arrays: Any) -> list[Any]:
         trace.trace = jax_tracing.plain_trace()
@@ -159,7 +159,7 @@ def _constants_of(closed: Any, count: int) -> list[Any]:
 
 @contextlib.contextmanager
 def _keeping_added_losses(owner: Any) -> Iterator[None]:
-    layers = keras_state.layers_in(owner)
+    layers = keras_trainer.all_layers(owner)
     kept = [(own := keras_state.added_losses(layer), list(own)) for layer in layers]
     try:
         yield

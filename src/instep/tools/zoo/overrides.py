@@ -10,7 +10,7 @@ from typing import Any
 
 from instep.base.errors import InputError
 from instep.data import elements, randomness
-from instep.data.columns import fingerprints
+from instep.data.columns import fingerprints, sampled_rows
 from instep.data.dataset import INFINITE_CARDINALITY, Dataset, passes_of
 from instep.data.pipeline import Pipeline
 from instep.data.stages import Pass, Shuffle, grouped
@@ -20,7 +20,6 @@ from instep.tools.zoo.readers.images import Example, ImageArrays, Images, batch_
 
 import numpy as np
 
-_SAMPLED_ROWS = 64
 _SHUFFLED_BYTES = 1 << 27  # of a stream's rows, at the model's size
 
 
@@ -143,7 +142,7 @@ class _Indexed(Images):
 
     def content(self) -> str:
         """Pixels count only where they are the same each time, since the dataset may change them at random."""
-        rows = np.linspace(0, self.rows - 1, min(self.rows, _SAMPLED_ROWS)).astype(int).tolist()
+        rows = sampled_rows(self.rows).tolist()
         with randomness.unchanged():
             first, second = ([self.read(row) for row in rows] for _ in range(2))
         pixels = [[fingerprints(example.picture) for example in own] for own in (first, second)]

@@ -20,7 +20,7 @@ from instep.training.strategies.base import mesh_of, workers_of
 from instep.training.strategies.factory import create_strategy
 
 COLUMNS = ("file", "class_index", "label", "probability")
-_RULE = ("=", "+", "-", "@", "\t", "\r", "\n")  # A spreadsheet runs a cell that starts with one.
+_FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")  # A spreadsheet runs a cell that starts with one.
 
 
 def classify(paths: Sequence[str], output: str, model_dir: str | None, pretrained: str | None, batch_size: int) -> None:
@@ -99,7 +99,7 @@ def _is_device(target: Path) -> bool:
 
 
 def _as_text(cell: str, guard: str) -> str:
-    return guard + cell if cell.lstrip(" ").startswith(_RULE) else cell
+    return guard + cell if cell.lstrip(" ").startswith(_FORMULA) else cell
 
 
 def _write(target: Path, rows: Iterable[Sequence[Any]]) -> None:

@@ -10,7 +10,7 @@ from typing import IO
 
 from instep.base.errors import InputError
 from instep.tools.zoo.readers.images import FETCH_AGAIN
-from instep.tools.zoo.readers.search import find_files
+from instep.tools.zoo.readers.search import find_files, unreadable
 
 import numpy as np
 
@@ -49,7 +49,7 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise InputError(f"{path} is a truncated or damaged gzip file ({error}). {FETCH_AGAIN}") from None
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}. Check the file and its permissions.") from None
+        raise unreadable(path, error) from None
 
 
 def _parse(file: IO[bytes], path: Path, dimensions: int) -> np.ndarray:

@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from instep.base.errors import InputError
+
 
 def find_files(folder: Path, name: re.Pattern[str]) -> list[Path]:
     """The files with such a name in `folder`, or else in the nearest of the two levels below that has any."""
@@ -14,6 +16,11 @@ def find_files(folder: Path, name: re.Pattern[str]) -> list[Path]:
             return found
         level = [Path(entry) for entry in entries if entry.is_dir()]
     return []
+
+
+def unreadable(path: Path, error: OSError) -> InputError:
+    """The error for a file that was found and cannot be read."""
+    return InputError(f"{path} cannot be read: {error.strerror}. Check the file and its permissions.")
 
 
 def _listing(folder: Path) -> list[os.DirEntry[str]]:

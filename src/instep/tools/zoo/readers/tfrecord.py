@@ -15,7 +15,7 @@ from typing import Any
 from instep.base.errors import InputError
 from instep.cluster import progress
 from instep.tools.zoo.readers.images import FETCH_AGAIN, Example, Images, check_label, checksum
-from instep.tools.zoo.readers.search import find_files
+from instep.tools.zoo.readers.search import find_files, unreadable
 
 import google_crc32c
 import numpy as np
@@ -82,7 +82,7 @@ class Records(Images):
             with self._shards[shard].open("rb", buffering=0) as file:
                 record = os.pread(file.fileno(), end - start - _HEADER.size, start + _HEADER.size)
         except OSError as error:
-            raise _unreadable(self._shards[shard], error) from None
+            raise unreadable(self._shards[shard], error) from None
         if _masked_crc(content := record[:-4]) != int.from_bytes(record[-4:], "little"):
             raise InputError(f"{self.name(row)} is damaged: its checksum is wrong. {FETCH_AGAIN}")
         return _parse(content, self.name(row))
@@ -117,7 +117,7 @@ def _offsets(path: Path) -> np.ndarray:
                     raise InputError(f"{path} is truncated: it ends inside record {len(offsets)}. {FETCH_AGAIN}")
                 offsets.append(offsets[-1] + _HEADER.size + length + 4)
     except OSError as error:
-        raise _unreadable(path, error) from None
+        raise unreadable(path, error) from None
     return np.array(offsets)
 
 
@@ -125,10 +125,6 @@ def _bad_header(path: Path, number: int, header: bytes) -> str:
     if number == 1 and header.startswith(b"\x1f\x8b"):
         return f"{path} is compressed, so its records cannot be read in a shuffled order. Unpack it with gzip."
     return f"record {number} of {path} is damaged, or no TFRecord: the checksum of its length is wrong. {FETCH_AGAIN}"
-
-
-def _unreadable(path: Path, error: OSError) -> InputError:
-    return InputError(f"{path} cannot be read: {error.strerror}. Check the file and its permissions.")
 
 
 def _masked_crc(data: bytes) -> int:
