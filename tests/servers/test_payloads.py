@@ -4,6 +4,7 @@ import instep
 from instep.servers.copies import Copies
 from instep.servers.partitions import partition_for
 from instep.servers.payloads import Shipment, Unpacked
+from instep.servers.update_rules import MERGE
 
 import keras
 import numpy as np
@@ -15,14 +16,14 @@ from scenarios.parts import normal
 IMAGE, SEQUENCE, TOKENS = normal(2, 8, 8, 3), normal(2, 4, 3), np.array([[1, 2, 0], [3, 0, 0]])
 
 
-def copied(value):
+def copied(value, view=None):
     values = {}
 
     def enrol(variables):
         values.update(enumerate(map(np.asarray, variables)))
         return [(key, partition_for("", value.shape, value.dtype, None, [0])) for key, value in values.items()]
 
-    shipment, view = Shipment(enrol), Copies(lambda: None)
+    shipment, view = Shipment(enrol), view or Copies(lambda: None)
     packed, unpacked = shipment.pack(value, "It")[0], Unpacked(view)
     for payload in shipment.payloads:
         unpacked.open(payload)
@@ -76,3 +77,56 @@ def test_a_graph_with_operations_shared_layers_and_attention():
 def test_a_lookup_of_text():
     lookup = instep.layers.StringLookup(vocabulary=["a", "b"])
     assert np.asarray(copied(lookup)(["b", "c", "a"])).tolist() == [2, 0, 1]
+
+
+LAYER = None
+
+
+def kernel():
+    return LAYER.kernel
+
+
+def kernel_through_another_function():
+    return kernel()
+
+
+def test_a_function_gets_the_copy_of_a_global_that_it_uses_through_another(monkeypatch):
+    monkeypatch.setitem(globals(), "LAYER", changed(layers.Dense(1, kernel_initializer="ones"), (None, 2), id))
+    found = copied(kernel_through_another_function)()
+    assert found is not LAYER.kernel and np.asarray(found).tolist() == [[1], [1]]
+
+
+def test_what_kerass_metric_assigns_is_added_and_what_a_subclass_assigns_is_not():
+    class Both(keras.metrics.Sum):
+        def update_state(self, value):
+            super().update_state(value)
+            self.total.assign(value)
+
+    copied(Both(), view := Copies(lambda: None)).update_state(2.0)
+    assert [changes[0][0][0] for changes in view.updates] == [MERGE, None]
+
+
+def test_the_ids_that_keras_keeps_become_those_of_the_copies_and_no_other_number_changes():
+    inputs, dense = keras.Input((1,)), layers.Dense(1, kernel_initializer="ones", bias_initializer="ones")
+    model, optimizer = keras.Model(inputs, dense(inputs)), keras.optimizers.SGD(0.5, weight_decay=1.0)
+    optimizer.exclude_from_weight_decay([dense.bias])
+    optimizer.build(dense.weights)
+    dense.serial_number = id(dense.kernel)
+    model, optimizer = copied((model, optimizer))
+    layer = model.layers[1]
+    assert layer.serial_number == id(dense.kernel) != id(layer.kernel)
+    optimizer.apply([np.zeros((1, 1), "float32"), np.zeros(1, "float32")], layer.weights)
+    layer.alias = layer.kernel  # Keras would refuse a variable that it did not know.
+    assert [weight.numpy().item() for weight in layer.weights] == [0.5, 1]
+    assert [own["class_name"] for own in model.get_config()["layers"]] == ["InputLayer", "Dense"]
+    assert len(model.get_config()["layers"][1]["inbound_nodes"]) == 1
+
+
+def test_a_replaced_setting_is_noticed_though_the_new_value_has_the_old_ones_id():
+    shipment, layer = Shipment(lambda variables: []), layers.Identity()
+    vars(layer)["table"] = np.zeros(1)
+    shipment.pack(layer, "It")
+    assert shipment.is_unchanged
+    del vars(layer)["table"]
+    vars(layer)["table"] = np.ones(1)
+    assert not shipment.is_unchanged

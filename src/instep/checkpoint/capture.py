@@ -8,6 +8,7 @@ from typing import Any
 
 from instep.base.adapters import keras_state, keras_trainer
 from instep.base.errors import InputError
+from instep.base.host_arrays import is_typed_key
 from instep.checkpoint import kinds
 from instep.checkpoint.divergence import Roles
 from instep.checkpoint.settings import Settings, rates_of
@@ -79,7 +80,7 @@ class Capture:
         )
 
     def _array(self, value: Any, path: str) -> dict[str, Any]:
-        if isinstance(value, jax.Array) and jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if is_typed_key(value):
             return {"key": self._array(jax.random.key_data(value), path), "kind": str(jax.random.key_impl(value))}
         if value.dtype.kind in "OUS":
             return {"texts": self._node(value.tolist(), path), "dtype": value.dtype.kind}

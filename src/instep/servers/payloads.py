@@ -1,15 +1,18 @@
 """Send functions to the workers. The models and the compiled functions that they use travel once, without weights."""
 
+import functools
 import io
 import itertools
 import pickle
 import types
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from instep.base.adapters import keras_pickling, keras_state
+from instep.base.closures.inventory import Inventory
+from instep.base.closures.reach import Items
 from instep.base.errors import InputError
+from instep.base.numbering import Numbering
 from instep.engine.function import Function
 from instep.servers.copies import Copies, Proxy, WorkerVariable, proxy_of
 from instep.servers.partitions import Partition
@@ -39,11 +42,11 @@ class Shipment:
         self.number = next(_numbers)
         self.payloads: list[bytes] = []  # A worker opens them in this order.
         self._enrol = enrol
-        self._objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by name
-        self._names: dict[int, int] = {}  # by id
+        self._objects: Numbering[Any] = Numbering()  # An object's number is its name.
         self._reach: dict[int, frozenset[int]] = {}  # by name, the keys of the variables that its payload can reach
         self._trainable: dict[int, bool] = {}  # by name
-        self._settings: dict[int, dict[str, Any]] = {}
+        self._versions: dict[int, object] = {}  # by name, of the settings that were sent
+        self._unbuilt: set[int] = set()
 
     @property
     def is_current(self) -> bool:
@@ -52,13 +55,13 @@ class Shipment:
 
     def objects(self) -> list[Any]:
         """All that are still there."""
-        return list(self._objects.values())
+        return list(self._objects.alive().values())
 
     @property
     def is_unchanged(self) -> bool:
         """False once a setting of a layer, a model or an optimizer has been replaced, as by `compile`."""
-        found = ((self._objects.get(name), was) for name, was in self._settings.items())
-        return all(own is None or keras_pickling.settings_of(own) == was for own, was in found)
+        found = ((self._objects.get(name), was) for name, was in self._versions.items())
+        return all(own is None or _Settings.version_of(own) is was for own, was in found)
 
     def pack(self, value: Any, what: str) -> tuple[bytes, frozenset[int]]:
         """A pickle, which needs the payloads so far, and the names of the lasting objects in it."""
@@ -90,7 +93,7 @@ class Shipment:
                 optimizer.build([self._objects[own] for own in variables])
             optimizer.built = True
         # It may have built others within it.
-        unbuilt = [self._objects.get(own) for own, was in self._settings.items() if was.get("built") is False]
+        unbuilt = map(self._objects.get, sorted(self._unbuilt))
         if built := {id(own): own for own in unbuilt if isinstance(own, keras.Optimizer) and own.built}:
             before = self._reach[name]
             self._add(built)
@@ -106,36 +109,32 @@ class Shipment:
             states += found
         variables = [own for own in new.values() if isinstance(own, keras.Variable)]
         homes = dict(zip(map(id, variables), self._enrol(variables), strict=True))
-        self._names.update((key, next(_numbers)) for key, own in new.items() if not self._knows(own))
-        names = [self._names[key] for key in new]
-        self._objects.update(zip(names, new.values(), strict=True))
+        names = list(map(self._objects.add, new.values()))
         # All objects exist, blank, before any is filled. A pickle that nested them would be too deep.
         kinds = [homes.get(key) or type(own) for key, own in new.items()]
-        payload, named = self._dump([names, kinds, states], {}, by_id=True)
+        payload, named = self._dump([names, kinds, states], {})
         reach = self.variables_of(named - set(names)) | {key for key, _ in homes.values()}
         for name, own in zip(names, new.values(), strict=True):
             self._reach[name] = frozenset([homes[id(own)][0]]) if id(own) in homes else reach
             if id(own) in homes:
                 self._trainable[name] = own.trainable
             elif isinstance(own, _BUILDABLE):
-                self._settings[name] = keras_pickling.settings_of(own)
+                self._versions[name] = _Settings.version_of(own)
+                (self._unbuilt.discard if getattr(own, "built", True) else self._unbuilt.add)(name)
         self.payloads.append(payload)
 
-    def _knows(self, value: Any) -> bool:
-        return self._objects.get(self._names.get(id(value), -1)) is value
-
-    def _dump(self, values: Sequence[Any], new: dict[int, Any], by_id: bool = False) -> tuple[bytes, frozenset[int]]:
+    def _dump(self, values: Sequence[Any], new: dict[int, Any]) -> tuple[bytes, frozenset[int]]:
         """Also return the names in the pickle. Lasting objects that have none yet are noted in `new`."""
         named = set()
 
         def name_of(value: Any) -> Any:
             if isinstance(value, _LASTING):
-                if not self._knows(value):
-                    new[id(value)] = value
-                named.add(name := self._names.get(id(value), -1))
+                if (name := self._objects.number_of(value)) is None:
+                    new[id(value)], name = value, -1
+                named.add(name)
                 return name, False
-            if by_id and type(value) is int and value > 1 << 20 and self._names.get(value) in self._objects:
-                return self._names[value], True
+            if type(value) is keras_pickling.Id and (name := self._objects.number_at(value)) is not None:
+                return name, True
             return None
 
         file = io.BytesIO()
@@ -144,6 +143,24 @@ class Shipment:
         for value in values:
             pickler.dump(value)
         return file.getvalue(), frozenset(named)
+
+
+class _Settings:
+    """An object's settings as they were last seen. It keeps them itself, since they may refer back to it."""
+
+    def __init__(self) -> None:
+        self._seen, self._version = Items({}), object()
+
+    @classmethod
+    def version_of(cls, owner: Any) -> object:
+        """An object that stays the same until one of them is replaced."""
+        own, now = vars(owner).setdefault("_instep_settings", cls()), Items(keras_pickling.settings_of(owner))
+        if now != own._seen:
+            own._seen, own._version = now, object()
+        return own._version
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Settings, ()
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -230,14 +247,10 @@ def _state_of(value: Any) -> dict[str, Any]:
 
 
 def _uses_lasting_globals(function: types.FunctionType) -> bool:
+    """Whether a function that a worker could import names such an object, or calls one that does."""
     if function.__module__ == "__main__" or "<" in function.__qualname__:
         return False
-    codes = [function.__code__]
-    names: set[str] = set()
-    while codes:
-        names.update((code := codes.pop()).co_names)
-        codes.extend(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return any(isinstance(function.__globals__.get(name), _LASTING) for name in names)
+    return bool(Inventory([function], _LASTING, within=(types.FunctionType, functools.partial)).found())
 
 
 def _same(value: Any) -> Any:

@@ -16,6 +16,7 @@ from instep.base.adapters import keras_state, keras_trainer
 from instep.base.adapters.keras_hooks import intercept
 from instep.base.adapters.keras_state import is_compiling
 from instep.base.errors import InputError
+from instep.base.host_arrays import is_typed_key
 from instep.cluster import progress
 from instep.engine import step
 from instep.engine.graph import Graph
@@ -81,7 +82,7 @@ class Worker:
         self._has_made_variables = False
         self._shipment = Unpacked(copies)
         per_worker.values = {}
-        self._momenta: dict[int, float] = {}  # by id, for the weights that the present trace has trained
+        self._momenta: dict[int, float] = {}  # by key, for the weights that the present trace has trained
         step.executor_elsewhere = self._make_program
         intercept("apply_gradients")(self._apply_gradients)
         for point in ("add_weight", "add_optimizer_variable"):
@@ -163,11 +164,11 @@ class Worker:
                         self._shipment.open(payload)
         momentum = getattr(optimizer, "beta_1", None) or getattr(optimizer, "momentum", None)
         is_steady = isinstance(momentum, float) and not optimizer.gradient_accumulation_steps
-        trained = variables or keras_trainer.optimized_by(optimizer)
+        trained = [proxy.key for proxy in map(proxy_of, variables or keras_trainer.optimized_by(optimizer)) if proxy]
         if is_compiling():
-            self._momenta |= dict.fromkeys(map(id, trained), momentum if momentum and is_steady else 0.0)
+            self._momenta |= dict.fromkeys(trained, momentum if momentum and is_steady else 0.0)
         else:
-            self._copies.momenta |= {proxy.key: 0.0 for proxy in map(proxy_of, trained) if proxy}
+            self._copies.momenta |= dict.fromkeys(trained, 0.0)
         return stock(optimizer, grads, variables)
 
     def _pause(self) -> None:
@@ -195,8 +196,7 @@ def _adopt(settings: Mapping[str, Any]) -> None:
 
 def _on_host(leaf: Any) -> Any:
     leaf = keras_state.current_value(leaf) if isinstance(leaf, keras.Variable) else leaf
-    is_array = isinstance(leaf, jax.Array) and not jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return np.asarray(leaf) if is_array else leaf
+    return np.asarray(leaf) if isinstance(leaf, jax.Array) and not is_typed_key(leaf) else leaf
 
 
 def _pack(error: BaseException) -> bytes:

@@ -11,18 +11,17 @@ import keras
 from keras.src import backend
 from keras.src.layers import input_spec
 from keras.src.losses import loss
-from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.random import seed_generator
 from keras.src.trainers import compile_utils
 from keras.src.trainers.trainer import BaseTrainer
 
 POINTS = {
     "add_loss": [(keras.Layer, "add_loss")],
-    "add_optimizer_variable": [(BaseOptimizer, "add_variable")],
-    "add_slot": [(BaseOptimizer, "add_variable_from_reference")],
+    "add_optimizer_variable": [(keras.Optimizer, "add_variable")],
+    "add_slot": [(keras.Optimizer, "add_variable_from_reference")],
     "add_weight": [(keras.Layer, "add_weight"), (keras.Metric, "add_variable")],
     "added_loss_total": [(BaseTrainer, "_aggregate_additional_loss")],
-    "apply_gradients": [(BaseOptimizer, "apply"), (keras.optimizers.LossScaleOptimizer, "apply")],
+    "apply_gradients": [(keras.Optimizer, "apply"), (keras.optimizers.LossScaleOptimizer, "apply")],
     "batch_moments": [(keras.layers.BatchNormalization, "_moments")],
     "build_on_call": [(keras.Layer, "_maybe_build")],
     "call_layer": [(keras.Layer, "__call__")],
@@ -53,6 +52,7 @@ DISPATCHERS = (compile_utils.CompileLoss, compile_utils.CompileMetrics, compile_
 
 class _Thread(threading.local):
     metric_method: str | None = None
+    is_stock = False
 
 
 _thread = _Thread()
@@ -104,12 +104,18 @@ def running_metric_method() -> str | None:
     return _thread.metric_method
 
 
+def is_in_a_stock_update() -> bool:
+    """Whether a metric is being updated, and the innermost of its methods is one that Keras comes with."""
+    return _thread.metric_method == "update_state" and _thread.is_stock
+
+
 def _noting(name: str, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    outer, _thread.metric_method = _thread.metric_method, _thread.metric_method or name
+    outer = _thread.metric_method, _thread.is_stock
+    _thread.metric_method, _thread.is_stock = outer[0] or name, str(stock.__module__).startswith("keras.")
     try:
         return stock(*args, **kwargs)
     finally:
-        _thread.metric_method = outer
+        _thread.metric_method, _thread.is_stock = outer
 
 
 @intercept_in_subclasses(keras.Metric, "update_state")

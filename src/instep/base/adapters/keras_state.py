@@ -235,7 +235,7 @@ def install(is_watched: Callable[[], bool], create: Callable[[dict[str, Any]], A
 
     def fill(variable: keras.Variable, initializer: Any) -> None:
         def first() -> Any:
-            return variable._convert_to_tensor(initializer(variable.shape, dtype=variable._dtype), variable._dtype)
+            return keras.ops.convert_to_tensor(initializer(variable.shape, dtype=variable._dtype), variable._dtype)
 
         with jax_tracing.use_trace(jax_tracing.EAGER) if _thread.scope else contextlib.nullcontext():
             if (keeper := keeper_of(variable)) is None:
@@ -276,11 +276,6 @@ def capture_settings() -> Callable[[], None]:
 def added_losses(layer: keras.Layer) -> list[Any]:
     """The layer's own list of what `add_loss` received in its last call."""
     return layer._losses  # type: ignore[no-any-return]
-
-
-def layers_in(owner: Any) -> list[keras.Layer]:
-    """A layer and all that it holds. Anything else has none."""
-    return owner._flatten_layers() if isinstance(owner, keras.Layer) else []
 
 
 @contextlib.contextmanager

@@ -33,6 +33,7 @@ def install() -> None:
     jax_arrays.note_meshes_of_programs()
     jax_arrays.lower_with(lax.conv_general_dilated_p, _convolve, _is_protected)
     jax_arrays.lower_with(lax.select_and_scatter_add_p, _unpool, _is_protected)
+    jax_arrays.lower_with(lax.pad_p, _pad, _is_protected)
     for scatter in (
         lax.scatter_p,
         lax.scatter_add_p,
@@ -75,6 +76,15 @@ def _unpool(mesh: AbstractMesh, gradient: Any, x: Any, **parameters: Any) -> Any
     safe = [d for d, (size, stride, padding) in enumerate(windows) if size == stride == 1 and not any(padding)]
     operands = (_cut_only(mesh, value, *safe) for value in (gradient, x))
     return _cut_only(mesh, jax.lax.select_and_scatter_add_p.bind(*operands, **parameters), *safe)
+
+
+def _pad(mesh: AbstractMesh, x: Any, fill: Any, **parameters: Any) -> Any:
+    """It crashes where a dimension is both spread out and cropped."""
+    padding = parameters["padding_config"]
+    cropped = [(min(low, 0), min(high, 0), 0) if inner else (0, 0, 0) for low, high, inner in padding]
+    rest = [(low - crop[0], high - crop[1], inner) for (low, high, inner), crop in zip(padding, cropped, strict=True)]
+    padded = jax.lax.pad(x, fill, rest)
+    return jax.lax.pad(padded, fill, cropped) if any(map(any, cropped)) else padded
 
 
 def _convolve(mesh: AbstractMesh, lhs: Any, rhs: Any, **parameters: Any) -> Any:
