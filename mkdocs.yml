@@ -35,6 +35,7 @@ nav:
       - Choosing a strategy: strategies.md
       - Keras: keras.md
       - Custom loops: loops.md
+      - Replicas and run: replicas.md
       - Variables: variables.md
       - Datasets: datasets.md
       - Verifying a program: verify.md

@@ -25,23 +25,19 @@ with strategy.scope():
 def loss_fn(x, y):
     logits = model(x, training=True)
     accuracy.update_state(y, logits)
-    return instep.compute_average_loss(keras.losses.sparse_categorical_crossentropy(y, logits, from_logits=True))
+    return keras.losses.sparse_categorical_crossentropy(y, logits, from_logits=True).mean()
 
 
-def replica_step(x, y):
+@instep.function
+def step(x, y):
     loss, grads = instep.value_and_grad(loss_fn, model.trainable_variables)(x, y)
     optimizer.apply(grads, model.trainable_variables)
     return loss
 
 
-@instep.function
-def step(batch):
-    return strategy.reduce("sum", strategy.run(replica_step, args=batch), axis=None)
-
-
 for _ in range(10):
     accuracy.reset_state()
     for batch in batches:
-        loss = step(batch)
+        loss = step(*batch)
 if strategy.is_chief:
     print(f"loss {loss:.3f}, accuracy {accuracy.result():.3f}")

@@ -19,8 +19,9 @@ import numpy as np
 
 Shapes = tuple[tuple[int, ...], ...]  # one for each replica, on all workers
 _NO_ARRAY = (
-    "A PerReplica holds one value for each replica, so it is not an array. Combine them with strategy.reduce or "
-    "strategy.gather, list them with strategy.local_results, or pass it to strategy.run as an argument."
+    "A PerReplica holds one value for each replica, so it is not an array. Pass it to strategy.run as an argument, "
+    "combine them with strategy.reduce or strategy.gather, or list them with strategy.local_results. An "
+    "instep.function gets a distributed batch as one array."
 )
 
 

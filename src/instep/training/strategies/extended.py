@@ -54,7 +54,7 @@ class StrategyExtended:
         value_destination_pairs: Iterable[tuple[Any, Any]],
         options: CommunicationOptions | None = None,
     ) -> list[Any]:
-        """`reduce_to` of each pair, with the values packed together."""
+        """`reduce_to` of each pair, with the values in one bucket."""
         pairs = list(value_destination_pairs)
         devices = [self._device_of(destination) for _, destination in pairs]
         reduced = results.reduce(self._group, reduce_op, tuple(value for value, _ in pairs), None, options)

@@ -15,7 +15,7 @@ class MirroredStrategy(Strategy):
     Args:
         devices: Names such as "GPU:0", or JAX devices, in replica order. By default, every local accelerator, or
             else every CPU device (see `set_logical_cpus`).
-        cross_device_ops: How gradients are packed, such as `NcclAllReduce(num_packs=2)`. By default, in one buffer.
+        cross_device_ops: How gradients share buckets, such as `NcclAllReduce(num_packs=2)`. By default, in one buffer.
         batch_statistics: "global" normalises over the whole batch, as one device does. "replica" normalises each
             replica's rows by themselves, which saves communication.
         shard: "none" gives each replica a whole copy of all state. With "optimizer" each keeps only its piece of the
