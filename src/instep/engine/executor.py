@@ -41,6 +41,9 @@ class Executor:
         # For each variable, the mesh of which one device's copy stands for it. One that has a layout stands for itself.
         places = [(v, None if slot in self._graph.shardings else mesh) for slot, v in variables.items()]
         self._written, self._read = places[: len(self._graph.written)], places[len(self._graph.written) :]
+        self._kept_apart = [
+            (n, variable) for n, variable in enumerate(self._graph.written) if self._is_kept_apart(variable)
+        ]
         # For each set of the workers' programs, what this worker runs, and its further arguments.
         self._joint: dict[tuple[int, ...], tuple[Any, list[Any]]] = {}
 
@@ -49,41 +52,55 @@ class Executor:
 
         On several workers, they must have agreed to run these `programs`.
         """
-        written, results = (
-            self._run_jointly(steps, programs) if self._is_joint else self.executable(*self.state(), steps)
-        )
-        for (variable, mesh), value in zip(self._written, written, strict=True):
-            if self._is_staged or keras_state.home_of(variable) is not None:
-                keras_state.set_own_value(variable, as_local(value, None if self._is_staged else self._mesh))
-            else:
-                keras_state.hold(variable, Resident(value, mesh, None, self._is_joint, self._show))
+        residents, read = self._load_all(self._written, True), [own.array for own in self._load_all(self._read, False)]
+        written = [resident.array for resident in residents]
+        if self._is_joint:
+            written, results = self._run_jointly(written, read, steps, programs)
+        else:
+            written, results = self.executable(written, read, steps)
+        for resident, value in zip(residents, written, strict=True):
+            resident.array, resident.is_shared, resident.show = value, self._is_joint, self._show
+        for position, variable in self._kept_apart:
+            keras_state.set_own_value(variable, as_local(written[position], None if self._is_staged else self._mesh))
         if self._may_deadlock and (results or written):
-            _hold_back(min(results or written, key=lambda array: array.size))
+            _hold_back(min(results or written[:1], key=lambda array: array.size))
         return results
 
     def state(self) -> tuple[list[Any], list[Any]]:
         """The values of the written variables, whose memory the program takes, and of those that it only reads."""
-        return [self._load(*own, True) for own in self._written], [self._load(*own, False) for own in self._read]
+        written, read = self._load_all(self._written, True), self._load_all(self._read, False)
+        return [resident.array for resident in written], [resident.array for resident in read]
 
-    def _load(self, variable: keras.Variable, mesh: Any, to_write: bool) -> Any:
-        held = keras_state.held(variable)
-        if type(held) is Resident and held.mesh is mesh and not (to_write and held.shown is not None):
-            return held.array
+    def _load_all(self, places: Sequence[tuple[keras.Variable, Any]], to_write: bool) -> list[Resident]:
+        return [
+            held
+            if type(held := keras_state.held(variable)) is Resident
+            and held.mesh is mesh
+            and (held.shown is None or not to_write)
+            else self._load(variable, mesh, to_write)
+            for variable, mesh in places
+        ]
+
+    def _load(self, variable: keras.Variable, mesh: Any, to_write: bool) -> Resident:
         value = keras_state.own_value(variable)
         if self._is_staged:
-            return value
+            return Resident(value, None)
         # Whoever read or assigned this array keeps it, so the program gets a copy to overwrite.
-        array = jnp.array(value, value.dtype) if to_write else value
+        array = _copy(value) if to_write else value
         array = array if mesh is None else mesh.replicate(array)
-        if keras_state.home_of(variable) is None and not keras_state.is_elsewhere(variable):
-            # The old value can go at once, so that there are never two of a large model.
-            shared = self._is_joint or is_shared(variable)
-            shown = None if to_write else value if self._show is as_local else self._show(array, mesh)
-            keras_state.hold(variable, Resident(array, mesh, shown, shared, self._show))
-        return array
+        shown = None if to_write else value if self._show is as_local else self._show(array, mesh)
+        resident = Resident(array, mesh, shown, self._is_joint or is_shared(variable), self._show)
+        if not self._is_kept_apart(variable):
+            keras_state.hold(variable, resident)  # The old value can go at once, so there are never two of a model.
+        return resident
 
-    def _run_jointly(self, steps: Sequence[list[Any]], programs: tuple[int, ...]) -> Outcome:
-        group, state = self._group, self.state()
+    def _is_kept_apart(self, variable: keras.Variable) -> bool:
+        return self._is_staged or keras_state.home_of(variable) is not None or keras_state.is_elsewhere(variable)
+
+    def _run_jointly(
+        self, written: list[Any], read: list[Any], steps: Sequence[list[Any]], programs: tuple[int, ...]
+    ) -> Outcome:
+        group, state = self._group, (written, read)
         assert group is not None
         if programs not in self._joint:
             with group.workers.joint_work():
@@ -99,6 +116,13 @@ class Executor:
         program, constants = self._joint[programs]
         with jax_arrays.in_lockstep():
             return program(*state, [[*arguments, *constants] for arguments in steps])  # type: ignore[no-any-return]
+
+
+def _copy(value: Any) -> jax.Array:
+    """`device_put` compiles nothing, but it keeps a weak type, and makes the workers meet."""
+    if isinstance(value, jax.Array) and value.is_fully_addressable and not value.weak_type:
+        return jax.device_put(value, may_alias=False)  # type: ignore[no-any-return]
+    return jnp.array(value, value.dtype)
 
 
 def _hold_back(output: jax.Array) -> None:

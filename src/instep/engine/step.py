@@ -40,7 +40,8 @@ executor_elsewhere: Callable[[Graph], Any] | None = None
 class Step:
     """`function` for arguments of one signature: `trace`, then `compile`, then call it.
 
-    Given a `group`, it runs there on the global batch. Otherwise the trace shows which strategy it uses, and how.
+    Given a `group`, it runs there on the global batch, and leaves its results on the mesh. Otherwise the trace shows
+    which strategy it uses, and how.
     """
 
     results: Signature
@@ -121,7 +122,9 @@ class Step:
         whole = [
             n for n, is_stacked in enumerate(self.results.stacked) if not (is_stacked or n + count in graph.targets)
         ]
-        self._to_local = {n: as_result if n in self.updates else as_local for n in whole if self.group is not None}
+        self._to_local = {
+            n: as_result if n in self.updates else as_local for n in whole if self.group and not self._given
+        }
         self.executor, self._agreement = self._prepare(partitioner)
         for initializer in self.recording.initializers:
             executor, agreement = self._prepare(self._partition(initializer, None))

@@ -66,7 +66,9 @@ class ModelSteps:
                 self.follow(keras_trainer.step_variables(self._model, self._kind))
             # The callbacks keep the workers in agreement on the model's own variables. A step may use others too.
             found = self._steps[key] = step, set(map(id, step.variables)) <= set(map(id, self._variables))
-        return found[0]([values], is_agreed=found[1])
+        results = found[0]([values], is_agreed=found[1])
+        # Predictions pile up until the call ends, so keep one copy of each.
+        return jax.tree.map(lambda array: array.addressable_data(0), results) if self._kind == "predict" else results
 
     def _run_eagerly(self, data: Any) -> Any:
         mesh, scope = self._group.mesh, StateScope()

@@ -187,7 +187,7 @@ def on_device(value: Any, device: Any) -> Any:
             value = next((copy for copy in copies if device in copy.sharding.device_set), copies[0])
         elif not value.is_fully_addressable:
             value = jax.device_put(value._value, device)
-        if value.sharding != sharding:
+        if value.sharding.device_set != {device}:
             value = jax.device_put(value, device)
     aval = _plain_aval(value.shape, value.dtype, weak_type=value.weak_type)
     return array.ArrayImpl(aval, sharding, [value], committed=False, _skip_checks=True)
