@@ -16,6 +16,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from instep.base import observer
 from instep.base.errors import InputError
 from instep.checkpoint import manifest
 from instep.checkpoint.lease import Lease
@@ -192,7 +193,7 @@ def open_folder(directory: str | os.PathLike[str]) -> Folder:
         raise InputError(
             f"{path} is one checkpoint. Give its folder, {path.parent}, and choose with restore(step=...)."
         )
-    return _open.get(path) or _open.setdefault(path, Folder(path))
+    return _open.get(path) or _open.setdefault(path, Folder(observer.current.checkpoint_folder(path)))
 
 
 @contextlib.contextmanager

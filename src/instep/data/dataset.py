@@ -132,7 +132,7 @@ class Dataset(Resumable):
         read = self._as_elements(makers=(*self._pipeline.makers, predicate), replays=True)
         test = functools.partial(elements.call_with, predicate)
         return read._reordered(
-            lambda at, skip: itertools.islice(filter(test, read._start(at, 0)), skip, None), size=None
+            lambda at, skip: itertools.islice(filter(test, read._start(at, 0)), skip, None), size=None, cycles=()
         )
 
     def shuffle(self, buffer_size: int, seed: int | None = None, reshuffle_each_iteration: bool = True) -> Dataset:
@@ -156,7 +156,9 @@ class Dataset(Resumable):
             size: Size = 0
         else:
             size = math.inf if times == math.inf else self._size and self._size * times
-        return self._then(functools.partial(stages.repeated, self._start, self._size, times), size=size)
+        is_cycle = times == math.inf and self.cardinality() > 0 and self._pipeline.description.endswith(" rows")
+        cycles = (self.cardinality(),) if is_cycle else self._pipeline.cycles
+        return self._then(functools.partial(stages.repeated, self._start, self._size, times), size=size, cycles=cycles)
 
     def batch(self, batch_size: int, drop_remainder: bool = False) -> Dataset:
         """Stack `batch_size` elements at a time. The size is global: the replicas share each batch."""
@@ -182,7 +184,7 @@ class Dataset(Resumable):
         if _count("count", count, 0, -1) == -1:
             return self.take(0)
         size = self._size and max(self._size - count, 0)
-        return self._then(lambda at, skip: self._start(at, skip + count), size=size)._chosen(f"skip {count}")
+        return self._then(lambda at, skip: self._start(at, skip + count), size=size, cycles=())._chosen(f"skip {count}")
 
     def shard(self, num_shards: int, index: int) -> Dataset:
         """Every `num_shards`-th element, starting at `index`."""
@@ -192,6 +194,7 @@ class Dataset(Resumable):
         return self._reordered(
             lambda at, skip: itertools.islice(self._start(at, skip * num_shards + index), 0, None, num_shards),
             size=size,
+            cycles=(),
         )._chosen(f"shard {index} of {num_shards}")
 
     def cache(self) -> Dataset:
@@ -267,7 +270,9 @@ class Dataset(Resumable):
             return map(join, stages.grouped(self._start(at, skip * batch_size), batch_size, drop_remainder))
 
         size = self._batches(batch_size, drop_remainder)
-        return self._then(start, size=size, description=f"{self._pipeline.description}, in batches of {batch_size}")
+        description = f"{self._pipeline.description}, in batches of {batch_size}"
+        may_end_short = self._pipeline.may_end_short or not (drop_remainder or size == math.inf)
+        return self._then(start, size=size, description=description, may_end_short=may_end_short)
 
     def _batches(self, batch_size: int, drop_remainder: bool) -> Size:
         _count("batch_size", batch_size, 1)

@@ -25,6 +25,8 @@ class Pipeline:
     constants: tuple[Column, ...] = ()  # those that it gives whole
     choices: tuple[str, ...] = ()  # the settings that decide which rows come, and that the description does not show
     caches: tuple[Cache, ...] = ()
+    may_end_short: bool = False  # whether another number of rows would give it a short batch
+    cycles: tuple[int, ...] = ()  # the rows of each array of which it repeats every one for ever
     makers: tuple[Any, ...] = ()  # These five are a `Source`'s.
     settings: dict[str, Any] | None = None
     draws_in_step: bool = True
@@ -49,6 +51,8 @@ class Pipeline:
             constants=tuple(column for part in parts for column in part.constants),
             choices=tuple(choice for part in parts for choice in part.choices),
             caches=tuple(dict.fromkeys(cache for part in parts for cache in part.caches)),
+            may_end_short=any(part.may_end_short for part in parts),
+            cycles=tuple(rows for part in parts for rows in part.cycles),
             makers=tuple(maker for part in parts for maker in part.makers),
             replays=any(part.replays for part in parts),
             draws_in_step=all(part.draws_in_step for part in parts),

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from instep.base import observer
 from instep.base.adapters import jax_tracing, keras_state
 from instep.base.adapters.keras_names import stem_of
 from instep.base.checks import whole_number
@@ -116,6 +117,9 @@ class Function:
         return Tapping(self.python_function, function)
 
     def _run_calls(self, calls: list[Any]) -> Any:
+        return observer.current.function(self._name, self._run_by_signature, calls)
+
+    def _run_by_signature(self, calls: list[Any]) -> Any:
         split = [signatures.split_arguments(call) for call in calls]
         if all(signature == split[0][0] for signature, _ in split[1:]):
             return self._run(split[0][0], [values for _, values in split])
@@ -152,7 +156,7 @@ class Function:
     def _run(self, signature: Signature, steps: list[list[Any]]) -> Any:
         own = self._for(signature, steps[0])
         progress.count_steps(len(steps))
-        return own(steps)
+        return observer.current.execution(own, steps)
 
     def _for(self, signature: Signature, values: list[Any]) -> Step:
         place = context.here()

@@ -43,6 +43,7 @@ class Step:
     """
 
     results: Signature
+    partitioner: Partitioner
     executor: Any  # an `Executor`, or what `executor_elsewhere` gives
     updates: dict[int, int]  # by position, the argument of which a result is a new value
 
@@ -113,7 +114,7 @@ class Step:
             sharded = with_sharded_state(partitioner, self.updates, self.group.policy)
             graph = dataclasses.replace(graph, shardings=sharded.shardings, targets=sharded.targets)
             partitioner = self._partition(graph, self.results)
-        graph = partitioner.graph
+        self.partitioner, graph = partitioner, partitioner.graph
         self._shardings = list(map(graph.shardings.get, graph.arguments))
         count = len(graph.written)
         whole = [

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from instep.base import observer
 from instep.base.checks import whole_number
 from instep.base.errors import InputError
 from instep.cluster import ray_session
@@ -53,6 +54,7 @@ class ParameterServerStrategy(Strategy):
         max_staleness: int | Literal["auto"] | None = "auto",
         stall_timeout: float = 30.0,
     ) -> None:
+        observer.current.created(self)
         if per_worker.values is not None:
             raise InputError(
                 "A worker is creating a ParameterServerStrategy, as it does when it imports a module that makes one. "

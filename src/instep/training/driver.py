@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from instep.base import observer
 from instep.base.adapters import keras_state, keras_trainer
 from instep.base.frames import call_site
 from instep.cluster import progress
@@ -57,6 +58,10 @@ class ModelDriver:
         return self._calls[-1] if self._calls else _Call("", self.group, self._lockstep)
 
     def run(self, method: str, stock: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        with observer.current.keras_loop(method, arguments):
+            return self._run_loop(method, stock, arguments)
+
+    def _run_loop(self, method: str, stock: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         if keras_trainer.is_validation(arguments):
             with feed.naming_validation_data():
                 return stock(**arguments)
@@ -139,7 +144,9 @@ class ModelDriver:
                 steps.follow(self._loaded)
                 self._loaded = None
             if not isinstance(batches, feed.Batches):
-                batches = feed.Batches(feed.agreed(batches, group.workers), group)
+                batches = feed.Batches(
+                    observer.current.keras_pass(None, group, feed.agreed(batches, group.workers)), group
+                )
             before, backup = batches.taken, backup if kind == "train" else None
             outputs = steps(batches, backup.steps_left if backup else math.inf)
             if backup:

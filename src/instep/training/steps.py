@@ -3,8 +3,9 @@
 import inspect
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
+from instep.base import observer
 from instep.base.adapters import jax_tracing, keras_state, keras_trainer
 from instep.cluster import progress
 from instep.data.keras_input import rows_in
@@ -46,9 +47,10 @@ class ModelSteps:
     def __call__(self, batches: Batches, most: float = math.inf) -> Any:
         """Run `steps_per_execution` batches, as Keras's loops expect. Predictions come as a list of batches."""
         results: list[Any] = []
+        kind = cast(observer.StepName, self._kind)
         while len(results) < min(self._batches_per_call, most) and (taken := batches.take(self._splits)):
             progress.count_steps(int(self._kind == "train"))
-            results.append(self._run(taken[0]))
+            results.append(observer.current.step(kind, self._group, self._run, taken[0]))
         if not results:
             raise StopIteration
         return results if self._kind == "predict" else results[-1]

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from instep.base import observer
 from instep.base.adapters.patching import wrap
 
 import keras
@@ -39,6 +40,7 @@ POINTS = {
     "moments": [(backend.ops.nn, "moments")],
     "new_batch_normalization": [(keras.layers.BatchNormalization, "__init__")],
     "new_layer": [(keras.Layer, "__init__")],
+    "new_optimizer": [(keras.optimizers.Optimizer, "__init__")],
     "new_variable": [(keras.Variable, "_validate_shape")],
     "next_seed": [(keras.random.SeedGenerator, "next")],
     "reduce_loss": [(loss, "reduce_weighted_values")],
@@ -125,3 +127,28 @@ def _reset_state(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 @intercept_in_subclasses(keras.Metric, "result")
 def _result(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return _noting("result", stock, args, kwargs)
+
+
+@intercept("new_layer")
+def _announce_layer(stock: Callable[..., Any], layer: keras.Layer, *args: Any, **kwargs: Any) -> None:
+    stock(layer, *args, **kwargs)
+    observer.current.created(layer)
+
+
+@intercept("new_optimizer")
+def _announce_optimizer(stock: Callable[..., Any], optimizer: keras.Optimizer, *args: Any, **kwargs: Any) -> None:
+    stock(optimizer, *args, **kwargs)
+    observer.current.created(optimizer, settings=kwargs)
+
+
+@intercept("new_variable")
+def _announce_variable(stock: Callable[..., Any], variable: keras.Variable, shape: Any) -> Any:
+    observer.current.created(variable)
+    return stock(variable, shape)
+
+
+@intercept("add_weight")
+@intercept("add_optimizer_variable")
+def _announce_owner(stock: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
+    observer.current.created(variable := stock(owner, *args, **kwargs), owner)
+    return variable

@@ -62,16 +62,17 @@ def _succeed(heartbeat: Heartbeat, own_process: int) -> None:
             action()
 
 
-def run_program(program: list[str]) -> None:
-    """Run `python PROGRAM` in this process."""
+def run_program(program: list[str], **names: object) -> None:
+    """Run `python PROGRAM` in this process, with `names` among its globals."""
     if program[0] == "-m":
         sys.argv = program[1:]
-        runpy.run_module(program[1], run_name="__main__", alter_sys=True)
+        runpy.run_module(program[1], names, run_name="__main__", alter_sys=True)
     else:
         sys.argv = program
         sys.path.insert(0, os.path.dirname(os.path.realpath(program[0])))
         # Unlike runpy's, this module stays `__main__` for the threads and exit handlers that outlive the script.
         script = sys.modules["__main__"] = types.ModuleType("__main__")
+        vars(script).update(names)
         script.__file__ = os.path.abspath(program[0])
         exec(compile(Path(script.__file__).read_bytes(), script.__file__, "exec"), vars(script))
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from instep.base import observer
 from instep.base.adapters import keras_state
 from instep.base.adapters.keras_hooks import intercept
 from instep.engine.keras_calls.arguments import Rows
@@ -30,7 +31,8 @@ def _next_seed(stock: _Stock, generator: keras.random.SeedGenerator, ordered: bo
     seed, thread = stock(generator, ordered), context.replica_thread()
     if thread is None:
         return seed
-    return seed.at[0].add(thread.backend.replica_id(thread.ids).astype(seed.dtype) * _SEED_STRIDE)
+    own = seed.at[0].add(thread.backend.replica_id(thread.ids).astype(seed.dtype) * _SEED_STRIDE)
+    return observer.current.seed(seed, own)
 
 
 @intercept("sample")

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from instep.base import observer
 from instep.base.adapters import jax_tracing, keras_state
 from instep.base.adapters.keras_hooks import DISPATCHERS, intercept, intercept_in_subclasses, running_metric_method
 from instep.engine.keras_calls import calls, draws, own_statistics, statistics
@@ -123,6 +124,7 @@ def _build(stock: _Stock, layer: keras.Layer, call: Any) -> None:
 
 @intercept("add_loss")
 def _add_loss(stock: _Stock, layer: keras.Layer, loss: Any) -> None:
+    observer.current.added_loss(loss)
     if (scope := keras_state.current_scope()) is not None:
         scope.layers[id(layer)] = layer
     call = context.here().call
@@ -152,6 +154,8 @@ def _reduce_loss(
 ) -> Any:
     """Divide by what one device would: the count, or the weight, of the values on all replicas."""
     thread, call = context.replica_thread(), context.here().call
+    if reduction not in (None, "none") and not running_metric_method():
+        observer.current.average(None)
     if reduction in (None, "none") or (thread is None and (call is None or call.plan is None)):
         return stock(values, sample_weight, mask, reduction, dtype)
     values = keras.ops.convert_to_tensor(values, dtype=dtype)
@@ -225,10 +229,17 @@ def _scale_loss(stock: _Stock, optimizer: keras.Optimizer, loss: Any) -> Any:
 
 @intercept("apply_gradients")
 def _apply_gradients(stock: _Stock, optimizer: keras.Optimizer, grads: Any, trainable_variables: Any = None) -> Any:
-    place, thread = context.here(), context.replica_thread()
-    if place.updating or keras_state.in_stateless_scope():
+    if context.here().updating:
         return stock(optimizer, grads, trainable_variables)
-    grads = list(map(densify, grads))
+    grads = list(grads)
+    run = functools.partial(_update, stock, optimizer, grads, trainable_variables)
+    return observer.current.update(optimizer, grads, trainable_variables, run)
+
+
+def _update(stock: _Stock, optimizer: keras.Optimizer, grads: list[Any], trainable_variables: Any) -> Any:
+    if keras_state.in_stateless_scope():
+        return stock(optimizer, grads, trainable_variables)
+    thread, grads = context.replica_thread(), list(map(densify, grads))
 
     def apply(gradients: list[Any]) -> Any:
         with context.at(context.here(), updating=True), summed.unwatched():

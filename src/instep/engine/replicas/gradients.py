@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from instep.base import observer
 from instep.base.adapters import jax_tracing, keras_state
 from instep.base.errors import InputError
 from instep.engine.replicas import summed
@@ -94,7 +95,7 @@ def value_and_grad(
         by_variable = dict(zip(map(id, distinct), gradients, strict=True))
         return result, keras.tree.pack_sequence_as(variables, [by_variable[id(variable)] for variable in flat])
 
-    return differentiated
+    return observer.current.gradient(differentiated, variables, has_aux, reduce)
 
 
 def _with_anchor(

@@ -3,6 +3,7 @@
 import numbers
 from typing import Any
 
+from instep.base import observer
 from instep.base.errors import InputError
 from instep.engine.replicas.collectives import as_operand
 from instep.engine.replicas.threads import ReplicaThread
@@ -26,6 +27,7 @@ def compute_average_loss(per_example_loss: Any, sample_weight: Any = None, globa
             "reduction=None, or leave compute_average_loss out: a Keras loss object already divides by the rows of "
             "all replicas."
         )
+    observer.current.average(global_batch_size)
     if global_batch_size is None:
         _refuse_cross_replica("compute_average_loss without global_batch_size")
         thread = context.replica_thread()

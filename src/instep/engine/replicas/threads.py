@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from instep.base import observer
 from instep.base.adapters import jax_tracing, keras_state
 from instep.base.errors import InputError
 from instep.base.frames import is_users_module
@@ -270,7 +271,8 @@ class ReplicaThread:
     def visible_id(self) -> Any:
         """The replica's id, for the user's code."""
         self._run.hid_known_values = True
-        return self.backend.visible_id(self.ids)
+        observer.current.replica_id(value := self.backend.visible_id(self.ids))
+        return value
 
     def is_common(self, parts: Parts) -> bool:
         """Whether every replica holds one object that none of them made."""

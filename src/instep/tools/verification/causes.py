@@ -21,6 +21,12 @@ class Cause(enum.Enum):
         "Leave out that division. instep.compute_average_loss, a Keras loss object and a model's own train_step count "
         "the rows of all replicas already.",
     )
+    SCALED_BY_THE_REPLICAS = (
+        "The step computes on the global batch, as one device does, and yet its loss, its gradients or its learning "
+        "rate depend on the number of replicas.",
+        "Leave num_replicas_in_sync out of the step and of its optimizer. A mean over the rows is that of the global "
+        "batch already.",
+    )
     PER_REPLICA_DIVISOR = (
         "The per-replica batch size is used as the global one, to average the loss.",
         "Leave global_batch_size out of instep.compute_average_loss, or give it the global batch size.",

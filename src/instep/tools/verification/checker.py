@@ -7,24 +7,22 @@ fault does not show again as others.
 from collections.abc import Mapping
 from typing import Any
 
-from instep.base.adapters import keras_hooks
 from instep.tools.verification import diagnosis
 from instep.tools.verification.causes import Cause
 from instep.tools.verification.gaps import Gap, Tolerances, norm, wide
 from instep.tools.verification.journal import Journal, Settings
 from instep.tools.verification.report import Difference
-from instep.tools.verification.side import Batch, Census, Observation, Side, Values
+from instep.tools.verification.side import Batch, Census, Moment, Observation, Side, Values
 from instep.tools.verification.variables import Key
 
 import jax
-import keras
 import numpy as np
 
 _TRAINING = "training"  # One difference stands for all in the losses, the gradients and the weights.
 # After these, the program's constants are wrong for the batches that this run is given, so all else differs too.
 _OTHER_SIZES = {Cause.SMALL_BATCHES, Cause.LARGE_PIECES, Cause.GROWING_BATCHES, Cause.SHORT_EPOCHS}
 _ROUNDING = 1e-5
-_RESCALING = (Cause.AVERAGED_PER_REPLICA, Cause.PER_REPLICA_DIVISOR, Cause.DIVIDED_TWICE)
+_RESCALING = (Cause.AVERAGED_PER_REPLICA, Cause.PER_REPLICA_DIVISOR, Cause.DIVIDED_TWICE, Cause.SCALED_BY_THE_REPLICAS)
 _OTHER_ROWS = (
     "The runs read their rows in another order, or draw other ones. One device was given the replicas' batches."
 )
@@ -46,7 +44,6 @@ class Checker(Side):
         self._largest = 0.0  # of the norms of the gradients
         self._is_matched = self._has_skipped = False
         self._of_loop: tuple[str, str, str] | None = None
-        keras_hooks.intercept("new_layer")(self._notice_precision)
 
     def serve(self, key: Any, where: str, batches: list[Batch], rows: Census, uneven: int | None) -> list[Batch]:
         theirs, their_rows = self.journal.get(key) or ([], rows)
@@ -66,14 +63,14 @@ class Checker(Side):
             self.outcome.note(_OTHER_ROWS)
         return theirs
 
-    def settle(self, step: Observation, values: Values, is_over: bool) -> Values:
-        theirs, count = self.journal.get((step.key, is_over)) or (None, 0)
+    def settle(self, step: Observation, values: Values, moment: Moment) -> Values:
+        theirs, count = self.journal.get((step.key, moment)) or (None, 0)
         self._is_matched = count > self._read
         if theirs is None or not self._is_matched:
             return {}
         for self._read in range(self._read + 1, count + 1):  # noqa: B020
             self._theirs |= self.journal.get(self._read)
-        step.is_uneven = theirs.is_uneven
+        step.pieces, is_over = theirs.pieces, moment == "end"
         gradients = self._compare_step(theirs, step) if is_over else {}
         shared = {key: self._theirs[key] for key, own in values.items() if _matches(self._theirs.get(key), own)}
         changed = {key: value for key, value in shared.items() if value.tobytes() != values[key].tobytes()}
@@ -94,8 +91,16 @@ class Checker(Side):
             self._agreed, self._has_skipped = {}, True
         return bool(call != self.journal.get("last call"))
 
+    def of_the_replicas(self, key: Any, own: Any) -> Any:
+        return self.journal.get(key)
+
+    def allow_half_precision(self) -> None:
+        super().allow_half_precision()
+        self._tolerances = Tolerances.of(self.settings.tolerance, has_half_precision=True)
+        self.outcome.note(_HALF)
+
     def start_loop(self, key: Any, where: str, lengths: dict[str, Any]) -> None:
-        for name, theirs in (self.journal.get(key) or {}).items():
+        for name, theirs in (self.of_the_replicas(key, lengths) or {}).items():
             if theirs and lengths[name] and theirs != lengths[name]:
                 self._of_loop = where, name, f"{theirs} on {self.settings.spread} and {lengths[name]} on one device"
 
@@ -137,9 +142,9 @@ class Checker(Side):
             floor = _ROUNDING * self._largest
             is_penalty = Gap.joining(gaps).size > floor / 10 and diagnosis.is_from_a_regulariser(gaps, self._agreed)
             if (worst := self._worst(gaps, floor)) or is_penalty:
-                self._report_training(
-                    theirs, str(theirs), gaps, worst or max(gaps, key=lambda k: gaps[k].size), "gradient"
-                )
+                worst = worst or max(gaps, key=lambda key: gaps[key].size)
+                kind = "optimizer's state" if worst in self.variables.plain_weights else "gradient"
+                self._report_training(theirs, str(theirs), gaps, worst, kind)
         # A loss that is off by the number of replicas is right if the gradients make up for that.
         is_telling = self._loss_cause not in _RESCALING and not theirs.is_uneven and theirs.gradients
         if losses and is_telling and self._loss and self._loss.exceeds(self._tolerances.loss):
@@ -167,18 +172,18 @@ class Checker(Side):
                 gap = Gap(np.where(is_noise, gap.alone, gap.spread), gap.alone)
             if gap.spread.any() or gap.alone.any():
                 updates[key], floors[key] = gap, _rounding(values[key])
-        weights = {key: gap for key, gap in updates.items() if self.variables.by_key[key].trainable}
+        weights = {key: gap for key, gap in updates.items() if self.variables.is_weight(key)}
         if weights:
             self._note_compared("weights")
         if worst := self._worst(weights, norm(np.array([floors[key] for key in weights]))):
             self._report_training(
                 theirs, where, weights, worst, "update", Cause.SETTINGS if worst in gradients else None
             )
-        for key in sorted(updates.keys() - weights.keys()):
+        for key in sorted(updates.keys() - weights.keys(), key=str):
             if updates[key].exceeds(self._tolerances.gradient, floors[key] + noise) and _TRAINING not in self._reported:
                 cause = self._loss_cause or (Cause.MEAN_OF_UNEQUAL_PIECES if theirs.is_uneven else Cause.ASSIGNED)
                 gap_text = updates[key].describe(self.settings.spread)
-                self._report(key, where, f"the change in {self.variables.by_key[key].path}", gap_text, cause)
+                self._report(key, where, f"the change in {self.variables.path_of(key)}", gap_text, cause)
 
     def _compare_results(self, theirs: Observation, own: Observation) -> None:
         # A result with a part for each replica, as from local_results, has nothing to set beside it.
@@ -218,7 +223,7 @@ class Checker(Side):
     ) -> None:
         if cause is None:
             cause = self._loss_cause or diagnosis.of_gradients(theirs, gaps, self._agreed, self._loss, self._tolerances)
-        spread, quantity = self.settings.spread, f"the {kind} of {self.variables.by_key[worst].path}"
+        spread, quantity = self.settings.spread, f"the {kind} of {self.variables.path_of(worst)}"
         gap = gaps[worst].describe(spread)
         if cause is not Cause.SETTINGS and self._loss and self._loss.exceeds(self._tolerances.loss):
             quantity, gap = self._loss_name, f"{self._loss.describe(spread)}. {quantity.capitalize()} has {gap}"
@@ -236,13 +241,6 @@ class Checker(Side):
     def _note_compared(self, kind: str) -> None:
         if kind not in self.outcome.compared:
             self.outcome.compared.append(kind)
-
-    def _notice_precision(self, stock: Any, layer: keras.Layer, *args: Any, **kwargs: Any) -> None:
-        stock(layer, *args, **kwargs)
-        if layer.compute_dtype in ("bfloat16", "float16"):
-            self._tolerances = Tolerances.of(self.settings.tolerance, has_half_precision=True)
-            self.outcome.is_half_precision = True
-            self.outcome.note(_HALF)
 
 
 def _matches(theirs: np.ndarray | None, own: np.ndarray) -> bool:

@@ -73,10 +73,12 @@ def of_loss(spread: Observation, total: float, alone: tuple[float, float], toler
 
     if not math.isfinite(total):
         return Cause.NOT_FINITE
+    if spread.is_global:
+        return Cause.DIVIDED_TWICE if is_near(loss / count) else Cause.SCALED_BY_THE_REPLICAS
     if is_near(loss + (count - 1) * penalty) or is_near(loss + (1 / count - 1) * penalty):
         return Cause.REGULARISER
     if is_near(count * loss) or is_near(count * (loss - penalty) + penalty):
-        has_own_size = any(divisor and divisor < spread.rows for divisor in spread.divisors)
+        has_own_size = any(divisor and divisor < sum(spread.pieces) for divisor in spread.divisors)
         return Cause.PER_REPLICA_DIVISOR if has_own_size else Cause.AVERAGED_PER_REPLICA
     if is_near(loss / count) or is_near((loss - penalty) / count + penalty):
         return Cause.DIVIDED_TWICE
@@ -90,6 +92,8 @@ def of_gradients(
     whole, count = Gap.joining(gaps), spread.replicas
     if whole.size == math.inf:
         return Cause.NOT_FINITE
+    if spread.is_global:
+        return Cause.SCALED_BY_THE_REPLICAS
     if is_from_a_regulariser(gaps, weights):
         return Cause.REGULARISER
     if loss is None or not loss.exceeds(tolerances.loss):
@@ -128,4 +132,6 @@ def of_result(spread: Observation, gap: Gap, tolerance: float) -> Cause:
         return Cause.MEAN_OF_SHARES
     if gap.has_ratio(spread.replicas, tolerance):
         return Cause.SUM_OF_MEANS
+    if spread.is_global:
+        return Cause.SCALED_BY_THE_REPLICAS
     return Cause.MEAN_OF_UNEQUAL_PIECES if spread.is_uneven else Cause.OWN_ROWS_ONLY

@@ -6,24 +6,22 @@ import hashlib
 import itertools
 import random
 import time
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from instep.base.adapters.patching import wrap
 from instep.base.frames import own_line
 from instep.cluster import progress
 from instep.cluster.process_group import ProcessGroup
 from instep.data import randomness
-from instep.data.dataset import INFINITE_CARDINALITY, Dataset, passes_of
+from instep.data.dataset import Dataset, passes_of
 from instep.data.keras_input import read_whole
 from instep.engine.replicas.backend import is_array
 from instep.engine.replicas.values import PerReplica, Spread, flatten
 from instep.state.exchange import share_arrays
 from instep.state.replica_group import ReplicaGroup
 from instep.tools.verification.side import Batch, Census, Observation, Side
-from instep.training.input import feed, pieces
-from instep.training.input.sources import OwnBatches, SplitBatches
+from instep.training.input import pieces
+from instep.training.input.sources import OwnBatches
 
 import jax
 import numpy as np
@@ -46,18 +44,6 @@ class Inputs:
         self._served: collections.Counter[Any] = collections.Counter()  # batches, by source
         self._passes = 0
         self._lengths: dict[Any, int | None] = {}  # of each source's whole pass, in batches, where that is known
-        self._cycles: list[int] = []  # the rows of each dataset that the latest input function repeats for ever
-        self._cycles_of: dict[OwnBatches, list[int]] = {}
-        self._may_end_short: weakref.WeakSet[Dataset] = weakref.WeakSet()
-        wrap(Dataset, "_grouped", self._batch)
-        wrap(Dataset, "_then", self._add_stage)
-        wrap(Dataset, "repeat", self._repeat)
-        for name in ("shard", "skip", "filter"):
-            wrap(Dataset, name, self._choose_rows)
-        wrap(OwnBatches, "__init__", self._call_input_function)
-        wrap(SplitBatches, "steps", self._of_a_loop)
-        wrap(OwnBatches, "steps", self._of_a_loop)
-        wrap(feed.Batches, "__init__", self._of_fit)
 
     @contextlib.contextmanager
     def whole(self, is_whole: bool) -> Iterator[None]:
@@ -87,37 +73,9 @@ class Inputs:
                 leaves[n] = jax.numpy.asarray(array)
         return structure.unflatten(leaves)
 
-    def _batch(self, stock: Any, dataset: Dataset, join: Any, batch_size: int, drop_remainder: bool) -> Any:
-        batches = stock(dataset, join, batch_size, drop_remainder)
-        if not drop_remainder and dataset.cardinality() != INFINITE_CARDINALITY:
-            self._may_end_short.add(batches)
-        return batches
-
-    def _add_stage(self, stock: Any, dataset: Dataset, *args: Any, **kwargs: Any) -> Any:
-        longer = stock(dataset, *args, **kwargs)
-        if dataset in self._may_end_short:
-            self._may_end_short.add(longer)
-        return longer
-
-    def _repeat(self, stock: Any, dataset: Dataset, count: int | None = None) -> Any:
-        is_of_rows = passes_of(dataset).pipeline.description.endswith(" rows")
-        if count in (None, -1) and is_of_rows and dataset.cardinality() > 0:
-            self._cycles.append(dataset.cardinality())
-        return stock(dataset, count)
-
-    def _choose_rows(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
-        self._cycles.clear()
-        return stock(*args, **kwargs)
-
-    def _call_input_function(self, stock: Any, dataset: OwnBatches, *args: Any, **kwargs: Any) -> None:
-        self._cycles = []
-        stock(dataset, *args, **kwargs)
-        self._cycles_of[dataset], self._cycles = self._cycles, []
-
-    def _of_fit(self, stock: Any, own: feed.Batches, batches: Iterator[Any], group: Any, cursor: Any = None) -> None:
-        if type(own) is feed.Batches and not self._is_whole:
-            batches = self._global(cursor and cursor.source, batches, group.workers)
-        stock(own, batches, group, cursor)
+    def of_keras(self, source: Any, batches: Iterator[Any], workers: ProcessGroup) -> Iterator[Any]:
+        """The pass that one of Keras's loops gets in place of these global batches."""
+        return batches if self._is_whole else self._global(source, batches, workers)
 
     def _global(self, source: Any, batches: Iterator[Any], workers: ProcessGroup) -> Iterator[Any]:
         def look(batch: Any) -> Any:
@@ -131,10 +89,11 @@ class Inputs:
         for batch in self._serve(source, [leaves for _, leaves in kept], rows, may_cut=True):
             yield kept[0][0].unflatten(batch)
 
-    def _of_a_loop(self, stock: Any, dataset: Any, cursor: Any) -> Iterator[pieces.Pieces]:
+    def of_a_dataset(self, dataset: Any, steps: Iterator[pieces.Pieces]) -> Iterator[pieces.Pieces]:
+        """The pass that a distributed dataset gives in place of these steps."""
         group, is_own = dataset.group, isinstance(dataset, OwnBatches)
         if self._is_whole:
-            yield from stock(dataset, cursor)
+            yield from steps
             return
 
         def hashes(step: pieces.Pieces) -> list[list[Any]]:
@@ -145,15 +104,16 @@ class Inputs:
         readers = (
             [0] * group.size if not is_own else range(group.size) if dataset.pipelines == group.size else by_worker
         )
-        kept, rows = self._survey(dataset, stock(dataset, cursor), hashes, readers, group.workers)
-        rows.is_per_replica, sources = is_own, dataset._sources if is_own else [dataset.source]
-        datasets = [source for source in sources if isinstance(source, Dataset)]
+        kept, rows = self._survey(dataset, steps, hashes, readers, group.workers)
+        rows.is_per_replica, sources = is_own, dataset.sources if is_own else [dataset.source]
+        pipelines = [passes_of(source).pipeline for source in sources if isinstance(source, Dataset)]
         if is_own and rows.marks:
             rows.is_fixed = all(
                 group.workers.gather("the rows of a pass", all(_is_fixed(own, rows) for own in sources))
             )
         if is_own and not self._served[dataset]:
-            rows.cycles = list(itertools.chain(*group.workers.gather("the repeated rows", self._cycles_of[dataset])))
+            cycles = [length for pipeline in pipelines for length in pipeline.cycles]
+            rows.cycles = list(itertools.chain(*group.workers.gather("the repeated rows", cycles)))
         if is_own and dataset.pipelines == 1 < group.size:
             self._side.outcome.note(_ONE_PIPELINE)
         if not all(piece.ndim for step in kept for piece, *_ in step.pieces):  # Single numbers cannot be split anew.
@@ -161,7 +121,7 @@ class Inputs:
             return
         batches = [[np.concatenate(_all_pieces(group, own)) for own in step.pieces] for step in kept]
         sizes = {len(batch[0]) for batch in batches}
-        may_cut = any(own in self._may_end_short for own in datasets) if datasets else len(sizes) > 1
+        may_cut = any(own.may_end_short for own in pipelines) if pipelines else len(sizes) > 1
         rows.may_drop = not may_cut
         served = []
         for position, batch in enumerate(

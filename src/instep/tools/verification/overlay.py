@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from instep.base.adapters.patching import wrap
-from instep.checkpoint.folder import Folder
 from instep.cluster import program_cache
 
 import h5py
@@ -89,8 +88,8 @@ class _Overlay:
             raise PermissionError(f"instep verify does not let the program write {arguments[0]}")
 
 
-def install(root: Path, spared: Sequence[Path]) -> None:
-    """The copies go in `root`. Downloads and compiled programs still go to their caches."""
+def install(root: Path, spared: Sequence[Path]) -> Callable[[Path], str | None]:
+    """The copies go in `root`, and the caches are spared. Returns a function that says where a change goes."""
     caches = [os.environ.get("XDG_CACHE_HOME") or "~/.cache", os.environ.get("HF_HOME"), program_cache.own_folder()]
     caches.append(os.environ.get("KERAS_HOME") or "~/.keras")
     overlay = _Overlay(root, [*spared, "/proc", *(os.path.expanduser(own) for own in caches if own)])
@@ -111,8 +110,7 @@ def install(root: Path, spared: Sequence[Path]) -> None:
         for name in names.split():
             wrap(owner, name, replacement)
     sys.addaudithook(overlay.guard)
-    # Orbax writes from C++, and a run that resumed a finished job would train no more.
-    wrap(Folder, "__init__", lambda stock, folder, path: stock(folder, Path(overlay.aside(path) or path)))
+    return overlay.aside
 
 
 def _kind(path: Any) -> str | None:

@@ -3,12 +3,10 @@
 import functools
 import itertools
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import instep
-from instep.base.adapters import jax_tracing, keras_hooks, keras_trainer
-from instep.base.adapters.patching import wrap
+from instep.base.adapters import jax_tracing, keras_trainer
 from instep.engine.replicas.collectives import ReduceOp
 from instep.engine.replicas.replica_context import all_reduce
 from instep.state import context
@@ -30,11 +28,6 @@ class Probes:
         self._divisors: set[int | None] = set()
         self._has_own_gradients = False
         self._added: list[tuple[Any, Any]] = []  # each loss that a layer adds, and its trace
-        wrap(instep, "value_and_grad", self._differentiate)
-        wrap(instep, "compute_average_loss", self._average)
-        keras_hooks.intercept("reduce_loss")(self._keras_loss)
-        keras_hooks.intercept("add_loss")(self._add_loss)
-        keras_hooks.intercept("apply_gradients")(self._apply)
 
     def empty_into(self, step: Observation) -> None:
         """Give the step what has come since the one before."""
@@ -50,10 +43,10 @@ class Probes:
         if thread is None or thread.is_first:
             jax.debug.callback(lambda own: self._found.update({number: jax.tree.map(np.array, own)}), value)
 
-    def _differentiate(
-        self, stock: Any, fn: Any, variables: Any, has_aux: bool = False, reduce: bool = True
+    def with_loss(
+        self, function: Callable[..., Any], variables: Any, has_aux: bool, reduce: bool
     ) -> Callable[..., Any]:
-        function = stock(fn, variables, has_aux, reduce)
+        """A function of `value_and_grad`, which also takes out its loss."""
 
         @functools.wraps(function)
         def differentiated(*args: Any, **kwargs: Any) -> Any:
@@ -72,28 +65,19 @@ class Probes:
 
         return differentiated
 
-    def _average(
-        self, stock: Any, per_example_loss: Any, sample_weight: Any = None, global_batch_size: Any = None
-    ) -> Any:
-        self._divisors.add(int(global_batch_size) if isinstance(global_batch_size, numbers.Integral) else None)
-        return stock(per_example_loss, sample_weight, global_batch_size)
+    def note_divisor(self, divisor: Any) -> None:
+        self._divisors.add(int(divisor) if isinstance(divisor, numbers.Integral) else None)
 
-    def _keras_loss(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
-        result = stock(*args, **kwargs)
-        if not (result.ndim or keras_hooks.running_metric_method()):
-            self._divisors.add(None)
-        return result
-
-    def _add_loss(self, stock: Any, layer: keras.Layer, loss: Any) -> None:
-        stock(layer, loss)
+    def note_added_loss(self, loss: Any) -> None:
         terms = [own for own in keras.tree.flatten(loss) if isinstance(own, jax.Array)]
         self._added += [(jax_tracing.primal(own), jax_tracing.plain_trace()) for own in terms]
 
-    def _apply(self, stock: Any, optimizer: keras.Optimizer, grads: Any, trainable_variables: Any = None) -> Any:
-        grads, is_inner = list(grads), context.here().updating
-        result = stock(optimizer, grads, trainable_variables)
-        if not is_inner:
-            variables = keras_trainer.optimized_by(optimizer) if trainable_variables is None else trainable_variables
-            keyed = zip(map(self._variables.key_of, variables), grads, strict=False)
-            self._take_out({key: densify(own) for key, own in keyed if key and own is not None})
+    def with_gradients(
+        self, optimizer: keras.Optimizer, gradients: Sequence[Any], variables: Any, apply: Callable[[], Any]
+    ) -> Any:
+        """`apply()`, and take out what it has applied."""
+        result = apply()
+        variables = keras_trainer.optimized_by(optimizer) if variables is None else variables
+        keyed = zip(map(self._variables.key_of, variables), gradients, strict=False)
+        self._take_out({key: densify(own) for key, own in keyed if key and own is not None})
         return result

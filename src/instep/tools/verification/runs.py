@@ -216,7 +216,8 @@ def _check_spread(together: Outcome, settings: Settings) -> None:
     if not together.steps:
         raise InputError(
             "Nothing to compare: the program takes no training step under a strategy. Make the model in "
-            "strategy.scope() and call fit, or update its variables in strategy.run."
+            "strategy.scope() and call fit, or update its variables in strategy.run. An instep.function that takes a "
+            "distributed batch may also update them, or return the new values of its arguments."
             + " Make both the strategy and the model inside the function."
             * (not settings.program)
         )

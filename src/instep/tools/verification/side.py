@@ -4,7 +4,7 @@ import abc
 import time
 import zlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from instep.cluster import job
 from instep.tools.verification.journal import Journal, Outcome, Settings
@@ -15,6 +15,7 @@ import numpy as np
 _FURTHER_SECONDS = 20
 Values = dict[Key, np.ndarray]
 Batch = list[np.ndarray]  # the arrays of a global batch
+Moment = Literal["start", "compiled", "end"]  # of a step. Only once it is compiled is the state in its arguments known.
 
 
 @dataclass
@@ -40,13 +41,13 @@ class Observation:
     line: str
     number: int
     replicas: int = 1
-    is_uneven: bool = False
+    pieces: tuple[int, ...] = ()  # each replica's rows
+    is_global: bool = False  # whether it is a function that computes on the global batch
     losses: list[tuple[float, float]] = field(default_factory=list)  # summed over the replicas, and the regularisers
     gradients: list[Values] = field(default_factory=list)  # that each optimizer got
     results: dict[tuple[int, str], np.ndarray] = field(default_factory=dict)
     earlier: dict[tuple[int, str], np.ndarray] = field(default_factory=dict)  # metrics, if steps went unwatched
     divisors: set[int | None] = field(default_factory=set)  # those of compute_average_loss and of Keras's losses
-    rows: int = 0
     has_own_gradients: bool = False  # whether value_and_grad has left them unsummed
     has_common_noise: bool = False  # whether the replicas have drawn for their rows without keys of their own
 
@@ -54,9 +55,17 @@ class Observation:
     def key(self) -> tuple[str, str, int]:
         return self.name, self.line, self.number
 
+    @property
+    def place(self) -> str:
+        return f"{self.name}, {self.line}"
+
+    @property
+    def is_uneven(self) -> bool:
+        return len(set(self.pieces)) > 1
+
     def __str__(self) -> str:
-        uneven = ", on a batch that the replicas do not divide" if self.is_uneven else ""
-        return f"step {self.number} ({self.name}, {self.line}){uneven}"
+        uneven = f", on {' + '.join(map(str, self.pieces))} rows, which the replicas do not divide"
+        return f"step {self.number} ({self.place}){uneven * self.is_uneven}"
 
 
 class Side(abc.ABC):
@@ -72,7 +81,7 @@ class Side(abc.ABC):
         """The batches to use in place of the program's own. `uneven` is the position of one to cut short."""
 
     @abc.abstractmethod
-    def settle(self, step: Observation, values: Values, is_over: bool) -> Values:
+    def settle(self, step: Observation, values: Values, moment: Moment) -> Values:
         """Before a step and after it, hear of the variables. Returns those that are to be assigned."""
 
     @abc.abstractmethod
@@ -84,8 +93,16 @@ class Side(abc.ABC):
         """Whether there is time for this call of the program's, beyond the first few at its line."""
 
     @abc.abstractmethod
+    def of_the_replicas(self, key: Any, own: Any) -> Any:
+        """What the run on several replicas has in place of `own`. None if it never came here."""
+
     def start_loop(self, key: Any, where: str, lengths: dict[str, Any]) -> None:
         """The program calls `fit` or `evaluate`, with these numbers of epochs and steps."""
+        self.of_the_replicas(key, lengths)
+
+    def allow_half_precision(self) -> None:
+        """The program computes in it."""
+        self.outcome.is_half_precision = True
 
 
 class Witness(Side):
@@ -104,13 +121,13 @@ class Witness(Side):
             self.journal.put(key, (batches, rows))
         return batches
 
-    def settle(self, step: Observation, values: Values, is_over: bool) -> Values:
+    def settle(self, step: Observation, values: Values, moment: Moment) -> Values:
         step.has_common_noise = self.has_common_noise
         if self._is_chief:
             checksums = {key: zlib.crc32(value.tobytes()) for key, value in values.items()}
             self._count += 1
             self.journal.put(self._count, {key: values[key] for key, _ in checksums.items() - self._checksums.items()})
-            self.journal.put((step.key, is_over), (step, self._count))
+            self.journal.put((step.key, moment), (step, self._count))
             self._checksums |= checksums
         self.outcome.was_uneven |= step.is_uneven and bool(step.losses)
         return {}
@@ -127,9 +144,10 @@ class Witness(Side):
             self.journal.put("last call", call)
         return not is_late
 
-    def start_loop(self, key: Any, where: str, lengths: dict[str, Any]) -> None:
+    def of_the_replicas(self, key: Any, own: Any) -> Any:
         if self._is_chief:
-            self.journal.put(key, lengths)
+            self.journal.put(key, own)
+        return own
 
     def _cut(self, batch: Batch) -> Batch:
         """One row more than replicas makes their pieces as unequal as they can be, with none empty."""

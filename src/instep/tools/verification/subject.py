@@ -1,29 +1,27 @@
 """One process of a run: watch the user's program until it has taken enough steps."""
 
-import itertools
 import json
 import os
 import pickle
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
 
 import instep
-from instep.base.adapters.patching import wrap
-from instep.base.errors import InputError
+from instep.base import observer
 from instep.base.frames import own_line
 from instep.cluster.launch.worker import run_program
 from instep.cluster.process_group import exit_now
-from instep.tools.verification import alike, overlay, printing
+from instep.tools.verification import draws, overlay, printing
 from instep.tools.verification.checker import Checker
 from instep.tools.verification.journal import Failure, Journal
-from instep.tools.verification.side import Side, Witness
+from instep.tools.verification.side import Witness
 from instep.tools.verification.steps import Enough, Steps
+from instep.tools.verification.watcher import Guard, Watcher
 
 import jax
-import keras
-import numpy as np
+
+instep.Strategy  # noqa: B018 - It loads the old spellings and instep's layers.
 
 
 def main() -> None:
@@ -35,15 +33,17 @@ def main() -> None:
     has_workers = is_spread and settings.has_workers
     jax.config.update("jax_num_cpu_devices", settings.count if is_spread and not has_workers else 1)
     side = Witness(journal, settings, is_chief=not worker) if is_spread else Checker(journal, settings)
-    steps = None if folder.name.startswith("whole") else _watch(side)
-    overlay.install(folder / "files", spared=[journal.folder])
-    wrap(instep.ParameterServerStrategy, "__init__", _refuse_servers)
-    _seed(settings.seed + worker)  # As in a real job, a worker's own draws differ unless the program sets a seed.
+    steps = None if folder.name.startswith("whole") else Steps(side)
+    aside = overlay.install(folder / "files", spared=[journal.folder])
+    observer.install(Watcher(aside, side, steps) if steps else Guard(aside))
+    names = printing.install(side, steps) if steps else {}
+    draws.seed(settings.seed + worker)  # As in a real job, a worker's own draws differ unless the program sets a seed.
     try:
         if settings.program:
-            run_program(settings.program)
+            run_program(settings.program, **names)
         else:
             function, args, kwargs = pickle.loads(call)
+            printing.furnish(function, names)
             function(*args, **kwargs)
     except BaseException as error:
         if not (isinstance(error, Enough) or (isinstance(error, SystemExit) and not error.code)):
@@ -51,29 +51,6 @@ def main() -> None:
     journal.put((folder.name, "outcome", worker), side.outcome)
     if side.outcome.failure or not has_workers:
         exit_now(int(side.outcome.failure is not None))
-
-
-def _watch(side: Side) -> Steps:
-    steps = Steps(side)
-    alike.install(side, lambda: steps.pieces)
-    printing.install(side, lambda: steps.running is not None, lambda: steps.has_skipped)
-    return steps
-
-
-def _seed(seed: int) -> None:
-    def seeded(stock: Any, seed: Any = None) -> Any:
-        return stock(next(seeds) if seed is None else seed)
-
-    seeds = ([seed, number] for number in itertools.count())
-    keras.utils.set_random_seed(seed)
-    wrap(np.random, "default_rng", seeded)
-
-
-def _refuse_servers(*_: Any, **__: Any) -> None:
-    raise InputError(
-        "Parameter servers train asynchronously, so no two runs are alike. Verify the program under "
-        "instep.create_strategy()."
-    )
 
 
 def _describe(error: BaseException, steps: Steps | None) -> Failure:

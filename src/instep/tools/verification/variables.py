@@ -4,7 +4,7 @@ import collections
 import contextlib
 from typing import Any, NamedTuple
 
-from instep.base.adapters import jax_tracing, keras_hooks, keras_state
+from instep.base.adapters import jax_tracing, keras_state
 from instep.base.adapters.keras_names import stem_of
 from instep.engine.replicas.merging import rule_of
 from instep.state.sharding.policy import sharding_of
@@ -17,11 +17,11 @@ import numpy as np
 
 class Key(NamedTuple):
     stem: str  # a path without the counts that make it unique
-    number: int
+    number: int | str  # or, for an array in a pytree, the step that takes it
 
 
 class Variables:
-    """It hears of each as it is made."""
+    """It hears of each as it is made. A key without a variable is that of an array in a pytree."""
 
     def __init__(self) -> None:
         self.by_key: dict[Key, keras.Variable] = {}
@@ -29,9 +29,7 @@ class Variables:
         self._counts: collections.Counter[str] = collections.Counter()
         self._metrics: dict[int, keras.Metric] = {}
         self.derived: set[Key] = set()  # an optimizer's state, which follows from the gradients
-        keras_hooks.intercept("new_variable")(self._enrol)
-        keras_hooks.intercept("add_weight")(self._leave_out_a_metrics)
-        keras_hooks.intercept("add_optimizer_variable")(self._mark_derived)
+        self.plain_weights: set[Key] = set()
 
     @property
     def shapes(self) -> set[tuple[int, ...]]:
@@ -46,11 +44,18 @@ class Variables:
         return self._keys.get(id(variable))
 
     def is_per_replica(self, key: Key) -> bool:
-        return rule_of(self.by_key[key]) is Rule.ROWS
+        return key in self.by_key and rule_of(self.by_key[key]) is Rule.ROWS
+
+    def is_weight(self, key: Key) -> bool:
+        return bool(self.by_key[key].trainable) if key in self.by_key else key in self.plain_weights
+
+    def path_of(self, key: Key) -> str:
+        return str(self.by_key[key].path) if key in self.by_key else key.stem
 
     def is_learned(self, key: Key) -> bool:
         """Whether a change of it is training, as that of a weight or of the centres of clusters."""
-        variable = self.by_key[key]
+        if (variable := self.by_key.get(key)) is None:
+            return key in self.plain_weights
         return bool(variable.trainable or ("float" in variable.dtype and variable.shape and key not in self.derived))
 
     def read(self) -> dict[Key, np.ndarray]:
@@ -73,22 +78,14 @@ class Variables:
                 results[number, f"the metric {metric.name}"] = metric.result()
         return results
 
-    def _enrol(self, stock: Any, variable: keras.Variable, *args: Any) -> Any:
-        if id(variable) not in self._keys:
+    def enrol(self, variable: keras.Variable, owner: Any) -> None:
+        """Those of metrics are left out. Their totals may rightly differ, as long as the result does not."""
+        if owner is None and id(variable) not in self._keys:
             self._counts[stem := stem_of(variable.path)] += 1
             self._keys[id(variable)] = key = Key(stem, self._counts[stem])
             self.by_key[key] = variable
-        return stock(variable, *args)
-
-    def _leave_out_a_metrics(self, stock: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
-        """Their totals may rightly differ, as long as the result does not."""
-        variable = stock(owner, *args, **kwargs)
-        if isinstance(owner, keras.Metric):
+        elif isinstance(owner, keras.Metric):
             self._metrics[id(owner)] = owner
             self.by_key.pop(self._keys.pop(id(variable), Key("", 0)), None)
-        return variable
-
-    def _mark_derived(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
-        variable = stock(*args, **kwargs)
-        self.derived.update(filter(None, [self.key_of(variable)]))
-        return variable
+        elif isinstance(owner, keras.Optimizer):
+            self.derived.update(filter(None, [self.key_of(variable)]))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from instep.base import observer
 from instep.base.adapters.keras_state import is_compiling
 from instep.base.errors import ITERATION, InputError, OutOfRangeError
 from instep.base.host_arrays import check_values
@@ -152,9 +153,12 @@ class DistributedDataset(Resumable):
         self._settings = (steps_per_run, on_host, works_ahead)
         self._started: DistributedIterator | None = None
 
-    @abc.abstractmethod
     def steps(self, cursor: Cursor) -> Iterator[Pieces]:
         """One of `passes`, on the host."""
+        return observer.current.distributed_pass(self, self._read(cursor))
+
+    @abc.abstractmethod
+    def _read(self, cursor: Cursor) -> Iterator[Pieces]: ...
 
     def get_state(self) -> dict[str, Any]:
         """The position of the pass that is under way, and the state of the shuffles, as JSON."""

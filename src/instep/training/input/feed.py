@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from instep.base import observer
 from instep.base.adapters import keras_data
 from instep.base.errors import InputError
 from instep.base.host_arrays import check_unmasked
@@ -201,7 +202,7 @@ def open_input(adapter: Any, steps: int | None, group: ReplicaGroup) -> Input:
 def _input(source: Source, read: Callable[[Cursor], Iterator[Any]], group: ReplicaGroup) -> Input:
     def start(resumed: Cursor | None) -> Batches:
         cursor = resumed or source.open()
-        return Batches(read(cursor), group, cursor)
+        return Batches(observer.current.keras_pass(source, group, read(cursor)), group, cursor)
 
     return Input(source, start)
 

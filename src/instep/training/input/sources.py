@@ -90,7 +90,7 @@ class SplitBatches(DistributedDataset):
         super().__init__(group, _passes(source), steps_per_run, on_host, works_ahead)
         self.source = source
 
-    def steps(self, cursor: Cursor) -> Iterator[pieces.Pieces]:
+    def _read(self, cursor: Cursor) -> Iterator[pieces.Pieces]:
         own = self.source if isinstance(self.source, Dataset) else None
         share_shuffles(own, self.group.workers)
         batches = map(pieces.to_host, cursor if own is None else map(passes_of(own).pipeline.unread, cursor))
@@ -124,18 +124,18 @@ class OwnBatches(DistributedDataset):
             )
         count, ids = (group.size, group.local) if per_replica else (group.workers.count, [group.workers.rank])
         self.pipelines = count
-        self._sources = [elements.call(dataset_fn, InputContext(count, pipeline, group.size)) for pipeline in ids]
-        for source in self._sources:
+        self.sources = [elements.call(dataset_fn, InputContext(count, pipeline, group.size)) for pipeline in ids]
+        for source in self.sources:
             if not callable(source):
                 check_source(source, "The result of the input function")
-        super().__init__(group, _OwnPasses(list(map(_passes, self._sources)), group, count), steps_per_run, on_host)
+        super().__init__(group, _OwnPasses(list(map(_passes, self.sources)), group, count), steps_per_run, on_host)
 
     @property
     def is_endless(self) -> bool:
         """Whether one of this worker's datasets declares that it never ends."""
-        return any(isinstance(s, Dataset) and s.cardinality() == INFINITE_CARDINALITY for s in self._sources)
+        return any(isinstance(s, Dataset) and s.cardinality() == INFINITE_CARDINALITY for s in self.sources)
 
-    def steps(self, cursor: Cursor) -> Iterator[pieces.Pieces]:
+    def _read(self, cursor: Cursor) -> Iterator[pieces.Pieces]:
         example = None
         for batches in cursor:
             example = next((batch for batch in batches if batch is not None), example)

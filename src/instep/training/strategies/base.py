@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from instep.base import observer
 from instep.base.adapters import keras_state, keras_trainer
 from instep.base.errors import InputError
 from instep.cluster import job, progress
@@ -104,19 +105,19 @@ class Strategy(abc.ABC):
         """
         if keras_state.current_scope() is None:
             progress.count_steps(1)
-        return threads.run(self._group, fn, args, kwargs)
+        return observer.current.step("run", self._group, functools.partial(threads.run, self._group, fn), args, kwargs)
 
     def reduce(self, reduce_op: ReduceOp | str, value: Any, axis: Axes | None = None) -> Any:
         """The "sum" or the "mean" of a PerReplica over all replicas, and also along `axis` if that is given."""
-        return results.reduce(self._group, reduce_op, value, axis)
+        return observer.current.step("reduce", self._group, lambda: results.reduce(self._group, reduce_op, value, axis))
 
     def gather(self, value: Any, axis: int) -> Any:
         """The pieces of a PerReplica on all replicas, joined along `axis` in replica order."""
-        return results.gather(self._group, value, axis)
+        return observer.current.step("gather", self._group, lambda: results.gather(self._group, value, axis))
 
     def local_results(self, value: Any) -> tuple[Any, ...]:
         """`value` as each of this worker's replicas has it. An ordinary value comes once."""
-        return results.local_results(self._group, value)
+        return observer.current.step("local_results", self._group, lambda: results.local_results(self._group, value))
 
     def distribute_dataset(self, dataset: Iterable[Any], options: InputOptions | None = None) -> DistributedDataset:
         """Split each batch of `dataset` between the replicas. Every worker gives the same dataset."""
@@ -153,6 +154,7 @@ class Strategy(abc.ABC):
         )
         group.batch_statistics = self._batch_statistics
         self._choose_policy(group)
+        observer.current.created(group)
         return group
 
     def _choose_policy(self, group: ReplicaGroup) -> None:
