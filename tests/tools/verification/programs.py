@@ -70,6 +70,86 @@ FIT = (
 model.fit(x, y, batch_size=BATCH, epochs=50, validation_data=(x, y))
 """
 )
+GLOBAL = (
+    START
+    + """
+
+def loss_fn(x, y):
+    losses = keras.losses.mean_squared_error(y, model(x, training=True))
+    error.update_state(losses)
+    return losses.mean() + sum(model.losses)
+
+
+@instep.function
+def step(x, y):
+    loss, grads = instep.value_and_grad(loss_fn, model.trainable_variables)(x, y)
+    optimizer.apply(grads, model.trainable_variables)
+    return loss
+
+
+for batch in strategy.distribute_dataset(rows.shuffle(120).batch(BATCH)):
+    loss = step(*batch)
+"""
+)
+PLAIN = START.partition("with strategy.scope")[0] + "import optax\n"
+OPTAX = (
+    PLAIN
+    + """
+params = {name: generator.normal(size=shape).astype("float32") for name, shape in {"v": (5, 12), "w": (12, 2)}.items()}
+params["bias"] = jnp.zeros(())
+optimizer = optax.adam(0.01)
+state = optimizer.init(params)
+
+
+def loss_fn(params, x, y):
+    return jnp.square(jnp.tanh(x @ params["v"]) @ params["w"] + params["bias"] - y).mean()
+
+
+@instep.function
+def step(params, state, x, y):
+    loss, grads = jax.value_and_grad(loss_fn)(params, x, y)
+    updates, state = optimizer.update(grads, state, params)
+    return optax.apply_updates(params, updates), state, loss
+
+
+batches, score = strategy.distribute_dataset(rows.shuffle(120).batch(BATCH)), instep.function(loss_fn)
+for batch in batches:
+    params, state, loss = step(params, state, *batch)
+for batch in batches:
+    print("loss", score(params, *batch))
+"""
+)
+# The bias before the normalisation has a gradient of pure rounding, of which Adam makes whole steps.
+NNX = (
+    PLAIN
+    + """from flax import nnx
+
+rngs = nnx.Rngs(0)
+hidden = [nnx.Linear(5, 12, rngs=rngs), nnx.BatchNorm(12, rngs=rngs), nnx.tanh, nnx.Dropout(0.3, rngs=rngs)]
+model = nnx.Sequential(*hidden, nnx.Linear(12, 2, rngs=rngs))
+optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
+
+
+@instep.function
+def step(model, optimizer, x, y):
+    loss, grads = nnx.value_and_grad(lambda model: jnp.square(model(x) - y).mean())(model)
+    optimizer.update(model, grads)
+    return model, optimizer, loss
+
+
+@instep.function
+def score(model, x, y):
+    return jnp.abs(model(x) - y).mean()
+
+
+batches = strategy.distribute_dataset(rows.shuffle(120).batch(BATCH))
+for batch in batches:
+    model, optimizer, loss = step(model, optimizer, *batch)
+model.eval()
+for batch in batches:
+    print("error", score(model, *batch))
+"""
+)
 
 AVERAGE, PENALTY = "instep.compute_average_loss(losses)", "instep.scale_regularization_loss(model.losses)"
 APPLY, GRADIENT = "    optimizer.apply(grads", "model.trainable_variables)(x, y)"
@@ -107,6 +187,20 @@ IN_PYTHON = {
     "import jax\n": "import time\nimport jax\n",
 }
 FULL_BATCHES = {"(120).batch(BATCH))": "(120).take(110).batch(BATCH, drop_remainder=True))"}
+FASTER, DIVIDED = {"dam(0.01)": "dam(0.01 * N)"}, {"- y).mean()": "- y).mean() / N"}
+IN_RUN = {
+    "@instep.function\ndef step(": "def replica_step(",
+    "jax.value_and_grad(loss_fn)(params, x, y)": (
+        'instep.get_replica_context().all_reduce("sum", jax.value_and_grad(share)(params, x, y))'
+    ),
+    "batches, score =": """share = lambda p, x, y: instep.compute_average_loss(jnp.full(len(x), loss_fn(p, x, y)))
+step = instep.function(lambda *arguments: strategy.run(replica_step, arguments))
+batches, score =""",
+}
+
+
+def sharded(what):
+    return {"create_strategy()": f'create_strategy(shard="{what}")'}
 
 
 def before_apply(line):
@@ -133,7 +227,7 @@ MISTAKES = {
     ),
     "a mean divided by the replicas": (
         REPLICAS, edited(LOOP, {AVERAGE: "losses.mean() / N"}),
-        "do not divide: the loss", "short piece", "compute_average_loss",
+        "2 + 1 + 1 rows, which the replicas do not divide: the loss", "short piece", "compute_average_loss",
     ),
     "means of losses and of gradients": (
         WORKERS,
@@ -290,6 +384,32 @@ MISTAKES = {
                                             "np.split(y, N)[context.input_pipeline_id]))"}),
         "the rows", "statistics", "inputs and labels in one dataset",
     ),
+    "a loss of the global batch divided by the replicas": (
+        REPLICAS, edited(GLOBAL, {"return losses.mean() + sum(model.losses)": "return losses.mean() / N"}),
+        "the loss", "once too often", "Leave out that division",
+    ),
+    "gradients of the global batch times the replicas": (
+        REPLICAS, edited(GLOBAL, before_apply("grads = [own * N for own in grads]")),
+        "the gradient of", "on the global batch", "Leave num_replicas_in_sync out",
+    ),
+    "optax with a learning rate for each count": (
+        REPLICAS, edited(OPTAX, FASTER), "the update of args[0]", "learning rate", "Use the same",
+    ),
+    "optax without state, and such a rate": (
+        REPLICAS, edited(OPTAX, {"adam(0.01)": "sgd(0.1 * N)"}),
+        "the update of args[0]", "learning rate", "Leave num_replicas_in_sync out",
+    ),
+    "optax with a divided loss, sharded on workers": (
+        WORKERS, edited(OPTAX, DIVIDED, sharded("optimizer")),
+        "the optimizer's state of args[0]", "its loss", "Leave num_replicas_in_sync out",
+    ),
+    "nnx with a divided loss": (
+        REPLICAS, edited(NNX, {"mean())(model)": "mean() / N)(model)"}),
+        "the optimizer's state of args[0]", "its loss", "Leave num_replicas_in_sync out",
+    ),
+    "nnx with a learning rate for each count, sharded": (
+        REPLICAS, edited(NNX, FASTER, sharded("parameters")), "the update of args[0]", "learning rate", "Use the same",
+    ),
     "a check that fails only when it is spread": (
         REPLICAS, LOOP + "assert optimizer.iterations * N == 10", "it stops", "fails only when", "Repair that error",
     ),
@@ -303,7 +423,7 @@ RIGHT = {
         REPLICAS, edited(LOOP, OWN_GRADIENTS, before_apply('grads = context.all_reduce("sum", grads)')),
     ),
     "pieces cut by hand": (REPLICAS, edited(LOOP, BY_HAND)),
-    "sharded state": (WORKERS, edited(LOOP, {"create_strategy()": 'create_strategy(shard="parameters")'})),
+    "sharded state": (WORKERS, edited(LOOP, sharded("parameters"))),
     "central storage": (REPLICAS, edited(LOOP, {"create_strategy()": "CentralStorageStrategy()"})),
     "a mesh": (
         REPLICAS, edited(LOOP, {"create_strategy()": 'MeshStrategy(instep.dtensor.create_mesh({"batch": -1}))'}),
@@ -354,6 +474,18 @@ RIGHT = {
         REPLICAS, edited(LOOP, NOISY, {"create_strategy()": 'create_strategy(batch_statistics="replica")'}),
     ),
     "fit on workers' own rows": (WORKERS, edited(FIT, NOISY, FIT_FROM_FUNCTION)),
+    "a step on the global batch": (REPLICAS, edited(GLOBAL, NOISY)),
+    "a step on the global batch, sharded on workers": (WORKERS, edited(GLOBAL, NOISY, sharded("optimizer"))),
+    "optax": (REPLICAS, OPTAX),
+    "optax with a sharded optimizer": (REPLICAS, edited(OPTAX, sharded("optimizer"))),
+    "optax with sharded parameters on workers": (WORKERS, edited(OPTAX, sharded("parameters"))),
+    "optax inside run": (REPLICAS, edited(OPTAX, IN_RUN)),
+    "nnx": (REPLICAS, NNX),
+    "nnx for many steps": (
+        REPLICAS,
+        edited(NNX, {"for batch in batches:\n    model,": "for batch in list(batches) * 13:\n    model,"}),
+    ),
+    "nnx with sharded parameters on workers": (WORKERS, edited(NNX, sharded("parameters"))),
     "fit in half precision": (
         WORKERS, edited(FIT, {"N, BATCH =": 'keras.config.set_dtype_policy("mixed_float16")\nN, BATCH ='}),
     ),

@@ -9,7 +9,7 @@ import pytest
 from helpers import INSTEP, run, script
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
-USUAL = ("a regulariser on each replica",)
+USUAL = ("a regulariser on each replica", "optax with a learning rate for each count")
 
 
 def cases(names):
@@ -37,7 +37,9 @@ def test_a_planted_mistake_gets_its_repair(name):
 def test_a_right_program_passes(name):
     flags, program = RIGHT[name]
     text = verify(*flags, script(program), code=0)
-    assert all(kind in text for kind in ("batches", "gradients", "weights", "metrics"))
+    assert all(
+        kind in text for kind in ("batches", "gradients", "weights", "results" if "optax" in program else "metrics")
+    )
     assert "With all its batches and epochs" in text and "ended early" not in text
     assert ("Expected: each replica normalises" in text) == ("batch_statistics" in program)
     assert ("Expected: the program gives each replica random numbers" in text) == ("fold_in" in program)

@@ -1,6 +1,7 @@
 """`instep.verify`, programs that give nothing to compare, and the files that a script keeps."""
 
 import os
+import sys
 from pathlib import Path
 
 import instep
@@ -148,6 +149,44 @@ def test_a_right_function_gives_its_report():
     assert (report.steps, report.differences, report.compared) == (4, [], ["batches", "losses", "weights"])
     with pytest.raises(instep.InputError, match="has not finished in 1 s"):
         instep.verify(__import__("time").sleep, [60], timeout=1)
+
+
+REPORTS = """
+import logging
+from time import perf_counter
+
+def report(loss, replicas):
+    logging.basicConfig(level=logging.INFO)
+    print("luck", perf_counter() % 1)
+    logging.getLogger(__name__).info("loss %.4f", loss / replicas)
+"""
+PICKLED = """
+import time
+import instep
+
+def train():
+    strategy = instep.create_strategy()
+    with strategy.scope():
+        weight = instep.Variable(1.0)
+    for _ in range(2):
+        strategy.run(lambda: weight.assign(0.5 * weight))
+    print("luck", time.time() % 1)
+    print("weight", float(weight.value) / strategy.num_replicas_in_sync)
+
+instep.verify(train)
+"""
+
+
+@pytest.mark.every_count
+def test_an_imported_module_has_the_clock_and_its_log_is_compared():
+    program = script(LOOP, "import reports\nreports.report(loss, N)")
+    Path(program).with_name("reports.py").write_text(REPORTS)
+    assert "At reports.py:8: what it prints" in run([*INSTEP, "verify", program], code=1).stdout
+
+
+@pytest.mark.every_count
+def test_a_function_of_the_main_script_has_the_clock_and_its_output_is_compared():
+    assert "'weight 0.125' on 2 replicas and 'weight 0.25'" in run([sys.executable, script(PICKLED)], code=1).stderr
 
 
 @pytest.mark.parametrize(
