@@ -107,8 +107,8 @@ def _state_of(step: Step) -> _State:
 
 
 def _beside(updates: Mapping[int, int], arguments: Sequence[_Path], results: Sequence[_Path]) -> dict[int, int]:
-    """The other arrays of the pytrees that hold state, such as a count of steps."""
-    ends = {(old, new): _common_end(arguments[old], results[new]) for new, old in updates.items()}
+    """The other arrays of the pytrees that hold state, such as a count of steps. Two keys lead to an argument."""
+    ends = {(old, new): _common_end(arguments[old][2:], results[new]) for new, old in updates.items()}
     roots = {results[new][:-end]: arguments[old][:-end] for (old, new), end in ends.items() if end}
     positions = {path: position for position, path in enumerate(arguments)}
     return {
