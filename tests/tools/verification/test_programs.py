@@ -33,7 +33,6 @@ def test_a_planted_mistake_gets_its_repair(name):
     assert "Expected:" not in text
 
 
-@pytest.mark.every_count
 @pytest.mark.parametrize("name", cases(RIGHT))
 def test_a_right_program_passes(name):
     flags, program = RIGHT[name]
