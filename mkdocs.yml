@@ -59,4 +59,7 @@ nav:
   - Performance: performance.md
   - Limits: limits.md
   - Reference: reference.md
-  - Architecture: architecture.md
+  - Inside:
+      - Architecture: architecture.md
+      - Kernels for the CPU: kernels.md
+      - Working on instep: developing.md

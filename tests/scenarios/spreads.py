@@ -19,8 +19,8 @@ class _LastDimension(OnMesh):
 
 
 class _TensorParallel(instep.MeshStrategy):
-    def _choose_policy(self, group):
-        super()._choose_policy(group)
+    def _lay_out(self, group):
+        super()._lay_out(group)
         group.policy = _LastDimension(self.mesh)
 
 

@@ -1,11 +1,13 @@
 """The secret that the processes of a job share, and the TLS settings that admit only its holders."""
 
 import contextlib
-import datetime
 import functools
+import json
 import os
 import secrets
 import ssl
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -65,30 +67,24 @@ def tls_context(key: str, is_server: bool) -> ssl.SSLContext:
     context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
     if is_server:
         context.num_tickets = 0
-    password = new_key().encode()
-    certificate, private_key = _credentials(key, password)
-    context.load_verify_locations(cadata=certificate.decode())
-    with tempfile.NamedTemporaryFile() as file:  # `ssl` reads a private key only from a file.
+    certificate, private_key, password = _credentials(key)
+    context.load_verify_locations(cadata=certificate)
+    with tempfile.NamedTemporaryFile("w") as file:  # `ssl` reads a private key only from a file.
         file.write(certificate + private_key)
         file.flush()
         context.load_cert_chain(file.name, password=password)
     return context
 
 
-def _credentials(key: str, password: bytes) -> tuple[bytes, bytes]:
-    """A certificate that is the same wherever the key is, and its private key under `password`."""
-    # They take a tenth of a second to import, which a job of one process need not spend.
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-    from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-
-    private = Ed25519PrivateKey.from_private_bytes(HKDF(hashes.SHA256(), 32, None, b"instep tls").derive(key.encode()))
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "instep")])
-    always = datetime.datetime(1970, 1, 1), datetime.datetime(9999, 1, 1)  # whatever a host's clock says
-    certificate = x509.CertificateBuilder(name, name, private.public_key(), 1, *always).sign(private, None)
-    pem, locked = serialization.Encoding.PEM, serialization.BestAvailableEncryption(password)
-    return certificate.public_bytes(pem), private.private_bytes(pem, serialization.PrivateFormat.PKCS8, locked)
+@functools.cache
+def _credentials(key: str) -> tuple[str, str, str]:
+    """The key's certificate, its locked private key, and the password of that."""
+    password, script = new_key(), Path(__file__).with_name("certificate.py")
+    done = subprocess.run(
+        [sys.executable, "-P", script], input=json.dumps([key, password]), stdout=subprocess.PIPE, text=True, check=True
+    )
+    certificate, private_key = json.loads(done.stdout)
+    return certificate, private_key, password
 
 
 def _create(path: Path) -> None:

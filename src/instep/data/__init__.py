@@ -1,4 +1,4 @@
-"""Datasets, and the way from any input to the replicas."""
+"""Datasets with the meanings of tf.data."""
 
 from instep.data import keras_input
 from instep.data.dataset import AUTOTUNE, INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Dataset

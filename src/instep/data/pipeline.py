@@ -16,6 +16,8 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Pipeline:
+    """A dataset's items, and what a checkpoint and the workers need to know of them."""
+
     start: Start
     size: Size
     description: str

@@ -14,9 +14,9 @@ from instep.cluster.process_group import ProcessGroup
 from instep.engine.agreement import CallAgreement, note_origin
 from instep.engine.executor import Executor
 from instep.engine.graph import Graph
+from instep.engine.passes.each_replica import EachReplica
 from instep.engine.passes.global_batch import GlobalBatch
 from instep.engine.passes.partitioner import Partitioner
-from instep.engine.passes.per_replica import EachReplica
 from instep.engine.replicas.traced import JOIN
 from instep.engine.replicas.values import Spread
 from instep.engine.residents import as_argument, as_local, as_result
@@ -131,6 +131,7 @@ class Step:
             executor, agreement = self._prepare(self._partition(initializer, None))
             programs = agreement.meet([values]) if agreement else ()
             executor([self.place(values)], programs)
+        self.recording.release()
 
     @property
     def settled(self) -> Signature:

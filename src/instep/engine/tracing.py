@@ -115,6 +115,14 @@ class Recording:
             if self.recorder is not None and self.recorder.is_provisional:
                 jax.eval_shape(functools.partial(enclosing))
 
+    def release(self) -> None:
+        """Let go of the traced arrays, and so of JAX's record of the trace, before XLA needs the memory."""
+        assert self.recorder is not None
+        for own in (self.recorder.writes, self.recorder.batches, self.recorder.initial_values, self.initializers):
+            own.clear()
+        self.recorder.trace = self.recorder.outer_trace = None
+        self.recorder.placeholders = {key: (own[0], None) for key, own in self.recorder.placeholders.items()}
+
     def _make_graphs(self, closed: Any, arguments: Sequence[jax.ShapeDtypeStruct]) -> None:
         recorder = self.recorder
         assert recorder is not None

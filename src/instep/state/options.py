@@ -1,4 +1,4 @@
-"""TensorFlow's communication settings. Here they choose the bucketing and the timeout."""
+"""How sums share buckets, and TensorFlow's communication settings, which choose that and the timeout."""
 
 import enum
 from collections.abc import Sequence

@@ -1,1 +1,1 @@
-"""Keras's `fit`, `evaluate` and `predict` on many replicas."""
+"""Strategies, Keras's loops under them, and carrying batches to their replicas."""

@@ -1,1 +1,1 @@
-"""Faster forms of some operations for the CPU. Each gives the stock operation's values, to float rounding."""
+"""Faster forms of some operations and collectives, most of them for the CPU. They agree with XLA's to rounding."""

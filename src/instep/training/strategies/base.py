@@ -153,12 +153,12 @@ class Strategy(abc.ABC):
             self, devices, self._workers, self._bucketing, self._home, self._distributes_variables, is_default
         )
         group.batch_statistics = self._batch_statistics
-        self._choose_policy(group)
+        self._lay_out(group)
         observer.current.created(group)
         return group
 
-    def _choose_policy(self, group: ReplicaGroup) -> None:
-        """Say how the replica group's variables are sharded."""
+    def _lay_out(self, group: ReplicaGroup) -> None:
+        """Give the replica group its sharding policy, and any mesh other than one axis over `_devices`."""
         if self._shard != "none" and group.size > 1:
             group.policy = ShardedState(self._shard, group.mesh)
 

@@ -48,7 +48,7 @@ class MeshStrategy(Strategy):
         self._mesh = DeviceMesh(mesh.jax_mesh, axes)
         self._devices, self._workers = self._mesh.leaders, job.workers() if spans_workers else self._workers
 
-    def _choose_policy(self, group: ReplicaGroup) -> None:
+    def _lay_out(self, group: ReplicaGroup) -> None:
         group.given_mesh, group.policy = self._mesh, Mapped(self.layout_map, self.mesh)
 
     def __repr__(self) -> str:
