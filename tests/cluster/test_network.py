@@ -168,7 +168,11 @@ def family_of(processes):
 
 
 def ports_of(processes):
-    return {link.laddr for own in family_of(processes) for link in own.net_connections() if link.status == "LISTEN"}
+    ports = set()
+    for own in family_of(processes):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            ports |= {link.laddr for link in own.net_connections() if link.status == "LISTEN"}
+    return ports
 
 
 def test_a_job_that_strangers_pester_at_every_stage_ends_bit_for_bit_as_an_undisturbed_one():

@@ -259,7 +259,7 @@ def test_programs_that_could_never_meet_are_refused(strategy):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax_runtime, "needs_equal_programs", lambda _: True)
         for call in (step, lambda: model.fit(np.ones((4, 1)), np.ones(4), verbose=0)):
-            with pytest.raises(ClusterError, match=r"worker 1 has compiled .* differently"):
+            with pytest.raises(ClusterError, match=r"(compiled|traced) .* differently"):
                 call()
 
 

@@ -199,6 +199,24 @@ def test_a_step_may_still_treat_the_batch_as_a_per_replica():
     strategy = mirrored(2)
     (x,) = strategy.distribute_dataset([labels(9, 4)])
     pieces = listed(strategy.local_results(x))
-    assert listed(strategy.local_results(instep.function(lambda x: x)(x))) == pieces
+    returned = instep.function(lambda x: x)(x)
+    assert (listed(returned), listed(strategy.local_results(returned))) == (labels(9, 4).tolist(), pieces)
     assert listed(instep.function(lambda x: x.values)(x)) == pieces
     assert listed(instep.function(strategy.local_results)(x)) == pieces
+
+
+def test_a_gradient_on_no_rows_and_one_without_a_type():
+    (x,) = mirrored(2).distribute_dataset([np.zeros((0, 3), "float32")])
+    step = instep.function(jax.grad(lambda w, count, x: (x @ w).sum() * count, (0, 1), allow_int=True))
+    for _ in range(6):
+        assert step(np.ones((3, 2), "float32"), np.int32(2), x)[0].tolist() == [[0, 0]] * 3
+
+
+@testing.generate(testing.combine(strategy=named.multi_worker_2x1))
+def test_workers_must_bring_one_program_and_one_value_of_each_argument(strategy):
+    worker, (x,) = strategy.cluster_resolver.task_id, strategy.distribute_dataset([np.arange(4.0)])
+    for other in (bool(worker), worker + 0.5, np.float32(worker)):
+        with pytest.raises(ValueError, match="differs between the workers"):
+            instep.function(lambda x, other: x.sum() * other)(x, other)
+    with pytest.raises(instep.ClusterError, match="differently"):
+        instep.function(lambda x: (jnp.sin if worker else jnp.cos)(x).sum())(x)

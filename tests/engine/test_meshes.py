@@ -152,6 +152,16 @@ def test_a_scatter_in_a_branch_is_partitioned_safely():
     assert_same(own[0].get_weights(), stock.get_weights())
 
 
+def test_a_row_of_an_uneven_batch_may_be_assigned():
+    def assigned(w, x):
+        return ((x @ w).at[0].set(w[0]) ** 2).sum()
+
+    mesh, w, x = grid(batch=2, model=2), normal(8, 8), normal(7, 8)
+    laid_out = dtensor.relayout(w, dtensor.Layout(["model", "batch"], mesh))
+    found = instep.function(assigned)(laid_out, *instep.MeshStrategy(mesh).distribute_dataset([x]))
+    assert_same(found, (w[0] ** 2).sum() + ((x[1:] @ w) ** 2).sum())
+
+
 def test_rows_keep_their_order_along_several_batch_axes():
     strategy = instep.MeshStrategy(grid(), batch_dim=("y", "x"))
     (batch,) = strategy.distribute_dataset([jnp.arange(9)])

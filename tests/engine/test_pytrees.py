@@ -143,21 +143,63 @@ def test_a_value_that_left_as_one_still_counts_for_each_replica(strategy, mode):
 
     value = mode(lambda x: strategy.run(double, (x,)))(np.ones(1, "float32"))
     assert (value.tolist(), strategy.reduce("sum", value, None).tolist()) == ([2], [4])
+    assert instep.function(lambda own: strategy.gather(own, 0))(value).tolist() == [2, 2]
     assert (strategy.gather(value, 0).tolist(), len(strategy.local_results(value))) == ([2, 2], 2)
 
 
-def test_state_that_would_be_lost_is_refused():
-    strategy, (params, state) = mirrored(2), start()
-    with pytest.raises(ValueError, match="all but the last would be lost"):
-        instep.function(lambda p, s, batch: step(p, s, *batch), steps=2)(
-            params, state, iter(strategy.distribute_dataset(BATCHES))
-        )
-    checkpoint = instep.Checkpoint("run", params=params)
-    (params, _), _ = train(instep.function(step), strategy.distribute_dataset(BATCHES), (params, state))
-    with pytest.raises(ValueError, match=r"checkpoint.save\(step, params=params\)"):
+@pytest.mark.parametrize("batches", [BATCHES, [BATCHES[0], in_batches(3, *BATCHES[0])[0]]])
+def test_several_steps_on_the_same_state_are_refused(batches):
+    several = instep.function(lambda params, state, batch: step(params, state, *batch), steps=2)
+    for batch in (iter(mirrored(2).distribute_dataset(batches)), batches[0]):
+        with pytest.raises(ValueError, match="all but the last would be lost"):
+            several(*start(), batch)
+
+
+def test_a_checkpoint_refuses_state_that_training_has_left_behind():
+    params, state = jax.device_get(start())
+    base, compiled, batches = params["w1"] + 1, instep.function(step), mirrored(2).distribute_dataset(BATCHES)
+    instep.function(lambda base, factor: base + factor @ factor.T @ base)(base, normal(4, 1))
+    with instep.Checkpoint("run", params=params, base=base, best=None) as checkpoint:
+        for number in (1, 2):
+            checkpoint.best = params
+            (params, state), _ = train(compiled, batches, (params, state))
+            with pytest.raises(ValueError, match=r"checkpoint.save\(step, params=params\)"):
+                checkpoint.save(number)
+            checkpoint.save(number, params=params)
+    assert checkpoint.steps == [1, 2]
+
+
+def test_a_train_state_is_traced_once_and_resumes_with_its_static_fields():
+    train_state, struct = (pytest.importorskip(f"flax.{name}") for name in ("training.train_state", "struct"))
+
+    class State(train_state.TrainState):
+        epoch: int = struct.field(pytree_node=False, default=0)
+
+    @instep.function
+    def state_step(own, x, y):
+        loss, grads = jax.value_and_grad(lambda params: own.apply_fn(params, x, y).mean())(own.params)
+        return own.apply_gradients(grads=grads), loss
+
+    def make():
+        return State.create(apply_fn=errors, params=start()[0], tx=OPTIMIZER)
+
+    (state,), losses = train(state_step, mirrored(2, shard="optimizer").distribute_dataset(BATCHES), [make()])
+    with instep.Checkpoint("run", state=state.replace(epoch=5)) as checkpoint:
         checkpoint.save(1)
-    with checkpoint:
-        checkpoint.save(1, params=params)
+    checkpoint = instep.Checkpoint("run", state=make())
+    assert (checkpoint.restore(), checkpoint.state.epoch, checkpoint.state.step, state_step.trace_count) == (1, 5, 3, 1)
+    assert_trained(((checkpoint.state.params, checkpoint.state.opt_state), losses))
+
+
+def test_tied_weights_are_refused_and_their_split_state_trains():
+    nnx = pytest.importorskip("flax.nnx")
+    layer = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    model, (x,) = nnx.Sequential(layer, layer), mirrored(2).distribute_dataset([BATCHES[0][0]])
+    with pytest.raises(ValueError, match=r"in two places.*nnx\.split"):
+        instep.function(lambda own, x: jax.tree.map(jnp.subtract, own, jax.grad(lambda m: m(x).sum())(own)))(model, x)
+    graph, state = nnx.split(model)
+    gradient = jax.grad(lambda state, x: nnx.merge(graph, state)(x).sum())
+    assert_same(jax.tree.leaves(instep.function(gradient)(state, x)), jax.tree.leaves(gradient(state, BATCHES[0][0])))
 
 
 @pytest.mark.parametrize("shard", ["none", "parameters"])

@@ -21,13 +21,14 @@ from .parts import await_workers
 # Their optimizers leave the state of an embedding's unused rows alone, which test_embeddings.py checks.
 LAZY = ("several_inputs_and_outputs_in_dicts_and_tuples", "masked_sequences_through_an_embedding_and_an_lstm")
 SCENARIOS = [
-    pytest.param(group, name, id=name, marks=[pytest.mark.every_count] * bool(position))
+    pytest.param(group, name, id=name)
     for group in ("inputs", "models", "callbacks")
-    for position, name in enumerate(scenarios_in(group))
+    for name in scenarios_in(group)
     if name not in LAZY
 ]
 
 
+@pytest.mark.every_count
 @pytest.mark.parametrize(("group", "name"), SCENARIOS)
 def test_no_staleness_matches_stock_keras(played, in_order, tmp_path, group, name):  # noqa: F811
     assert_same(Stage(in_order, tmp_path).play(scenarios_in(group)[name]), played(group, name, 0)[0])

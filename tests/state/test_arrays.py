@@ -138,7 +138,7 @@ def test_a_mistake_is_named_with_its_repair(mistake, message):
         mistake()
 
 
-@pytest.mark.parametrize("specs", [[None], [("x", "y")], "x"])
+@pytest.mark.parametrize("specs", [[None], [("x", None)], "x"])
 def test_a_spec_is_an_axis_name(specs):
     with pytest.raises(TypeError, match="UNSHARDED"):
         Layout(specs, grid())

@@ -10,6 +10,7 @@ import jax
 import keras
 import numpy as np
 import pytest
+from engine.parts import before_each_program
 from helpers import assert_same, mirrored, run, script
 from scenarios.parts import Stage, table
 
@@ -173,3 +174,15 @@ def test_keras_on_another_backend_is_explained(monkeypatch):
     error = run([sys.executable, script("import keras, instep")], code=1).stderr
     assert "on its numpy backend" in error
     assert "Put `import instep` above `import keras`" in error
+
+
+def test_a_read_while_a_step_runs_does_not_outlast_it(monkeypatch):
+    """Another thread may read a variable at any moment."""
+    results = []
+    for strategy in (None, mirrored(2)):
+        keras.utils.set_random_seed(0)
+        model = Stage(strategy, None).compiled()
+        before_each_program(monkeypatch, lambda *_, model=model: model.optimizer.iterations.value)
+        model.fit(*table(12), batch_size=4, shuffle=False, verbose=0)
+        results.append([model.get_weights(), model.optimizer.iterations.value])
+    assert_same(*results)

@@ -7,13 +7,12 @@ from typing import Any
 
 from instep.base.checks import whole_number
 from instep.base.errors import InputError, Preempted
+from instep.checkpoint.kinds import contents_of
 from instep.checkpoint.manager import CheckpointManager
 from instep.checkpoint.settings import Settings
 from instep.cluster import progress
 from instep.cluster.preemption import StopWatch
 from instep.state.superseded import is_superseded
-
-import jax
 
 _settings = Settings()  # A script may make a new Checkpoint for each save.
 
@@ -35,13 +34,13 @@ class Checkpoint:
     _manager: CheckpointManager
     _state: dict[str, Any]
     _watch: StopWatch | None
-    _replaced: set[str]
+    _pinned: set[str]  # the items that were last set as attributes, and so may be old on purpose
 
     def __init__(self, directory: str | os.PathLike[str], keep: int | None = 3, **state: Any) -> None:
         if taken := [name for name in state if hasattr(Checkpoint, name) or name.startswith("_")]:
             raise InputError(f"{taken[0]} cannot name a part of the state, since it is Checkpoint's own. Use another.")
         vars(self).update(
-            _manager=CheckpointManager(directory, keep, _settings), _state=state, _watch=None, _replaced=set()
+            _manager=CheckpointManager(directory, keep, _settings), _state=state, _watch=None, _pinned=set()
         )
         _settings.note_untrained(state)
 
@@ -68,6 +67,7 @@ class Checkpoint:
         """
         for name, value in state.items():
             setattr(self, name, value)
+            self._pinned.discard(name)
         step, every = whole_number("step", step, 0), whole_number("every", every, 1)
         if step % every == 0 or self._watch is None:
             workers = self._manager.workers_for(f"the checkpoint of step {step}")
@@ -132,14 +132,15 @@ class Checkpoint:
                 f"The checkpoint's state has no {name!r}. Name it in Checkpoint(directory, {name}=...)."
             )
         self._state[name] = value
-        self._replaced.add(name)
+        self._pinned.add(name)
 
     def _refuse_stale_state(self) -> None:
-        for name in sorted(self._state.keys() - self._replaced):
-            if any(map(is_superseded, jax.tree.leaves(self._state[name]))):
+        for name in sorted(self._state.keys() - self._pinned):
+            if any(map(is_superseded, contents_of(self._state[name]))):
                 raise InputError(
-                    f"A step has returned new values of {name}, and this checkpoint would save those that it started "
-                    f"with. Give it the ones to save, as in checkpoint.save(step, {name}={name})."
+                    f"A step has returned new values of {name}, and this checkpoint would save the old ones. Give it "
+                    f"the new ones, as in checkpoint.save(step, {name}={name}). If the old ones are meant, as the best "
+                    f"so far may be, set checkpoint.{name} to them."
                 )
 
     def _close(self, has_answered: bool = False) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import random
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from instep.base.adapters import keras_trainer
@@ -34,13 +35,23 @@ def has_fields(value: Any) -> bool:
 
 
 def fields_of(value: Any) -> dict[str, Any]:
-    """Its fields, by name."""
+    """Its fields, by name. Those that hold a pytree's code, such as a `TrainState`'s optimizer, are no state."""
     names = vars(value) if isinstance(value, types.SimpleNamespace) else [f.name for f in dataclasses.fields(value)]
-    return {name: getattr(value, name) for name in names}
+    fields = {name: getattr(value, name) for name in names}
+    return {name: own for name, own in fields.items() if not _is_code(own)} if _is_registered(value) else fields
+
+
+def _is_code(value: Any) -> bool:
+    leaves = jax.tree.leaves(value)
+    return all(callable(leaf) and not is_live(leaf) for leaf in leaves) if leaves else _is_registered(value)
 
 
 def is_pytree(value: Any) -> bool:
-    """Whether it is of a class that a library has registered with JAX, such as a Flax model."""
+    """Whether a library has registered its class with JAX, as for a Flax model, and it is no dataclass."""
+    return not has_fields(value) and _is_registered(value)
+
+
+def _is_registered(value: Any) -> bool:
     return not (value is None or isinstance(value, dict | list | tuple) or jax.tree_util.all_leaves([value]))
 
 
@@ -49,10 +60,21 @@ def leaves_of(tree: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.flatten_with_path(tree)[0]}
 
 
+def contents_of(value: Any) -> Iterator[Any]:
+    """What it holds at any depth. JAX would sort a dict's keys, which may be of several types."""
+    if has_fields(value) or is_pytree(value):
+        value = (fields_of if has_fields(value) else leaves_of)(value)
+    if not isinstance(value, dict | list | tuple):
+        yield value
+        return
+    for own in value.values() if isinstance(value, dict) else value:
+        yield from contents_of(own)
+
+
 def with_leaves(tree: Any, leaves: list[Any]) -> Any:
     """The pytree with other leaves. An object that can change does so in place."""
     new = jax.tree.unflatten(jax.tree.structure(tree), leaves)
-    if not hasattr(tree, "__dict__") or getattr(getattr(tree, "__dataclass_params__", None), "frozen", False):
+    if not hasattr(tree, "__dict__"):
         return new
     vars(tree).update(vars(new))
     return tree

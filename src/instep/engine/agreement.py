@@ -5,11 +5,11 @@ Where their copies of a variable differ, the chief's wins. Where their programs 
 
 import itertools
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from instep.base.adapters import jax_runtime, keras_state
-from instep.base.adapters.jaxprs import Slot
+from instep.base.adapters.jaxprs import Slot, prune
 from instep.base.errors import ClusterError, InputError
 from instep.cluster.process_group import ProcessGroup
 from instep.engine.graph import Graph
@@ -58,23 +58,32 @@ class _OwnValues:
 
 
 class CallAgreement:
-    """What must be equal on all workers at each call of one program. That includes the arguments in `compared`."""
+    """What must be equal on all workers at each call of one program, with the `compared` arguments and `numbers`."""
 
     def __init__(
-        self, partitioner: Partitioner, workers: ProcessGroup, name: str, notes: Any, compared: Sequence[int]
+        self,
+        partitioner: Partitioner,
+        workers: ProcessGroup,
+        name: str,
+        notes: Any,
+        compared: Iterable[int],
+        numbers: Any = (),
     ) -> None:
         self._workers, self._name, self._number = workers, name, next(_programs)
         graph = partitioner.graph
         self._variables = list(graph.variables.values())
-        collectives = [
+        collectives: list[Any] = [
             (op.name, op.outputs[0].shape, str(op.outputs[0].dtype), op.params["groups"])
             for op in graph.operations
             if op.name in COLLECTIVES
         ]
+        if not partitioner.results_are_stacked:  # Code for one device must be one program. A worker may still print.
+            needed = prune(graph.operations, graph.outputs, effects=False)
+            collectives = [(op.name, *(slot.shape for slot in op.outputs)) for op in needed]
         state = [(slot.shape, str(slot.dtype)) for slot in graph.inputs]
         sources, inputs = sources_of_state(graph, partitioner.needs_replicas), set(graph.inputs)
         self._trace = _digest([collectives, state, notes])
-        self._constants = _digest([constant_key(slot) for slot in sources if slot not in inputs])
+        self._constants = _digest([numbers, [constant_key(slot) for slot in sources if slot not in inputs]])
         decisive = {slot for slot in sources if not partitioner.is_spread(slot)}
         self._compared = sorted({*compared, *(i for i, slot in enumerate(graph.arguments) if slot in decisive)})
 
@@ -95,8 +104,8 @@ class CallAgreement:
                 fingerprints = tuple(self._workers.gather(place, _digest(list(map(_content, arguments)))))
             if len(set(constants)) > 1 or len(set(fingerprints)) > 1:
                 raise InputError(
-                    f"{self._name} computes its state from an argument or a constant that differs between the workers, "
-                    "so their copies would differ. Give every worker the same value, as by seeding what makes it. For "
+                    f"{self._name} depends on an argument or a constant that differs between the workers, and they "
+                    "must compute one result. Give every worker the same value, as by seeding what makes it. For "
                     "values of each worker's own, use strategy.distribute_datasets_from_function or "
                     "distribute_values_from_function."
                 )
@@ -108,7 +117,8 @@ def note_origin(results: Sequence[Any]) -> None:
     """The workers have computed these together, so a later call need not wait for them to compare them."""
     call = next(_calls)
     for position, result in enumerate(results):
-        vars(result)[_FINGERPRINT] = (call, position)
+        if isinstance(result, jax.Array):
+            vars(result)[_FINGERPRINT] = (call, position)
 
 
 def differing_constants(graph: Graph, workers: ProcessGroup, place: str) -> list[Slot]:

@@ -39,11 +39,11 @@ class Executor:
         variables = self._graph.variables
         check_variables(list(variables.values()), None if mesh is None else mesh.jax_mesh)
         # For each variable, the mesh of which one device's copy stands for it. One that has a layout stands for itself.
-        places = [(v, None if slot in self._graph.shardings else mesh) for slot, v in variables.items()]
-        self._written, self._read = places[: len(self._graph.written)], places[len(self._graph.written) :]
-        self._kept_apart = [
-            (n, variable) for n, variable in enumerate(self._graph.written) if self._is_kept_apart(variable)
+        places = [
+            (v, None if slot in self._graph.shardings else mesh, self._is_kept_apart(v))
+            for slot, v in variables.items()
         ]
+        self._written, self._read = places[: len(self._graph.written)], places[len(self._graph.written) :]
         # For each set of the workers' programs, what this worker runs, and its further arguments.
         self._joint: dict[tuple[int, ...], tuple[Any, list[Any]]] = {}
 
@@ -52,39 +52,38 @@ class Executor:
 
         On several workers, they must have agreed to run these `programs`.
         """
-        residents, read = self._load_all(self._written, True), [own.array for own in self._load_all(self._read, False)]
-        written = [resident.array for resident in residents]
+        written, read = self.state()
         if self._is_joint:
             written, results = self._run_jointly(written, read, steps, programs)
         else:
             written, results = self.executable(written, read, steps)
-        for resident, value in zip(residents, written, strict=True):
-            resident.array, resident.is_shared, resident.show = value, self._is_joint, self._show
-        for position, variable in self._kept_apart:
-            keras_state.set_own_value(variable, as_local(written[position], None if self._is_staged else self._mesh))
-        if self._may_deadlock and (results or written):
-            _hold_back(min(results or written[:1], key=lambda array: array.size))
+        for (variable, mesh, is_kept_apart), value in zip(self._written, written, strict=True):
+            if is_kept_apart:
+                keras_state.set_own_value(variable, as_local(value, None if self._is_staged else self._mesh))
+            else:
+                keras_state.hold(variable, Resident(value, mesh, None, self._is_joint, self._show))
+        if self._may_deadlock and (outputs := [own for own in (*results, *written[:1]) if isinstance(own, jax.Array)]):
+            _hold_back(min(outputs, key=lambda array: array.size))
         return results
 
     def state(self) -> tuple[list[Any], list[Any]]:
         """The values of the written variables, whose memory the program takes, and of those that it only reads."""
-        written, read = self._load_all(self._written, True), self._load_all(self._read, False)
-        return [resident.array for resident in written], [resident.array for resident in read]
+        return self._load_all(self._written, to_write=True), self._load_all(self._read, to_write=False)
 
-    def _load_all(self, places: Sequence[tuple[keras.Variable, Any]], to_write: bool) -> list[Resident]:
+    def _load_all(self, places: Sequence[tuple[keras.Variable, Any, bool]], to_write: bool) -> list[Any]:
         return [
-            held
+            held.array
             if type(held := keras_state.held(variable)) is Resident
             and held.mesh is mesh
             and (held.shown is None or not to_write)
             else self._load(variable, mesh, to_write)
-            for variable, mesh in places
+            for variable, mesh, _ in places
         ]
 
-    def _load(self, variable: keras.Variable, mesh: Any, to_write: bool) -> Resident:
+    def _load(self, variable: keras.Variable, mesh: Any, to_write: bool) -> Any:
         value = keras_state.own_value(variable)
         if self._is_staged:
-            return Resident(value, None)
+            return value
         # Whoever read or assigned this array keeps it, so the program gets a copy to overwrite.
         array = _copy(value) if to_write else value
         array = array if mesh is None else mesh.replicate(array)
@@ -92,7 +91,7 @@ class Executor:
         resident = Resident(array, mesh, shown, self._is_joint or is_shared(variable), self._show)
         if not self._is_kept_apart(variable):
             keras_state.hold(variable, resident)  # The old value can go at once, so there are never two of a model.
-        return resident
+        return array
 
     def _is_kept_apart(self, variable: keras.Variable) -> bool:
         return self._is_staged or keras_state.home_of(variable) is not None or keras_state.is_elsewhere(variable)

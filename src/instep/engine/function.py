@@ -22,6 +22,7 @@ from instep.engine.executables import OneProgram
 from instep.engine.signatures import Signature
 from instep.engine.step import Step
 from instep.engine.taps import Tapping, has_taps
+from instep.engine.updates import refuse_ties
 from instep.state import context
 
 import jax
@@ -130,14 +131,24 @@ class Function:
 
     def _run_by_signature(self, calls: list[Any]) -> Any:
         split = [signatures.split_arguments(call) for call in calls]
-        if all(signature == split[0][0] for signature, _ in split[1:]):
-            return self._run(split[0][0], [values for _, values in split])
-        return [self._run(signature, [values]) for signature, values in split][-1]
+        is_one_program = all(signature == split[0][0] for signature, _ in split[1:])
+        for call, (signature, values) in zip(calls, split[:1] if is_one_program else split, strict=False):
+            own = self._for(signature, values, call)
+            if calls[1:] and any(values[n] is split[-1][1][n] for n in own.trained):
+                raise InputError(
+                    f"{self._name} returns new values of its arguments, and with steps= each step would start from the "
+                    "same ones, so that all but the last would be lost. Leave steps out, or keep the state in "
+                    "variables."
+                )
+            steps = [values for _, values in split] if is_one_program else [values]
+            progress.count_steps(len(steps))
+            result = observer.current.execution(own, steps)
+        return result
 
     def export(self, platform: str, *args: Any, **kwargs: Any) -> jax.export.Exported:
         """One step for these arguments, lowered for "cpu", "cuda" or "tpu". That needs no such device."""
         signature, values = signatures.split_arguments((args, kwargs))
-        own = self._for(signature, values)
+        own = self._for(signature, values, (args, kwargs))
         executable = own.executor.executable
         if not isinstance(executable, OneProgram):
             raise InputError(
@@ -162,12 +173,7 @@ class Function:
             raise OutOfRangeError(f"The iterator that {self._name} got has ended. Make a new one for the next pass.")
         return calls
 
-    def _run(self, signature: Signature, steps: list[list[Any]]) -> Any:
-        own = self._for(signature, steps[0])
-        progress.count_steps(len(steps))
-        return observer.current.execution(own, steps)
-
-    def _for(self, signature: Signature, values: list[Any]) -> Step:
+    def _for(self, signature: Signature, values: list[Any], arguments: Any) -> Step:
         place = context.here()
         key = (signature, place.group, place.variable_prefix, jax_tracing.settings_key())
         kept = self._compiled.get(key, [])
@@ -179,7 +185,7 @@ class Function:
         changed = [binding.name for own in kept[:1] for binding, old in own.bindings.changes() if is_data(old)]
         self._forget_replaced_objects()
         before = self._bindings(signature)
-        compiled = self._compile(signature, values)
+        compiled = self._compile(signature, values, arguments)
         # What the function changes itself, such as a count of its traces, is no reason to trace it again.
         own_changes = before.changes()
         for other in itertools.chain(*self._compiled.values()):
@@ -219,9 +225,10 @@ class Function:
                 "that they have not changed. A JAX array needs no such check: convert them with jnp.asarray."
             )
 
-    def _compile(self, signature: Signature, values: list[Any]) -> _Compiled:
+    def _compile(self, signature: Signature, values: list[Any], arguments: Any) -> _Compiled:
         own = Step(self.python_function, self._name, signature)
         with own.shared_errors():
+            refuse_ties(arguments, self._name)
             own.trace()
             bindings = self._bindings(signature)
             self._refuse_dropped_effects(own, bindings)

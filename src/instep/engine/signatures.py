@@ -1,7 +1,7 @@
 """The arguments and the results of a compiled function: which are arrays, which are per replica, which are fixed."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from instep.engine.replicas.values import (
     Shapes,
     Spread,
     Stacked,
+    as_given,
     is_on_each_replica,
     mark_on_each_replica,
     parts_of,
@@ -28,6 +29,7 @@ from instep.state.replica_group import ReplicaGroup
 
 import jax
 import keras
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 
@@ -198,17 +200,21 @@ class Signature:
 def split_arguments(arguments: Any) -> tuple[Signature, list[Any]]:
     """The signature that selects a trace, and the arrays and PerReplicas that it takes."""
     leaves, structure = _flatten(arguments)
+    leaves = list(map(as_given, leaves))
+    for own in _objects_in(structure):
+        # Beside an object's arrays a number is state, as the count of a `TrainState` is, and not a setting.
+        if any(map(is_array, leaves[own])):
+            leaves[own] = [np.asarray(leaf) if type(leaf) in (int, float) else leaf for leaf in leaves[own]]
     kinds = tuple(map(_argument_kind, leaves))
     return Signature(structure, kinds), [v for v, k in zip(leaves, kinds, strict=True) if not isinstance(k, _Fixed)]
 
 
-def split_results(results: Any, recorder: Recorder, may_pass_on: bool) -> tuple[Signature, list[Any]]:
+def split_results(results: Any, recorder: Recorder) -> tuple[Signature, list[Any]]:
     """In a trace: the signature of the results, and their arrays.
 
-    A batch that is returned is the global one, unless the function works on replicas, or `may_pass_on` batches alone.
+    A batch that is returned is the global one, unless the function works on replicas.
     """
-    arrays = list(filter(is_array, jax.tree.leaves(results)))
-    if recorder.uses_replicas or (may_pass_on and all(id(array) in recorder.batches for array in arrays)):
+    if recorder.uses_replicas:
         results = jax.tree.map(recorder.per_replica, results)
     (leaves, structure), kinds, arrays = _flatten(results), list[Any](), []
     for leaf in leaves:
@@ -221,11 +227,25 @@ def split_results(results: Any, recorder: Recorder, may_pass_on: bool) -> tuple[
             is_summed = summed.is_gradient(parts[0][1], backend)
             kinds.append(_Blocks(shapes, arrays[-1].dtype, backend.group, False, is_summed))
         elif is_array(leaf):
-            kinds.append(_array_kind(leaf)._replace(is_on_each_replica=is_on_each_replica(leaf)))
+            kinds.append(_array_kind(leaf))
             arrays.append(leaf)
         else:
             kinds.append(_Fixed(leaf))
     return Signature(structure, tuple(kinds)), arrays
+
+
+@functools.lru_cache(256)
+def _objects_in(structure: Any) -> list[slice]:
+    """The leaves of each outermost pytree of a library's own class."""
+    if (node := structure.node_data()) is None or node[0].__module__.startswith("instep."):
+        return []
+    if not issubclass(node[0], Mapping | list | tuple):
+        return [slice(0, structure.num_leaves)] * bool(structure.num_leaves)
+    found, start = [], 0
+    for child in structure.children():
+        found += [slice(start + own.start, start + own.stop) for own in _objects_in(child)]
+        start += child.num_leaves
+    return found
 
 
 def _argument_kind(value: Any) -> Any:
@@ -250,7 +270,9 @@ def _array_kind(value: Any) -> _Array:
     if not isinstance(sharding, NamedSharding) or (sharding.mesh.axis_names == (AXIS,) and value.is_fully_replicated):
         sharding = None
     weak_type = getattr(value, "weak_type", False)
-    return _Array(value.shape, dtype, weak_type, sharding and _plain(sharding), summed.is_summed(value))
+    return _Array(
+        value.shape, dtype, weak_type, sharding and _plain(sharding), summed.is_summed(value), is_on_each_replica(value)
+    )
 
 
 @functools.lru_cache(256)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from instep.engine.passes.each_replica import EachReplica
 from instep.engine.passes.global_batch import GlobalBatch
 from instep.engine.passes.partitioner import Partitioner
 from instep.engine.replicas.traced import JOIN
-from instep.engine.replicas.values import Spread
+from instep.engine.replicas.values import Spread, keep_pieces
 from instep.engine.residents import as_argument, as_local, as_result
 from instep.engine.signatures import Signature, split_results
 from instep.engine.tracing import Recorder, Recording
@@ -48,6 +47,7 @@ class Step:
     partitioner: Partitioner
     executor: Any  # an `Executor`, or what `executor_elsewhere` gives
     updates: dict[int, int]  # by position, the argument of which a result is a new value
+    trained: list[int]  # those of these arguments whose new values come from a gradient
 
     def __init__(
         self, function: Callable[..., Any], name: str, signature: Signature, group: ReplicaGroup | None = None
@@ -92,7 +92,7 @@ class Step:
             check_kept = watch_objects((args, kwargs), self.name)
             results = self._function(*args, **kwargs)
             check_kept(results)
-            self.results, result_arrays = split_results(results, recorder, may_pass_on=self._given is None)
+            self.results, result_arrays = split_results(results, recorder)
             return result_arrays
 
         try:
@@ -119,7 +119,11 @@ class Step:
         self.partitioner, graph = partitioner, partitioner.graph
         self._shardings = list(map(graph.shardings.get, graph.arguments))
         count = len(graph.written)
-        self._trained = trained_among(graph, self.updates)
+        joined = {op.outputs[0]: graph.arguments.index(op.inputs[0]) for op in graph.operations if op.name == JOIN}
+        self._passed_on = {
+            n: joined[slot] for n, slot in enumerate(graph.results) if slot in joined and not self._given
+        }
+        self.trained = trained_among(graph, self.updates)
         whole = [
             n for n, is_stacked in enumerate(self.results.stacked) if not (is_stacked or n + count in graph.targets)
         ]
@@ -143,8 +147,6 @@ class Step:
 
         Where the caller keeps the workers in agreement itself, they meet at the first call alone.
         """
-        if steps[1:] and self.updates and not self.recording.graph.written:
-            self._refuse_lost_steps(steps)
         if self._agreement and not (is_agreed and self._programs):
             self._programs = self._agreement.meet(steps)
         placed = [self.place(steps[0])]
@@ -152,7 +154,9 @@ class Step:
         arrays = self.executor(placed, self._programs)
         for position, to_local in self._to_local.items():
             arrays[position] = to_local(arrays[position], self._where.mesh)  # type: ignore[union-attr]
-        supersede(map(steps[-1].__getitem__, self._trained))
+        for result, argument in self._passed_on.items():
+            keep_pieces(arrays[result], steps[-1][argument])
+        supersede(map(steps[-1].__getitem__, self.trained))
         if self._agreement and not is_agreed:
             note_origin(arrays)
         return self.results.from_devices(arrays)
@@ -170,14 +174,6 @@ class Step:
             else:
                 placed.append(as_argument(value, self._where.mesh) if sharding is None else move(value, sharding))
         return placed
-
-    def _refuse_lost_steps(self, steps: Sequence[Sequence[Any]]) -> None:
-        is_fixed = list(map(operator.is_, steps[0], steps[-1]))
-        if not all(is_fixed) and any(is_fixed[position] for position in self.updates.values()):
-            raise InputError(
-                f"{self.name} returns new values of its arguments, and with steps= each step would start from the same "
-                "ones, so that all but the last would be lost. Leave steps out, or keep the state in variables."
-            )
 
     def _find_mesh(self) -> ReplicaGroup | None:
         """A function may use a mesh and no strategy. It is then one replica, and its results lie as they come."""
@@ -209,8 +205,9 @@ class Step:
         executor = Executor(partitioner, group, self.name, self._show)
         if group is None or group.workers.count == 1:
             return executor, None
-        # On the global batch an argument is one value. In `run` each worker may bring its own, unless that is state.
+        # In code for one device an argument is one value. In `run` each worker may bring its own, unless that is state.
+        if not isinstance(partitioner, GlobalBatch):
+            return executor, CallAgreement(partitioner, group.workers, self.name, recorder.notes, self.updates.values())
         plain = [n for n, is_stacked in enumerate(self.signature.stacked) if not is_stacked]
-        is_global = isinstance(partitioner, GlobalBatch) and len(plain) < len(self.signature.stacked)
-        compared = plain if is_global else list(self.updates.values())
-        return executor, CallAgreement(partitioner, group.workers, self.name, recorder.notes, compared)
+        numbers = [own.value for own in self.signature.fixed if isinstance(own.value, int | float)]
+        return executor, CallAgreement(partitioner, group.workers, self.name, recorder.notes, plain, numbers)

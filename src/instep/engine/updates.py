@@ -8,6 +8,7 @@ from typing import Any
 
 from instep.base.adapters.jax_tracing import is_traced
 from instep.base.adapters.jaxprs import Slot
+from instep.base.errors import InputError
 from instep.engine.graph import Graph, sources_of
 from instep.engine.passes.partitioner import Partitioner
 from instep.state.sharding.policy import ShardingPolicy
@@ -15,7 +16,6 @@ from instep.state.sharding.policy import ShardingPolicy
 import jax
 
 Path = tuple[Any, ...]  # of a leaf in a pytree
-_OF_GRADIENTS = ("dot_general", "conv_general_dilated", "scatter-add", "scan")
 
 
 def find_updates(partitioner: Partitioner, arguments: Sequence[Path], results: Sequence[Path]) -> dict[int, int]:
@@ -66,10 +66,10 @@ def with_sharded_state(partitioner: Partitioner, updates: dict[int, int], policy
 
 
 def trained_among(graph: Graph, updates: dict[int, int]) -> list[int]:
-    """The arguments whose new values come from a gradient, as far as its operations show."""
+    """The arguments whose new values come from a gradient."""
     learned: set[Slot] = set()
     for operation in graph.operations if updates else ():
-        if operation.name in _OF_GRADIENTS or not learned.isdisjoint(operation.inputs):
+        if operation.is_backward or not learned.isdisjoint(operation.inputs):
             learned.update(operation.outputs)
     return [old for new, old in updates.items() if graph.results[new] in learned]
 
@@ -83,13 +83,32 @@ def watch_objects(arguments: Any, name: str) -> Callable[[Any], None]:
         returned = set(map(id, jax.tree.leaves(results)))
         for own, before in objects:
             new = {id(leaf) for leaf in jax.tree.leaves(own) if is_traced(leaf)}.difference(map(id, before))
-            if new and returned.isdisjoint(new):
+            if not new <= returned:
                 raise RuntimeError(
                     f"{name} changes its {type(own).__name__} argument, of which a compiled function gets a copy. "
                     "Return it, and use the result in place of the old one: model, loss = step(model, x, y)."
                 )
 
     return check
+
+
+def refuse_ties(arguments: Any, name: str) -> None:
+    """A pytree cannot say that two of its parts are one object, so they would be trained apart."""
+    for tree in jax.tree.leaves(arguments, is_leaf=lambda own: not isinstance(own, Mapping | list | tuple)):
+        parts: list[Any] = []
+        jax.tree.leaves(tree, is_leaf=lambda own, parts=parts: bool(parts.append(own)))  # type: ignore[misc]
+        counts = collections.Counter(map(id, filter(_can_change, parts)))
+        if tied := [part for part in parts if counts[id(part)] > 1 and jax.tree.leaves(part)]:
+            raise InputError(
+                f"The {type(tree).__name__} argument of {name} holds one {type(tied[0]).__name__} in two places, and a "
+                "compiled function would train them apart. Pass a form that holds it once: for Flax NNX, the state "
+                "from nnx.split, which nnx.merge makes a model again inside the step."
+            )
+
+
+def _can_change(node: Any) -> bool:
+    is_frozen = getattr(getattr(node, "__dataclass_params__", None), "frozen", False)
+    return not (is_frozen or isinstance(node, Mapping | list | tuple) or jax.tree_util.all_leaves([node]))
 
 
 def _likeness(first: Path, second: Path) -> int:

@@ -1,20 +1,19 @@
-"""Tell which arrays of a plain JAX program are past: a step has taken them, and returned their new values."""
+"""Tell which arrays of a plain JAX program are past: a step has trained them, and returned their new values."""
 
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
-import jax
+import numpy as np
 
-_MARK = "_instep_is_superseded"
+_superseded: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def supersede(values: Iterable[Any]) -> None:
-    """Note that these arrays have newer values. They stay usable."""
-    for value in values:
-        if isinstance(value, jax.Array):
-            vars(value)[_MARK] = True
+def supersede(arrays: Iterable[Any]) -> None:
+    """Note that these have newer values. They stay usable."""
+    _superseded.update((id(array), array) for array in arrays if not isinstance(array, np.generic))
 
 
 def is_superseded(value: Any) -> bool:
     """Whether `supersede` has seen it."""
-    return isinstance(value, jax.Array) and _MARK in vars(value)
+    return _superseded.get(id(value), _superseded) is value

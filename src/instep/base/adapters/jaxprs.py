@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from instep.base.adapters.jax_tracing import keeping_the_mesh
@@ -43,6 +43,7 @@ class Operation:
     equation: core.JaxprEqn
     inputs: list[Slot]
     outputs: list[Slot]
+    is_backward: bool = field(default=False, kw_only=True)  # part of a gradient's backward pass
 
     @property
     def name(self) -> str:
@@ -121,6 +122,7 @@ def _inline(closed: core.ClosedJaxpr, inputs: Sequence[Slot], operations: list[O
         return _slot(atom, atom.val) if isinstance(atom, core.Literal) else slots[atom]
 
     for equation in jaxpr.eqns:
+        first = len(operations)
         operands = [read(atom) for atom in equation.invars]
         if deep and equation.primitive.name in _INLINED:
             if equation.params.get("differentiated") and equation.params["prevent_cse"] and operands:
@@ -131,6 +133,8 @@ def _inline(closed: core.ClosedJaxpr, inputs: Sequence[Slot], operations: list[O
         else:
             results = [_slot(var) for var in equation.outvars]
             operations.append(Operation(equation, operands, results))
+        for operation in operations[first:] if "transpose(" in str(equation.source_info.name_stack) else ():
+            operation.is_backward = True
         slots.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 

@@ -108,7 +108,7 @@ def held(variable: keras.Variable) -> Any:
 
 def hold(variable: keras.Variable, value: Any) -> None:
     """Give the variable a `Held`, or an array that lies where it should."""
-    if is_elsewhere(variable):
+    if "_instep_keeper" in variable.__dict__ and is_elsewhere(variable):
         set_own_value(variable, value.read() if isinstance(value, Held) else value)
     else:
         variable.__dict__["_value"] = value

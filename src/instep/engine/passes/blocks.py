@@ -93,7 +93,8 @@ def sums_rows(operation: Operation, rows: Dimensions) -> Factor | None:
 
 def as_row_sum(operation: Operation, shardings: Shardings) -> Blocks | None:
     """The operation as a sum of the replicas' parts, if it is one."""
-    if (along := sums_rows(operation, shardings.rows)) is None:
+    along = sums_rows(operation, shardings.rows)
+    if along is None or any(0 in slot.shape for slot in operation.inputs):
         return None
     return (_scattered if operation.name == "scatter-add" else _divided)(operation, along, shardings)
 

@@ -1,5 +1,6 @@
 """Find which values of a trace differ between the replicas, and settle each demand that they agree."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ def settle(graph: Graph, spread_inputs: Sequence[Slot]) -> tuple[Graph, set[Slot
     operations = []
     for traced in graph.operations:
         inputs = [aliases.get(slot, slot) for slot in traced.inputs]
-        operation = Operation(traced.equation, inputs, traced.outputs)
+        operation = dataclasses.replace(traced, inputs=inputs)
         varies = not varying.isdisjoint(inputs)
         if operation.name == AGREE:
             if not varies and expressions.are_alike(inputs):

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 Shapes = tuple[tuple[int, ...], ...]  # one for each replica, on all workers
+_PIECES = "_instep_pieces"
 _NO_ARRAY = (
     "A PerReplica holds one value for each replica, so it is not an array. Pass it to strategy.run as an argument, "
     "combine them with strategy.reduce or strategy.gather, or list them with strategy.local_results. An "
@@ -188,13 +189,22 @@ def is_on_each_replica(value: Any) -> bool:
     return isinstance(value, _Int | _Float) or _on_each_replica.get(id(value), _on_each_replica) is value
 
 
+def keep_pieces(array: jax.Array, batch: PerReplica) -> None:
+    """Note that a compiled function has returned a distributed batch as it came, in the form of this array."""
+    vars(array)[_PIECES] = batch
+
+
+def as_given(value: Any) -> Any:
+    """The batch for which such an array stands. Any other value stands for itself."""
+    return (
+        vars(value).get(_PIECES, value) if isinstance(value, jax.Array) and not jax_tracing.is_traced(value) else value
+    )
+
+
 def in_pieces(value: Any) -> Any:
-    """`value`, with a PerReplica in place of each global batch of the function that is being traced."""
-    scope = keras_state.current_scope()
-    if scope is None:
-        return value
-    leaves, structure = flatten(value)
-    found = list(map(scope.root.per_replica, leaves))
+    """`value`, with a PerReplica in place of each array that is a distributed batch."""
+    (leaves, structure), scope = flatten(value), keras_state.current_scope()
+    found = list(map(as_given, leaves if scope is None else map(scope.root.per_replica, leaves)))
     return value if all(map(operator.is_, found, leaves)) else structure.unflatten(found)
 
 

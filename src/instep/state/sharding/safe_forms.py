@@ -68,7 +68,11 @@ def _scatter(primitive: Any, mesh: AbstractMesh, table: Any, indices: Any, updat
         scattered = [d for d in range(updates.ndim) if d not in numbers.update_window_dims]
         indices = _cut_only(mesh, indices, *safe)
         updates = _cut_only(mesh, updates, *numbers.update_window_dims, *(scattered[d] for d in safe))
-    return primitive.bind(table, indices, updates, **parameters)
+    uneven = [d for d in numbers.scatter_dims_to_operand_dims if table.shape[d] % lengths]
+    if not uneven:
+        return primitive.bind(table, indices, updates, **parameters)
+    others = [d for d in range(table.ndim) if d not in uneven]
+    return _cut_only(mesh, primitive.bind(_cut_only(mesh, table, *others), indices, updates, **parameters), *others)
 
 
 def _unpool(mesh: AbstractMesh, gradient: Any, x: Any, **parameters: Any) -> Any:
