@@ -231,5 +231,7 @@ def test_a_flax_model_trains_and_resumes_on_other_devices(shard):
     assert_same(numbers((last, losses + more)), numbers(train(jax.jit(nnx_step), BATCHES, make())))
     with pytest.raises(ValueError, match=r"saved with shape \(12,\), and has \(6,\)"):
         instep.Checkpoint("run", model=make(6)[0]).restore()
+    layer, (x, _) = model.layers[0], next(iter(strategy.distribute_dataset(BATCHES)))
+    assert_same(instep.function(nnx.remat(lambda own, x: own(x)))(layer, x), layer(BATCHES[0][0]))
     with pytest.raises(RuntimeError, match="changes its Sequential argument"):
         instep.function(lambda *own: nnx_step(*own)[2])(*make(), *next(iter(strategy.distribute_dataset(BATCHES))))

@@ -30,13 +30,14 @@ PROGRAM = """
         is_loader = type(in_order()).__name__ == "DataLoader"  # Keras refuses class weights for those.
         return [result(in_order, class_weight=None if is_loader else {{0: 1.0, 1: 2.0}}), result(shuffled)]
 
-    found = {{"stock": results()}}
+    found = {{}}
     with strategy.scope():
         found["distributed"] = results()
         try:
             result(unseeded)
         except ValueError as error:
             found["error"] = str(error)
+    found["stock"] = results()
     json.dump(found, open(f"{{strategy.cluster_resolver.task_id}}.json", "w"))
 """
 SOURCES = {

@@ -21,7 +21,7 @@ from instep.engine.replicas.values import Spread, keep_pieces
 from instep.engine.residents import as_argument, as_local, as_result
 from instep.engine.signatures import Signature, split_results
 from instep.engine.tracing import Recorder, Recording
-from instep.engine.updates import find_updates, trained_among, watch_objects, with_sharded_state
+from instep.engine.updates import find_updates, trained_among, watch_objects, with_sharded_state, without_unreturned
 from instep.state import context
 from instep.state.mesh import DeviceMesh
 from instep.state.options import Bucketing
@@ -87,13 +87,15 @@ class Step:
             self._trace(joins_batches=False)  # It reads the batch as TensorFlow's PerReplica.
 
     def _trace(self, joins_batches: bool) -> None:
+        unreturned: list[tuple[str, Any]] = []
+
         def traced(recorder: Recorder, *arrays: Any) -> list[Any]:
             args, kwargs = self.signature.in_trace(recorder, arrays, joins_batches)
-            check_kept = watch_objects((args, kwargs), self.name)
+            find_unreturned = watch_objects((args, kwargs))
             results = self._function(*args, **kwargs)
-            check_kept(results)
+            unreturned[:] = find_unreturned(results)
             self.results, result_arrays = split_results(results, recorder)
-            return result_arrays
+            return [*result_arrays, *(array for _, array in unreturned)]
 
         try:
             with context.at(context.here(), batch=self.signature.batch if joins_batches else None):
@@ -104,6 +106,7 @@ class Step:
                 "branch with keras.ops.cond or keras.ops.where, or print with jax.debug.print."
             )
             raise
+        self.recording.graph = without_unreturned(self.recording.graph, [kind for kind, _ in unreturned], self.name)
 
     def compile(self, values: Sequence[Any], show: Any = as_local) -> None:
         """Make the executor, and give the variables that the trace has made their first values from `values`."""

@@ -74,22 +74,31 @@ def trained_among(graph: Graph, updates: dict[int, int]) -> list[int]:
     return [old for new, old in updates.items() if graph.results[new] in learned]
 
 
-def watch_objects(arguments: Any, name: str) -> Callable[[Any], None]:
-    """A check of a function's results. The objects that it gets are copies, so it must return those that it changes."""
+def watch_objects(arguments: Any) -> Callable[[Any], list[tuple[str, Any]]]:
+    """A function of a step's results: each array that it has put in an object and not returned, with the class's name.
+
+    The objects that a step gets are copies, so such an array is lost.
+    """
     leaves = jax.tree.leaves(arguments, is_leaf=lambda own: not isinstance(own, Mapping | list | tuple))
     objects = [(own, jax.tree.leaves(own)) for own in leaves]
 
-    def check(results: Any) -> None:
-        returned = set(map(id, jax.tree.leaves(results)))
-        for own, before in objects:
-            new = {id(leaf) for leaf in jax.tree.leaves(own) if is_traced(leaf)}.difference(map(id, before))
-            if not new <= returned:
-                raise RuntimeError(
-                    f"{name} changes its {type(own).__name__} argument, of which a compiled function gets a copy. "
-                    "Return it, and use the result in place of the old one: model, loss = step(model, x, y)."
-                )
+    def unreturned(results: Any) -> list[tuple[str, Any]]:
+        known = set(map(id, itertools.chain(jax.tree.leaves(results), *(before for _, before in objects))))
+        found = ((type(own).__name__, leaf) for own, _ in objects for leaf in jax.tree.leaves(own))
+        return [(kind, leaf) for kind, leaf in found if is_traced(leaf) and id(leaf) not in known]
 
-    return check
+    return unreturned
+
+
+def without_unreturned(graph: Graph, kinds: Sequence[str], name: str) -> Graph:
+    """Those arrays are the last outputs. One that has only passed through a call, such as `nnx.jit`, is no loss."""
+    count, arguments = len(graph.outputs) - len(kinds), set(graph.arguments)
+    if lost := [kind for kind, slot in zip(kinds, graph.outputs[count:], strict=True) if slot not in arguments]:
+        raise RuntimeError(
+            f"{name} changes its {lost[0]} argument, of which a compiled function gets a copy. Return it, and use the "
+            "result in place of the old one: model, loss = step(model, x, y)."
+        )
+    return dataclasses.replace(graph, outputs=graph.outputs[:count])
 
 
 def refuse_ties(arguments: Any, name: str) -> None:
