@@ -7,6 +7,8 @@ from instep.base.errors import InputError
 import jax
 import numpy as np
 
+_LIMITS = {"i": np.iinfo("int32"), "u": np.iinfo("uint32")}
+
 
 def check_values(value: Any) -> None:
     """Raise if it is a NumPy array with masked values, or with integers that JAX would cut to 32 bits."""
@@ -36,7 +38,7 @@ def is_typed_key(array: Any) -> bool:
 
 
 def _check_range(array: np.ndarray | np.generic) -> None:
-    limits = np.iinfo(f"{array.dtype.kind}4")
+    limits = _LIMITS[array.dtype.kind]
     for value in map(int, (array.max(), array.min())):
         if not limits.min <= value <= limits.max:
             raise InputError(

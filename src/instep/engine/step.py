@@ -159,7 +159,8 @@ class Step:
             arrays[position] = to_local(arrays[position], self._where.mesh)  # type: ignore[union-attr]
         for result, argument in self._passed_on.items():
             keep_pieces(arrays[result], steps[-1][argument])
-        supersede(map(steps[-1].__getitem__, self.trained))
+        if self.trained:
+            supersede(map(steps[-1].__getitem__, self.trained))
         if self._agreement and not is_agreed:
             note_origin(arrays)
         return self.results.from_devices(arrays)

@@ -19,11 +19,12 @@ AXIS = "replica"  # of a mesh that has no other
 Cut = Mapping[str, int]  # for each model axis that cuts a value, the dimension that it cuts
 
 
-def split_rows(rows: int, replicas: int) -> list[range]:
+@functools.lru_cache(256)
+def split_rows(rows: int, replicas: int) -> tuple[range, ...]:
     """Each replica's rows of a batch, as even as whole rows allow. The first replicas take those that are left over."""
     each, extra = divmod(rows, replicas)
     starts = [replica * each + min(replica, extra) for replica in range(replicas + 1)]
-    return list(itertools.starmap(range, itertools.pairwise(starts)))
+    return tuple(itertools.starmap(range, itertools.pairwise(starts)))
 
 
 def dimension_of(sharding: Any, axes: Sequence[str]) -> int | None:
@@ -32,7 +33,8 @@ def dimension_of(sharding: Any, axes: Sequence[str]) -> int | None:
     return next((dimension for dimension, own in enumerate(entries) if axes and set(axes) <= set(own)), None)
 
 
-def block_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
+@functools.lru_cache(256)
+def block_shape(shapes: tuple[tuple[int, ...], ...]) -> tuple[int, ...]:
     """The shape that holds any one of these. A scalar takes one row, and no block is empty."""
     return tuple(max(1, *sizes) for sizes in zip(*shapes, strict=True)) or (1,)
 
@@ -125,7 +127,7 @@ class DeviceMesh:
         """This worker's copies of a replicated array, as an array that it can use without the others."""
         return self._view(value, self.local.replicated) if self.spans_workers else value
 
-    def stack(self, pieces: Sequence[Any], shapes: Sequence[Sequence[int]]) -> jax.Array:
+    def stack(self, pieces: Sequence[Any], shapes: tuple[tuple[int, ...], ...]) -> jax.Array:
         """This worker's pieces as blocks of one array. Zeros pad each to the largest of all replicas' `shapes`."""
         block = block_shape(shapes)
         own = dict(zip(self._own_replicas, pieces, strict=True))

@@ -173,6 +173,7 @@ def install(claim: Callable[[keras.Model], None], check_stock: _Check, on_step: 
     _divert(trainer, "_symbolic_build", _symbolic_build)
     _divert(trainer, "_get_jax_state", _get_state)
     _divert(trainer, "state_sync", _state_sync)
+    trainer.__setattr__ = _set_attribute
     _divert(saving_lib, "save_model", _save)
     _divert(saving_lib, "save_weights_only", _save)
     _divert(legacy_h5_format, "save_model_to_hdf5", _save)
@@ -241,6 +242,14 @@ def _get_state(driver: Driver, _: Any, model: keras.Model, **wanted: bool) -> tu
     groups = [group for group in _GROUPS if wanted.get(group)]
     driver.load([variable for group in groups for variable in _variables(model, group)])
     return (None,) * len(groups)
+
+
+def _set_attribute(model: keras.Model, name: str, value: Any) -> None:
+    """The loops set their state after each step, and Keras would search it for layers."""
+    if name == "_jax_state" and driver_of(model) is not None:
+        vars(model)[name] = value
+    else:
+        super(jax_trainer.Trainer, model).__setattr__(name, value)
 
 
 def _state_sync(driver: Driver, _: Any, model: keras.Model) -> None:

@@ -161,7 +161,7 @@ def _all_reduce(report: _Report, workers: ProcessGroup, mesh: DeviceMesh) -> Non
     with workers.joint_work(), jax_arrays.in_lockstep():
         for size in (1, _VALUES):
             pieces = [np.full((1, size), own.start + 1, np.float32) for own in mesh.own_rows(count)]
-            rows = mesh.stack(pieces, [(1, size)] * count)
+            rows = mesh.stack(pieces, ((1, size),) * count)
             if not (np.asarray(total(rows)[0].addressable_data(0)) == count * (count + 1) // 2).all():
                 raise ClusterError("An all-reduce gave a wrong sum. Check the devices' drivers and their links.")
             seconds.append(_median(lambda rows=rows: total(rows)[0].block_until_ready()))  # type: ignore[misc]

@@ -69,8 +69,9 @@ class Batches:
         return jax.tree.map(place, batch)
 
     def _on_replicas(self, pieces: list[np.ndarray], shapes: Shapes) -> HostPieces:
-        value = HostPieces(self._backend, self._backend.local_parts(list(map(_checked, pieces))), shapes, False)
-        value.stacked()
+        pieces = list(map(_checked, pieces))
+        value = HostPieces(self._backend, self._backend.local_parts(pieces), shapes, False)
+        value.on_devices = self._group.mesh.stack(pieces, shapes)
         return value
 
 
