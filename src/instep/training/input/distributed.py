@@ -24,8 +24,8 @@ import jax.numpy as jnp
 import numpy as np
 
 # A step on a CPU empties its caches, so Python that runs once between steps is several times slower than in a burst.
-_BURST_STEPS = 32
-_BURST_VALUES = 2**20  # for one replica
+BURST_STEPS = 32
+BURST_VALUES = 2**19  # for one replica
 _END = "The iterator has ended. Make a new one with iter(dataset), or call get_next_as_optional."
 
 
@@ -64,7 +64,7 @@ class DistributedIterator(Resumable):
         self._dataset, self._group, self._on_host = dataset, dataset.group, on_host
         self._cursor = dataset.passes.open()
         self._steps = dataset.steps(self._cursor)
-        self._burst = _BURST_STEPS if works_ahead else 1
+        self._burst = BURST_STEPS if works_ahead else 1
         self._ahead: collections.deque[Any] = collections.deque()
         self._last: list[Any] = []  # the arrays of the latest element
         self._spec: Any = None
@@ -127,7 +127,7 @@ class DistributedIterator(Resumable):
                 self._ahead.append(step.structure.unflatten(self._last))
                 self._cursor.ahead += 1
                 values += sum(math.prod(shapes[0]) for shapes in step.shapes)
-                if values > _BURST_VALUES:
+                if values > BURST_VALUES:
                     break
         return bool(self._ahead)
 

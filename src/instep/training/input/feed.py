@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +21,7 @@ from instep.engine.replicas.eager import EagerBackend
 from instep.engine.replicas.values import HostPieces, Shapes
 from instep.state.exchange import share_arrays
 from instep.state.replica_group import ReplicaGroup
+from instep.training.input.distributed import BURST_STEPS, BURST_VALUES
 from instep.training.input.keras_adapters import OwnBatchesAdapter, example_of
 from instep.training.input.pieces import Pieces, array_on_host, split_array
 from instep.training.input.sameness import compare, compared, share_shuffles
@@ -33,8 +35,11 @@ READING = "instep input"  # in a profiler's trace
 class Batches:
     """One pass. A step takes placed batches; plain iteration gives host batches, from which Keras builds a model."""
 
-    def __init__(self, batches: Iterator[Any], group: ReplicaGroup, cursor: Cursor | None = None) -> None:
-        self._batches, self.cursor = batches, cursor
+    def __init__(
+        self, batches: Iterator[Any], group: ReplicaGroup, cursor: Cursor | None = None, works_ahead: bool = False
+    ) -> None:
+        self._batches, self.cursor, self._works_ahead = batches, cursor, works_ahead
+        self._burst = 1  # until a batch has shown its size
         self.taken = 0
         self._group, self._backend = group, EagerBackend(group)
         self._ready: collections.deque[tuple[Any]] = collections.deque()
@@ -50,8 +55,13 @@ class Batches:
     def take(self, split: bool) -> tuple[Any] | None:
         """The next batch, in a tuple. With `split`, its rows are on the replicas. None is the end of the data."""
         with jax.profiler.TraceAnnotation(READING):
-            while len(self._ready) < self._depth and (batch := next(self._batches, None)) is not None:
+            wanted = self._depth + self._burst - 1 if len(self._ready) < self._depth else 0
+            while len(self._ready) < wanted and (batch := next(self._batches, None)) is not None:
                 self._ready.append((self._place(batch, split),))
+        if self._works_ahead and self._ready and not self.taken:
+            leaves = jax.tree.leaves(self._ready[0])
+            shapes = [leaf.signature()[0][0] if isinstance(leaf, HostPieces) else leaf.shape for leaf in leaves]
+            self._burst = min(BURST_VALUES // (sum(map(math.prod, shapes)) + 1) + 1, BURST_STEPS)
         if self.cursor is not None:
             self.cursor.has_ended, self.cursor.ahead = not self._ready, max(len(self._ready) - 1, 0)
         self.taken += bool(self._ready)
@@ -184,7 +194,8 @@ def open_input(adapter: Any, steps: int | None, group: ReplicaGroup) -> Input:
         if workers.count > 1:
             plan = f"in batches of {arrays.order[0]}, shuffle={arrays.order[1]}, steps={steps}"
             compare(workers, "the arrays", [*(column.fingerprint for column in jax.tree.leaves(columns)), plan])
-        return _input(ArraySource(arrays, columns), iter, group)
+        # A pass may outlast an epoch, at whose end a callback can change the arrays, or may draw between its batches.
+        return _input(ArraySource(arrays, columns), iter, group, not steps and arrays.order[1] != "batch")
 
     own = adapter.dataset if isinstance(adapter, DatasetAdapter) else None
     compare(workers, "the dataset", [f"{adapter.num_batches} batches", f"steps={steps}"])
@@ -200,10 +211,12 @@ def open_input(adapter: Any, steps: int | None, group: ReplicaGroup) -> Input:
     return _input(AdapterSource(adapter) if own is None else passes_of(own), one_pass, group)
 
 
-def _input(source: Source, read: Callable[[Cursor], Iterator[Any]], group: ReplicaGroup) -> Input:
+def _input(
+    source: Source, read: Callable[[Cursor], Iterator[Any]], group: ReplicaGroup, works_ahead: bool = False
+) -> Input:
     def start(resumed: Cursor | None) -> Batches:
         cursor = resumed or source.open()
-        return Batches(observer.current.keras_pass(source, group, read(cursor)), group, cursor)
+        return Batches(observer.current.keras_pass(source, group, read(cursor)), group, cursor, works_ahead)
 
     return Input(source, start)
 
