@@ -67,7 +67,7 @@ def on_mesh(mesh, batch_dim="batch", **layouts):
 
 def along_the_batch_axis(program):
     """On a 2 x 2 mesh, the collective of each buffer that travels between devices 0 and 2."""
-    groups = r"replica_groups=(?:\{\{0,2\}|\[2,2\]<=\[2,2\]T|mesh\S+ \{'axis_0'\})"
+    groups = r"replica_groups=(?:\{\{0,2\}|\[2,2\]<=\[2,2\]T|mesh\S+ \{'(?:axis_0|batch)'\})"
     found = re.findall(rf" (all-reduce|all-gather|reduce-scatter)\(([^)]*)\).*{groups}", program.as_text())
     return [kind for kind, buffers in found for _ in buffers.split(",")]
 
