@@ -36,13 +36,13 @@ class OneProgram:
             ]
             return new_values, values[count:]
 
-        def loop(written: _Arrays, read: _Arrays, fixed: dict[int, Any], changing: dict[int, _Arrays]) -> Outcome:
+        def loop(
+            length: int, written: _Arrays, read: _Arrays, fixed: dict[int, Any], changing: dict[int, _Arrays]
+        ) -> Outcome:
             def body(written: _Arrays, own: dict[int, Any]) -> Outcome:
                 return step(written, read, [value for _, value in sorted({**fixed, **own}.items())])
 
-            written, results = jax.lax.scan(
-                body, written, {key: jnp.stack(v) for key, v in changing.items()}, self._steps
-            )
+            written, results = jax.lax.scan(body, written, {key: jnp.stack(v) for key, v in changing.items()}, length)
             return written, [result[-1] for result in results]
 
         step.__name__ = step.__qualname__ = name
@@ -55,7 +55,6 @@ class OneProgram:
         self._jit = functools.partial(jax.jit, donate_argnums=0, out_shardings=shardings, compiler_options=options)
         self._loop = loop
         self._loops: dict[int, Callable[..., Outcome]] = {}
-        self._steps = 0
         self.jitted = self._jit(step)
 
     def __call__(self, written: _Arrays, read: _Arrays, steps: Sequence[_Arrays]) -> Outcome:
@@ -65,10 +64,9 @@ class OneProgram:
         by_position = dict(enumerate(map(list, zip(*steps, strict=True))))
         fixed = {key: values[0] for key, values in by_position.items() if all(v is values[0] for v in values)}
         changing = {key: values for key, values in by_position.items() if key not in fixed}
-        self._steps = len(steps)
-        if self._steps not in self._loops:
-            self._loops[self._steps] = self._jit(functools.partial(self._loop))
-        return self._loops[self._steps](written, read, fixed, changing)
+        if (length := len(steps)) not in self._loops:
+            self._loops[length] = self._jit(functools.partial(self._loop, length))
+        return self._loops[length](written, read, fixed, changing)
 
 
 class Staged:

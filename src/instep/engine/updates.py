@@ -79,8 +79,7 @@ def watch_objects(arguments: Any) -> Callable[[Any], list[tuple[str, Any]]]:
 
     The objects that a step gets are copies, so such an array is lost.
     """
-    leaves = jax.tree.leaves(arguments, is_leaf=lambda own: not isinstance(own, Mapping | list | tuple))
-    objects = [(own, jax.tree.leaves(own)) for own in leaves]
+    objects = [(own, jax.tree.leaves(own)) for own in _objects_in(arguments)]
 
     def unreturned(results: Any) -> list[tuple[str, Any]]:
         known = set(map(id, itertools.chain(jax.tree.leaves(results), *(before for _, before in objects))))
@@ -103,7 +102,7 @@ def without_unreturned(graph: Graph, kinds: Sequence[str], name: str) -> Graph:
 
 def refuse_ties(arguments: Any, name: str) -> None:
     """A pytree cannot say that two of its parts are one object, so they would be trained apart."""
-    for tree in jax.tree.leaves(arguments, is_leaf=lambda own: not isinstance(own, Mapping | list | tuple)):
+    for tree in _objects_in(arguments):
         parts: list[Any] = []
         jax.tree.leaves(tree, is_leaf=lambda own, parts=parts: bool(parts.append(own)))  # type: ignore[misc]
         counts = collections.Counter(map(id, filter(_can_change, parts)))
@@ -113,6 +112,11 @@ def refuse_ties(arguments: Any, name: str) -> None:
                 "compiled function would train them apart. Pass a form that holds it once: for Flax NNX, the state "
                 "from nnx.split, which nnx.merge makes a model again inside the step."
             )
+
+
+def _objects_in(arguments: Any) -> list[Any]:
+    """What the plain containers hold, with any other pytree left whole."""
+    return jax.tree.leaves(arguments, is_leaf=lambda own: not isinstance(own, Mapping | list | tuple))
 
 
 def _can_change(node: Any) -> bool:
