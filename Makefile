@@ -46,6 +46,7 @@ benchmark: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet --editable ".[dev]"
+	$(VENV)/bin/python -m pip install --quiet --no-deps "keras-hub==0.32.*"
 	touch $@
 
 $(FOREIGN)/.installed: pyproject.toml

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from instep.base.errors import InputError
-from instep.cluster import progress
+from instep.tools.hub.downloads import download, is_hub_name
 from instep.tools.zoo import resnet
 from instep.tools.zoo.readers.images import imagenet_classes
 from instep.tools.zoo.views import INTERPOLATIONS, View
@@ -115,27 +115,13 @@ def _find(name: str) -> tuple[Path, Path]:
                 "folder. A .bin or .pth file is never loaded, since a pickle can run code."
             )
         return weights, folder / _CONFIG
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+    if not is_hub_name(name):
         raise InputError(f"--pretrained {name} does not exist. Give a folder, or a name such as {_EXAMPLE}.")
-    import huggingface_hub  # slow to import
-
-    try:
-        with progress.slow_work():
-            settings, file = (Path(huggingface_hub.hf_hub_download(name, own)) for own in (_CONFIG, _WEIGHTS))
-            if not _is_whole(file):  # The client trusts its cache, where a crash or a broken lock may have left this.
-                huggingface_hub.hf_hub_download(name, _WEIGHTS, force_download=True)
-    except Exception as error:  # The hub's client has its own errors, and lets its HTTP library's through.
-        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+    repair = f"Or give a folder with {_WEIGHTS} and {_CONFIG}."
+    settings = download(name, _CONFIG, repair)
+    file = settings and download(name, _WEIGHTS, repair)
+    if settings is None or file is None:
         raise InputError(
-            f"--pretrained {name} is no folder, and could not be fetched from Hugging Face ({cause}). Check the name "
-            f"and the network, or give a folder with {_WEIGHTS} and {_CONFIG}."
-        ) from None
+            f"{name} is no folder, and no model on Hugging Face with {_WEIGHTS}. {repair}"
+        )
     return file, settings
-
-
-def _is_whole(weights: Path) -> bool:
-    try:
-        with safetensors.safe_open(weights, "numpy"):
-            return True
-    except safetensors.SafetensorError:
-        return False

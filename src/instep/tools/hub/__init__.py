@@ -1,0 +1,1 @@
+"""Published models: their files, and KerasHub's architectures with their weights streamed in and out."""

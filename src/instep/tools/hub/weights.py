@@ -1,0 +1,109 @@
+"""Carry weights between a model's safetensors and its variables, by the steps of KerasHub's own converter."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from instep.base.adapters import hub_models
+from instep.base.errors import InputError
+from instep.cluster import progress
+from instep.tools.hub.families import Architecture
+from instep.tools.hub.source import CONFIG, Source
+from instep.tools.hub.tensors import Stored, Wanted, list_tensors
+
+import keras
+import numpy as np
+
+_HEAD = "lm_head.weight"
+# Older files hold these constants beside the weights. The last are the heads of other tasks.
+_NO_WEIGHTS = re.compile(r"(\.attn\.(masked_)?bias|\.inv_freq)$|^(score|classifier|qa_outputs|multiple_choice_head)\.")
+_Hook = Callable[[np.ndarray, list[int]], np.ndarray]
+
+
+class _Unrounded(np.ndarray):
+    """Mistral's converter would round each tensor to float16, and copy the whole of it to do so."""
+
+    def astype(self, *args: Any, **kwargs: Any) -> Any:
+        return self
+
+
+class _Port(NamedTuple):
+    variable: keras.Variable
+    key: str
+    hook: _Hook | None
+
+    def view(self, tensor: np.ndarray) -> np.ndarray:
+        """The variable's part of a tensor, in the variable's shape and in the tensor's memory."""
+        if self.hook is None:
+            return tensor
+        return self.hook(tensor.view(_Unrounded), list(self.variable.shape)).view(type(tensor))
+
+
+class Weights:
+    """Which part of which tensor each variable is. Make it before LoRA hides the kernels."""
+
+    def __init__(
+        self, source: Source, architecture: Architecture, backbone: keras.Model, is_whole: bool = True
+    ) -> None:
+        """Unless `is_whole`, the backbone is meant to have less than the files do."""
+        self._source, self._backbone = source, backbone
+        self._stored = {name: own for path in source.weight_files for name, own in list_tensors(path).items()}
+        self._ports: dict[str, list[_Port]] = {}
+        hub_models.converter_for(architecture.config).convert_weights(backbone, self, architecture.config)
+        left = {name for name in self._stored.keys() - self._ports.keys() if not _NO_WEIGHTS.search(name)}
+        if _HEAD in left and self._is_a_copy_of_the_embedding(self._stored[_HEAD]):
+            left.remove(_HEAD)
+        if left and is_whole:
+            raise self._misfit(f"has the tensor {min(left)}, for which the model has no place")
+
+    def port_weight(self, keras_variable: keras.Variable, hf_weight_key: str, hook_fn: _Hook | None = None) -> None:
+        """The converter calls this for each variable."""
+        bare = hf_weight_key.removeprefix("model.")
+        key = next((own for own in (bare, f"model.{bare}", f"transformer.{bare}") if own in self._stored), None)
+        if key is None:
+            raise self._misfit(f"lacks the tensor {hf_weight_key}")
+        port, stored = _Port(keras_variable, key, hook_fn), self._stored[key]
+        tensor = stored.mapped()
+        try:
+            fits = port.view(tensor).shape == keras_variable.shape and "F" in stored.code
+        except ValueError:
+            fits = False
+        if not fits:
+            raise self._misfit(f"has {key} as {stored.code} of shape {stored.shape}, which does not fit the model")
+        self._ports.setdefault(key, []).append(port)
+
+    def load(self) -> None:
+        """Each worker reads its own shards."""
+        for key, ports in self._ports.items():
+            for port in ports:
+                port.variable.assign(port.view(self._stored[key].mapped()))
+            progress.report_progress()
+
+    def as_tensors(self, dtype: str) -> dict[str, Wanted]:
+        """The present values, with LoRA merged, under the names and in the shapes of the source."""
+        factors = hub_models.lora_factors(self._backbone)
+
+        def make(key: str) -> np.ndarray:
+            tensor = np.empty(self._stored[key].shape, keras.backend.standardize_dtype(dtype))
+            for port in self._ports[key]:
+                value = np.asarray(port.variable)
+                if id(port.variable) in factors:
+                    scale, a, b = factors[id(port.variable)]
+                    value = value + scale * (np.asarray(a) @ np.asarray(b))
+                part = port.view(tensor)
+                assert np.may_share_memory(part, tensor), f"KerasHub's converter copies {key}"
+                part[...] = value
+            return tensor
+
+        return {key: Wanted(self._stored[key].shape, dtype, functools.partial(make, key)) for key in self._ports}
+
+    def _is_a_copy_of_the_embedding(self, head: Stored) -> bool:
+        embedding = self._stored[next(iter(self._ports))]
+        starts = range(0, embedding.shape[0], 4096)
+        return head.shape == embedding.shape and all(
+            np.array_equal(head.mapped()[row : row + 4096], embedding.mapped()[row : row + 4096]) for row in starts
+        )
+
+    def _misfit(self, what: str) -> InputError:
+        return InputError(f"{self._source.name} {what}. Use the weights that belong to its {CONFIG}.")
