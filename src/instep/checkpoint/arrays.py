@@ -6,20 +6,21 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from instep.base.adapters import orbax_hosts
 from instep.cluster.devices import worker_of
-from instep.state.sharding import shards
+from instep.state.sharding import padding, shards
 
 import jax
 import numpy as np
 
 _PACK = "pack"
 _LARGEST_PACKED = 2**21  # bytes
+_IN_PLACE = {"file_io_locking": {"mode": "non_atomic"}, "file_io_concurrency": {"limit": 128}}
 
 Index = dict[str, dict[str, Any]]  # by name: "shape", "dtype", and either "offset" in the pack or "key" in the tree
 
@@ -29,12 +30,17 @@ def is_shared_work(array: Any) -> bool:
     return isinstance(array, jax.Array) and shards.is_joint(array.sharding)
 
 
-def snapshot(arrays: Mapping[str, Any], is_chief: bool) -> tuple[Index, dict[str, Any]]:
-    """The index, and this worker's part of the tree. Only shards are left on the devices."""
+def snapshot(
+    arrays: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], is_chief: bool
+) -> tuple[Index, dict[str, Any]]:
+    """The index, and this worker's part of the tree. Only shards are left on the devices.
+
+    `shapes` has the true shape of each array that is padded.
+    """
     index: Index = {}
     tree, small, offset = {}, [], 0
     for number, (name, array) in enumerate(arrays.items()):
-        entry = index[name] = {"shape": list(array.shape), "dtype": array.dtype.name}
+        entry = index[name] = {"shape": list(shapes.get(name, array.shape)), "dtype": array.dtype.name}
         if is_shared_work(array) or array.nbytes > _LARGEST_PACKED:
             entry["key"] = f"array_{number}"
             if is_shared_work(array) or is_chief:
@@ -77,10 +83,19 @@ def own_files(folder: Path) -> list[Path]:
     return list((folder / f"ocdbt.process_{worker_of(jax.local_devices()[0])}").rglob("*"))
 
 
-def finish(folder: Path) -> None:
-    """Join the workers' parts."""
+def finish(folder: Path, merges: bool, padded: Iterable[Mapping[str, Any]]) -> None:
+    """Join the workers' parts, and end each array that they wrote with padding where its entry of the index says."""
+    import tensorstore
+
     try:
-        _handler(True).finalize(_path(folder))
+        if merges:
+            _handler(True).finalize(_path(folder))
+        for entry in padded:
+            store: dict[str, Any] = {"driver": "file", "path": f"{folder.resolve()}/"}
+            store = {"driver": "ocdbt", "base": store} if merges else store
+            spec = {"driver": "zarr3", "kvstore": store, "path": entry["key"]}
+            array = tensorstore.open(spec, context=None if merges else tensorstore.Context(_IN_PLACE)).result()
+            array.resize(exclusive_max=entry["shape"], resize_metadata_only=True).result()
     except Exception as error:
         raise _as_os_error(error) from error
 
@@ -90,8 +105,10 @@ def read(folder: Path, index: Index, wanted: Mapping[str, Any]) -> dict[str, Any
     orbax, arguments = _orbax(), {}
     for name, sharding in wanted.items():
         if "key" in index[name] and sharding is not None:
-            shape = tuple(index[name]["shape"])
-            arguments[index[name]["key"]] = orbax.ArrayRestoreArgs(sharding=sharding, global_shape=shape)
+            shape = padding.stored_shape(index[name]["shape"], sharding)
+            arguments[index[name]["key"]] = orbax.ArrayRestoreArgs(
+                sharding=sharding, global_shape=shape, strict=shape == tuple(index[name]["shape"])
+            )
         else:
             arguments[index[name].get("key", _PACK)] = orbax.RestoreArgs(restore_type=np.ndarray)
     if not arguments:
@@ -103,7 +120,7 @@ def read(folder: Path, index: Index, wanted: Mapping[str, Any]) -> dict[str, Any
         if "key" in entry:
             return find(tree, entry)
         whole = find(tree, entry).copy()
-        return whole if sharding is None else shards.cut(whole, sharding)
+        return whole if sharding is None else padding.cut(whole, sharding)
 
     return {name: take(index[name], sharding) for name, sharding in wanted.items()}
 
@@ -155,7 +172,7 @@ def _in_place(kind: Any) -> Any:
     """TensorStore would lock each file, and then rename it. The manifest makes the whole atomic anyway."""
     import tensorstore
 
-    context = tensorstore.Context({"file_io_locking": {"mode": "non_atomic"}, "file_io_concurrency": {"limit": 128}})
+    context = tensorstore.Context(_IN_PLACE)
 
     class InPlace(kind):
         async def serialize(self, values: Any, infos: Any, args: Any = None) -> Any:

@@ -13,6 +13,7 @@ from instep.checkpoint import kinds
 from instep.checkpoint.divergence import Roles
 from instep.checkpoint.settings import Settings, rates_of
 from instep.data import randomness
+from instep.state.sharding import padding, shards
 from instep.state.variables.moving_average import ExponentialMovingAverage, averaged_by
 from instep.state.variables.variable import stored
 
@@ -28,6 +29,7 @@ class Capture:
 
     def __init__(self, state: Mapping[str, Any], settings: Settings) -> None:
         self.arrays: dict[str, Any] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of the values in those that are padded
         self.watched: dict[str, Any] = {}  # the arrays, small ones too, that diverging training would ruin
         self.weights: set[str] = set()  # the names of the trainable ones
         self.plain: set[str] = set()  # the names of those that are no variables
@@ -129,5 +131,9 @@ class Capture:
                 if (keeper := keras_state.keeper_of(variable)) is not None:
                     keeper.settle()
                 name = self._names[id(variable)] = f"{path}/{index}/{variable.name}"
-                self.arrays[name] = keras_state.own_value(stored(variable))
+                array = self.arrays[name] = padding.stored_array(own := stored(variable))
+                if array.shape != own.shape and shards.is_joint(array.sharding):
+                    self.shapes[name] = own.shape
+                elif array.shape != own.shape:
+                    self.arrays[name] = padding.cropped(shards.whole(array), own.shape)
         return [self._names[id(variable)] for variable in variables]

@@ -16,7 +16,7 @@ from instep.checkpoint import arrays, kinds, settings
 from instep.data import randomness
 from instep.data.position import Resumable
 from instep.state import context
-from instep.state.sharding import shards
+from instep.state.sharding import padding
 from instep.state.sharding.policy import sharding_of
 from instep.state.variables.moving_average import ExponentialMovingAverage
 from instep.state.variables.variable import fit_rows, stored
@@ -80,7 +80,7 @@ class Restoration:
     def _set(self, variable: keras.Variable, value: Any) -> None:
         target = stored(variable)
         if isinstance(value, jax.Array):
-            keras_state.hold(target, value)
+            keras_state.hold(target, padding.as_held(value, target.shape))
         elif target is not variable and value.shape != target.shape:
             fit_rows(variable, value)
         else:
@@ -190,7 +190,7 @@ class Restoration:
                 value = self._found[node["array"]]
             else:
                 value = randomness.from_text(node["data"], jax.numpy.dtype(node["dtype"])).reshape(node["shape"])
-                value = value if sharding is None else shards.cut(value, sharding)
+                value = value if sharding is None else padding.cut(value, sharding)
             if node["as"] == "jax":
                 return jax.numpy.asarray(value)
             if (

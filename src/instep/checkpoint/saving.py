@@ -43,7 +43,7 @@ def try_out(folder: Folder, workers: ProcessGroup) -> bool:
 
 def start(folder: Folder, workers: ProcessGroup, step: int, keep: int | None, capture: Capture, is_posix: bool) -> None:
     """Copy the state, and return while it is being written."""
-    index, tree = arrays.snapshot(capture.arrays, workers.is_chief)
+    index, tree = arrays.snapshot(capture.arrays, capture.shapes, workers.is_chief)
     with explained(f"Checkpoints cannot be saved in {folder.path}"):
         own = folder.stage(step) if workers.is_chief else None
     try:
@@ -84,7 +84,7 @@ class _Save:
         self._folder, self._workers, self._staging, self._content = folder, workers, staging, content
         shared = {name: array for name, array in capture.arrays.items() if arrays.is_shared_work(array)}
         self._helpers = range(1, workers.count if shared else 1)
-        self._merges = bool(shared) and is_posix
+        self._merges, self._padded = bool(shared) and is_posix, list(capture.shapes)
         if not workers.is_chief:
             sharing.reveal(folder.path, staging, must_open=True)
         self._watched, self._roles = capture.watched.keys() - shared.keys(), capture.roles
@@ -152,8 +152,8 @@ class _Save:
         flaws = divergence.worst(divergence.flaws_of(on_host), self._scan(), self._flaws)
         for theirs, their_flaws in map(self._hear, self._helpers):
             files, flaws = files | theirs, divergence.worst(flaws, their_flaws)
-        if self._merges:
-            arrays.finish(staging / "arrays")
+        if self._helpers:
+            arrays.finish(staging / "arrays", self._merges, map(index.__getitem__, self._padded))
         others = [path for path in (staging / "arrays").rglob("*") if path.relative_to(staging).as_posix() not in files]
         sound_step, earlier = folder.last_sound() if flaws else (None, None)
         ruin = divergence.cause_in(flaws, self._roles, earlier)

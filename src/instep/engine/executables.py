@@ -10,6 +10,7 @@ from instep.engine.graph import replay
 from instep.engine.passes.partitioner import Partitioner
 from instep.engine.passes.scheduling import Stage, stages
 from instep.state.replica_group import ReplicaGroup
+from instep.state.sharding.padding import cropped, with_padding
 
 import jax
 import jax.numpy as jnp
@@ -28,13 +29,14 @@ class OneProgram:
         count, inputs, kept = len(graph.written), [*graph.inputs, *constants], [slot.value for slot in constants]
 
         def step(written: _Arrays, read: _Arrays, arguments: _Arrays) -> Outcome:
-            values = partitioner.call(graph.operations, inputs, graph.outputs, [*written, *read, *arguments])
+            state = [cropped(value, slot.shape) for value, slot in zip([*written, *read], inputs, strict=False)]
+            values = partitioner.call(graph.operations, inputs, graph.outputs, [*state, *arguments])
             for slot, value in zip(constants, kept, strict=True):
                 slot.value = value
             new_values = [
                 jax.lax.convert_element_type(value, value.dtype) for value in map(jnp.asarray, values[:count])
             ]
-            return new_values, values[count:]
+            return [with_padding(value, graph.targets.get(n)) for n, value in enumerate(new_values)], values[count:]
 
         def loop(
             length: int, written: _Arrays, read: _Arrays, fixed: dict[int, Any], changing: dict[int, _Arrays]

@@ -65,7 +65,8 @@ class _Compiled:
     bindings: Bindings
 
     def is_current(self) -> bool:
-        return self.trainable == [variable.trainable for variable in self.variables] and not self.bindings.changes()
+        is_alike = self.trainable == [variable.trainable for variable in self.variables]
+        return is_alike and self.step.is_current and not self.bindings.changes()
 
 
 class _Methods:

@@ -13,9 +13,12 @@ from instep.cluster.process_group import ProcessGroup
 from instep.engine.agreement import CallAgreement, note_origin
 from instep.engine.executor import Executor
 from instep.engine.graph import Graph
+from instep.engine.layouts import with_layouts
 from instep.engine.passes.each_replica import EachReplica
 from instep.engine.passes.global_batch import GlobalBatch
+from instep.engine.passes.micro_batches import with_micro_batches
 from instep.engine.passes.partitioner import Partitioner
+from instep.engine.passes.remat import with_remat
 from instep.engine.replicas.traced import JOIN
 from instep.engine.replicas.values import Spread, keep_pieces
 from instep.engine.residents import as_argument, as_local, as_result
@@ -28,6 +31,7 @@ from instep.state.options import Bucketing
 from instep.state.replica_group import ReplicaGroup
 from instep.state.sharding.checks import meshes_of, one_mesh
 from instep.state.sharding.moves import move
+from instep.state.sharding.policy import policy_of
 from instep.state.superseded import supersede
 
 import keras
@@ -110,8 +114,11 @@ class Step:
 
     def compile(self, values: Sequence[Any], show: Any = as_local) -> None:
         """Make the executor, and give the variables that the trace has made their first values from `values`."""
+        graph = with_layouts(self.recording.graph)
+        self._provisional = [v for v in graph.variables.values() if policy_of(v).is_provisional(v)]
         self._where, self._show = self._find_mesh(), show
-        graph = self.recording.graph
+        if self.group is not None:
+            graph = self._with_less_memory(graph, self.group)
         given = {slot: own for slot, own in zip(graph.arguments, self.signature.shardings, strict=True) if own}
         partitioner = self._partition(dataclasses.replace(graph, shardings={**graph.shardings, **given}), self.results)
         self.updates = find_updates(partitioner, self.signature.paths, self.results.paths)
@@ -135,10 +142,15 @@ class Step:
         }
         self.executor, self._agreement = self._prepare(partitioner)
         for initializer in self.recording.initializers:
-            executor, agreement = self._prepare(self._partition(initializer, None))
+            executor, agreement = self._prepare(self._partition(with_layouts(initializer), None))
             programs = agreement.meet([values]) if agreement else ()
             executor([self.place(values)], programs)
         self.recording.release()
+
+    @property
+    def is_current(self) -> bool:
+        """Whether no later step has given one of its variables another sharding."""
+        return all(policy_of(variable).is_provisional(variable) for variable in self._provisional)
 
     @property
     def settled(self) -> Signature:
@@ -178,6 +190,15 @@ class Step:
             else:
                 placed.append(as_argument(value, self._where.mesh) if sharding is None else move(value, sharding))
         return placed
+
+    def _with_less_memory(self, graph: Graph, group: ReplicaGroup) -> Graph:
+        options = group.parallelism
+        batches = list(itertools.compress(graph.arguments, self.signature.stacked))
+        if options.remat:
+            graph = with_remat(graph, batches)
+        if options.micro_batch:
+            graph = with_micro_batches(graph, batches, group.size, options.micro_batch)
+        return graph
 
     def _find_mesh(self) -> ReplicaGroup | None:
         """A function may use a mesh and no strategy. It is then one replica, and its results lie as they come."""

@@ -14,7 +14,6 @@ from instep.engine.replicas.traced import TracedBackend, from_first_replica
 from instep.state import context
 from instep.state.replica_group import ReplicaGroup
 from instep.state.scopes import StateScope
-from instep.state.sharding.policy import sharding_of
 
 import jax
 import keras
@@ -145,11 +144,7 @@ class Recording:
             keys = dict.fromkeys(map(id, written))
             read = [key for key, (_, slot) in state.items() if slot in used and key not in keys]
             variables = {state[key][1]: state[key][0] for key in (*keys, *read)}
-            shardings = {slot: own for slot, variable in variables.items() if (own := sharding_of(variable))}
-            targets = {n: own for n, variable in enumerate(written) if (own := sharding_of(variable))}
-            return Graph(
-                needed, written, [state[key][0] for key in read], [*variables, *slots], outputs, shardings, targets
-            )
+            return Graph(needed, written, [state[key][0] for key in read], [*variables, *slots], outputs)
 
         first = len(outputs) - len(recorder.initial_values)
         changes = [(v, slot) for v, slot in zip(written, outputs, strict=False) if slot is not state[id(v)][1]]

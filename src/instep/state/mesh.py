@@ -29,8 +29,13 @@ def split_rows(rows: int, replicas: int) -> tuple[range, ...]:
 
 def dimension_of(sharding: Any, axes: Sequence[str]) -> int | None:
     """The dimension that all of `axes` cut."""
-    entries = (own if isinstance(own, tuple) else (own,) for own in getattr(sharding, "spec", ()))
-    return next((dimension for dimension, own in enumerate(entries) if axes and set(axes) <= set(own)), None)
+    return next((d for d, own in enumerate(axes_of(sharding)) if axes and set(axes) <= set(own)), None)
+
+
+def axes_of(sharding: Any) -> list[tuple[str, ...]]:
+    """The axes that cut each of the first dimensions."""
+    entries = getattr(sharding, "spec", ())
+    return [own if isinstance(own, tuple) else (own,) if isinstance(own, str) else () for own in entries]
 
 
 @functools.lru_cache(256)
@@ -49,11 +54,15 @@ def padded(piece: Any, shape: Sequence[int]) -> Any:
 
 
 class DeviceMesh:
-    """A replica is the devices at one position along `data_axes`. Some may belong to other workers."""
+    """A replica is the devices at one position along `data_axes`. Some may belong to other workers.
 
-    def __init__(self, jax_mesh: Mesh, data_axes: Sequence[str] = ()) -> None:
+    State is sharded along `shard_axes`, by default all the data axes, and replicated along the other data axes.
+    """
+
+    def __init__(self, jax_mesh: Mesh, data_axes: Sequence[str] = (), shard_axes: Sequence[str] | None = None) -> None:
         # They keep the mesh's order, since JAX numbers the devices of a permutation in that.
         self.jax_mesh, self.data_axes = jax_mesh, tuple(axis for axis in jax_mesh.axis_names if axis in data_axes)
+        self._shard_axes = self.data_axes if shard_axes is None else tuple(shard_axes)
         # An axis of length 1 cuts nothing.
         self.cutting_axes = tuple(axis for axis in self.data_axes if jax_mesh.shape[axis] > 1)
         self.model_axes = tuple(a for a, size in jax_mesh.shape.items() if size > 1 and a not in self.data_axes)
@@ -86,6 +95,16 @@ class DeviceMesh:
         axes = {**(cut or {}), **dict.fromkeys(() if dimension is None else self.data_axes, dimension or 0)}
         entries = (tuple(a for a in axes if axes[a] == d) for d in range(max(axes.values(), default=-1) + 1))
         return PartitionSpec(*(own or None for own in entries))
+
+    @functools.cached_property
+    def shard_group(self) -> "DeviceMesh":
+        """The same devices, where the replicas are those that share one copy of sharded state."""
+        return self if self._shard_axes == self.data_axes else DeviceMesh(self.jax_mesh, self._shard_axes)
+
+    @functools.cached_property
+    def across_groups(self) -> "DeviceMesh":
+        """The same devices, where the replicas are those that hold the same shard."""
+        return DeviceMesh(self.jax_mesh, [axis for axis in self.data_axes if axis not in self._shard_axes])
 
     @functools.cached_property
     def local(self) -> "DeviceMesh":

@@ -11,6 +11,7 @@ from instep.cluster.devices import Device, is_local
 from instep.cluster.process_group import ProcessGroup
 from instep.state.mesh import DeviceMesh
 from instep.state.options import Bucketing
+from instep.state.parallelism import Parallelism
 
 
 @dataclass(eq=False)
@@ -26,7 +27,8 @@ class ReplicaGroup:
     is_default: bool = False
     batch_statistics: str = "global"
     policy: Any = None  # how its variables are sharded
-    given_mesh: DeviceMesh | None = None  # the user's. A replica may be several of its devices, and `devices` has one.
+    given_mesh: DeviceMesh | None = None  # unless it is one axis. Of each replica's devices, `devices` has one.
+    parallelism: Parallelism = field(default_factory=Parallelism)
     variables: Numbering[Any] = field(default_factory=Numbering)  # those made in its scope
 
     @property

@@ -40,8 +40,7 @@ class ModelSteps:
 
     def follow(self, variables: Sequence[keras.Variable]) -> None:
         """These are the model's variables now. Steps that were compiled for others, or other layouts, are dropped."""
-        state = tuple((id(variable), variable.trainable, sharding_of(variable)) for variable in variables)
-        if state != self._state:
+        if (state := _state_of(variables)) != self._state:
             self._state, self._variables, self._steps = state, variables, {}
 
     def __call__(self, batches: Batches, most: float = math.inf) -> Any:
@@ -64,6 +63,8 @@ class ModelSteps:
             step.trace()
             # Copies that are tied to this worker's devices could not meet sharded weights in one operation.
             step.compile(values, as_local if self._group.policy and self._group.mesh.spans_workers else as_copies)
+            if not self._steps:  # It may have chosen their layouts.
+                self._state = _state_of(self._variables)
             if has_tensorflow_steps(self._model):  # It may have built parts of the model, which changes nothing for it.
                 self.follow(keras_trainer.step_variables(self._model, self._kind))
             # The callbacks keep the workers in agreement on the model's own variables. A step may use others too.
@@ -95,6 +96,10 @@ class ModelSteps:
     def _on_variables(self, data: Any) -> Any:
         with context.at(context.ExecutionContext(batch=context.here().batch)):
             return jax.tree.map(keras.ops.convert_to_tensor, call_step(self._model, self._kind, data))
+
+
+def _state_of(variables: Sequence[keras.Variable]) -> Hashable:
+    return tuple((id(variable), variable.trainable, sharding_of(variable)) for variable in variables)
 
 
 def takes_data_alone(model: keras.Model, kind: str) -> bool:

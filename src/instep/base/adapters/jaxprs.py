@@ -1,5 +1,6 @@
 """A traced function as a flat list of operations that can be replayed in another order."""
 
+import contextlib
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -44,6 +45,7 @@ class Operation:
     inputs: list[Slot]
     outputs: list[Slot]
     is_backward: bool = field(default=False, kw_only=True)  # part of a gradient's backward pass
+    scope: str = field(default="", kw_only=True)  # the names around it, such as those of Keras's layers
 
     @property
     def name(self) -> str:
@@ -68,9 +70,13 @@ class Operation:
         results = primitive.bind(*values, **primitive.get_bind_params({**self.params, **changed_params}))
         return list(results) if primitive.multiple_results else [results]
 
+    def as_traced(self) -> contextlib.AbstractContextManager[Any]:
+        """A block with the settings under which it was traced."""
+        return keeping_the_mesh(self.equation.ctx)
+
     def run(self) -> None:
         """Compute the outputs from the inputs, as traced."""
-        with keeping_the_mesh(self.equation.ctx):
+        with self.as_traced():
             results = self.apply(*(slot.value for slot in self.inputs))
         for slot, result in zip(self.outputs, results, strict=True):
             slot.value = result
@@ -104,6 +110,23 @@ def prune(operations: Sequence[Operation], outputs: Sequence[Slot], effects: boo
     return kept[::-1]
 
 
+def trace(function: Callable[..., Sequence[Any]], inputs: Sequence[Slot]) -> tuple[list[Operation], list[Slot]]:
+    """The operations and the outputs of `function` for these inputs."""
+    return flatten(jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in inputs)), inputs)
+
+
+def barrier(inputs: Sequence[Slot]) -> Operation:
+    """An operation that hands on its inputs, all at once, and that XLA may not see through."""
+    (equation,) = jax.make_jaxpr(jax.lax.optimization_barrier)(0).eqns
+    return Operation(equation, list(inputs), [Slot(slot.shape, slot.dtype) for slot in inputs])
+
+
+def body_of(jaxpr: Any) -> tuple[list[Slot], list[Operation], list[Slot]]:
+    """The inputs, the operations and the outputs of a loop's or a branch's body."""
+    inputs = [Slot(aval.shape, aval.dtype) for aval in jaxpr.in_avals]
+    return inputs, *flatten(jaxpr, inputs)
+
+
 def define_primitive(name: str, result: Callable[..., tuple[tuple[int, ...], Any]]) -> Callable[..., Any]:
     """An operation that can be traced but not run. `result(*inputs, **params)` gives its shape and dtype."""
     primitive = core.Primitive(name)
@@ -127,14 +150,16 @@ def _inline(closed: core.ClosedJaxpr, inputs: Sequence[Slot], operations: list[O
         if deep and equation.primitive.name in _INLINED:
             if equation.params.get("differentiated") and equation.params["prevent_cse"] and operands:
                 # A barrier keeps XLA from taking the forward pass's values in place of those that are computed again.
-                (barrier,) = jax.make_jaxpr(jax.lax.optimization_barrier)([a.aval for a in equation.invars]).eqns
-                operations.append(Operation(barrier, operands, operands := list(map(_slot, equation.invars))))
+                operations.append(barrier(operands))
+                operands = operations[-1].outputs
             results = _inline(equation.params[_INLINED[equation.primitive.name]], operands, operations, deep)
         else:
             results = [_slot(var) for var in equation.outvars]
             operations.append(Operation(equation, operands, results))
-        for operation in operations[first:] if "transpose(" in str(equation.source_info.name_stack) else ():
-            operation.is_backward = True
+        scope = str(equation.source_info.name_stack)
+        for operation in operations[first:] if scope else ():
+            operation.is_backward |= "transpose(" in scope
+            operation.scope = f"{scope}/{operation.scope}" if operation.scope else scope
         slots.update(zip(equation.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 

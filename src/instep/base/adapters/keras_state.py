@@ -14,14 +14,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from instep.base.adapters import jax_tracing
+from instep.base.adapters.patching import wrap
 
 import keras
+import numpy as np
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask as mask_of
 from keras.src.backend.common.masking import set_keras_mask as set_mask
 from keras.src.backend.common.name_scope import current_path
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.backend.common.variables import get_autocast_scope
 from keras.src.random.seed_generator import draw_seed
 
 __all__ = ["current_path", "draw_seed", "in_stateless_scope", "in_symbolic_scope", "mask_of", "set_mask"]
@@ -50,6 +53,9 @@ class Held(abc.ABC):
         """Something with the value's shape and dtype."""
         return self.read()
 
+    def compute(self) -> None:  # noqa: B027
+        """If the value is yet to be computed, have the variable hold it."""
+
 
 class Keeper(abc.ABC):
     """Puts each value of one variable where it belongs."""
@@ -59,6 +65,14 @@ class Keeper(abc.ABC):
     @abc.abstractmethod
     def keep(self, variable: keras.Variable, value: Any) -> Any:
         """What the variable holds once `value` is assigned to it."""
+
+    def take(self, variable: keras.Variable, value: np.ndarray) -> Any:
+        """As `keep`, for an array on the host, which Keras would first put on one device. None leaves it to Keras."""
+        return None
+
+    def on_host(self, variable: keras.Variable) -> np.ndarray | None:
+        """The variable's own value, where there is a better way than through one array. Otherwise None."""
+        return None
 
     def settle(self) -> None:  # noqa: B027
         """Return when nothing that is under way elsewhere can change the variable."""
@@ -104,6 +118,18 @@ def current_value(variable: keras.Variable) -> Any:
 def held(variable: keras.Variable) -> Any:
     """What the variable itself holds: an array or a `Held`."""
     return variable.__dict__.get("_value")
+
+
+def computed(variable: keras.Variable) -> Any:
+    """As `held`, once the value has been computed."""
+    if isinstance(own := held(variable), Held):
+        own.compute()
+    return held(variable)
+
+
+def wants_shapes_alone() -> bool:
+    """Whether Keras is tracing a layer to learn the shapes of its outputs."""
+    return bool(in_symbolic_scope()) and jax_tracing.current_trace() is not jax_tracing.EAGER
 
 
 def hold(variable: keras.Variable, value: Any) -> None:
@@ -243,6 +269,34 @@ def install(is_watched: Callable[[], bool], create: Callable[[dict[str, Any]], A
             else:
                 hold(variable, keeper.first_value(variable, first))
 
+    stock_value = keras.Variable.value.fget
+
+    def value(variable: keras.Variable) -> Any:
+        """Keras would read it twice, and a read may gather it."""
+        if not isinstance(held(variable), Held) or in_stateless_scope():
+            return stock_value(variable)
+        return variable._maybe_autocast(variable._value)
+
+    def keeper_outside_scopes(variable: keras.Variable) -> Keeper | None:
+        is_plain = _thread.scope is None and not in_stateless_scope() and held(variable) is not None
+        return keeper_of(variable) if is_plain else None
+
+    def assign(stock: Any, variable: keras.Variable, value: Any) -> Any:
+        keeper = keeper_outside_scopes(variable) if isinstance(value, np.ndarray) else None
+        if keeper is None or value.shape != variable.shape or (kept := keeper.take(variable, value)) is None:
+            return stock(variable, value)
+        hold(variable, kept)
+        return value
+
+    def as_numpy(stock: Any, variable: keras.Variable, dtype: Any = None, **options: Any) -> Any:
+        keeper = keeper_outside_scopes(variable) if get_autocast_scope() is None else None
+        if keeper is None or (found := keeper.on_host(variable)) is None:
+            return stock(variable, dtype, **options)
+        return np.asarray(found, dtype)
+
+    wrap(keras.Variable, "assign", assign)
+    wrap(keras.Variable, "__array__", as_numpy)
+    keras.Variable.value = property(value)
     keras.Variable._value = property(read, write)
     keras.Variable.__new__ = staticmethod(new)
     keras.Variable.__init__ = init

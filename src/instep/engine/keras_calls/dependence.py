@@ -46,7 +46,7 @@ AnyKind = Kind | Total
 _FIXED = (Kind.ZERO, Kind.SHARED)
 _SUMS = (Kind.SUM, Kind.COUNT)
 
-_ELEMENTWISE = set(
+ELEMENTWISE = set(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type cbrt
     ceil clamp clz complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1
     floor ge gt igamma igammac imag integer_pow is_finite le lgamma log log1p logistic lt max min mul name ne neg
@@ -57,14 +57,14 @@ _ELEMENTWISE = set(
 # These move a dimension, or add or drop others. The symbol shows where it goes.
 _MOVING = {"broadcast_in_dim", "transpose", "squeeze", "stack"}
 # These act along the dimensions that a parameter names, and alike for each position of the others.
-_ALONG = {
+ALONG = {
     **dict.fromkeys(["argmax", "argmin", *(f"reduce_{how}" for how in "sum max min prod and or xor".split())], "axes"),  # noqa: SIM905
     **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "split", "top_k", "unstack"], "axis"),
     "concatenate": "dimension",
     "sort": "dimension",
     "rev": "dimensions",
 }
-_OF_MATRICES = {"cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"}
+OF_MATRICES = {"cholesky", "eigh", "lu", "qr", "svd", "triangular_solve"}
 _COPIES = {"convert_element_type", "copy", "stop_gradient", "reshape", "broadcast_in_dim", "squeeze"}
 _LINEAR = {*_COPIES, "transpose", "slice", "dynamic_slice", "gather", "rev", "split", "neg", "cumsum", "reduce_sum"}
 _JOINING = {"add", "add_any", "sub", "concatenate", "stack", "pad"}
@@ -299,15 +299,15 @@ def _either(*kinds: AnyKind) -> AnyKind:
 
 def _keeps_rows_apart(name: str, params: dict[str, Any], shapes: list[tuple[Any, ...]], result: Sequence[Any]) -> bool:
     """Whether each row of an operation's result comes from the same row of its operands."""
-    if name in _ELEMENTWISE or name in _MOVING:
+    if name in ELEMENTWISE or name in _MOVING:
         return True
     at = [next(iter(row_dimensions(shape)), None) for shape in shapes]
     out = row_dimensions(result)[0]
     if not shapes or any(d is not None and shape[d] != result[out] for shape, d in zip(shapes, at, strict=True)):
         return name == "reshape" and at[0] is not None and math.prod(shapes[0][: at[0]]) == math.prod(result[:out])
-    if name in _ALONG:
-        return not set(at) & {axis % len(shapes[0]) for axis in jax.tree.leaves(params.get(_ALONG[name], -1))}
-    if name in _OF_MATRICES:
+    if name in ALONG:
+        return not set(at) & {axis % len(shapes[0]) for axis in jax.tree.leaves(params.get(ALONG[name], -1))}
+    if name in OF_MATRICES:
         return out < len(shapes[0]) - 2
     if name.startswith(("reduce_window", "select_and_")):
         return params["window_dimensions"][out] == 1 and tuple(params["padding"][out]) == (0, 0)

@@ -62,6 +62,14 @@ def scatter_sum(mesh: DeviceMesh, parts: jax.Array) -> jax.Array:
     return jax.lax.psum_scatter(parts, mesh.data_axes)  # type: ignore[no-any-return]
 
 
+def all_gather(mesh: DeviceMesh, part: jax.Array) -> jax.Array:
+    """Inside `map_devices`, every replica's `part`, stacked."""
+    if mesh.platform == "cpu" and part.dtype == "bfloat16":  # XLA would send it as float32.
+        bits = jax.lax.all_gather(jax.lax.bitcast_convert_type(part, "uint16"), mesh.data_axes)
+        return jax.lax.bitcast_convert_type(bits, part.dtype)
+    return jax.lax.all_gather(part, mesh.data_axes)  # type: ignore[no-any-return]
+
+
 def after(mesh: DeviceMesh, earlier: jax.Array, values: Sequence[jax.Array]) -> list[jax.Array]:
     """`values`, which XLA may not use until it has computed `earlier`."""
     if mesh.platform != "cpu":

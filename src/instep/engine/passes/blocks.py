@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot
+from instep.engine.graph import Custom
 from instep.engine.kernels.products import is_large
 from instep.engine.passes.dimensions import Dimensions, Factor, factors, follow
 from instep.engine.passes.shardings import Shardings
 from instep.engine.replicas.backend import accumulator
 from instep.state.mesh import Cut, DeviceMesh
-from instep.state.sharding.shards import pad_to_divide
+from instep.state.sharding.padding import cropped, with_padding
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,17 @@ class Blocks:
     compute: Callable[..., Any]
     cut: Cut  # of the result
     base: Slot | None = None
+    summed: tuple[str, ...] = ()  # the model axes along which the blocks are yet to be added up
 
     def transposed(self, transpose: Operation) -> "Blocks":
         """With that operation applied to each block."""
         cut = {axis: list(transpose.params["permutation"]).index(d) for axis, d in self.cut.items()}
         return dataclasses.replace(self, compute=lambda *blocks: transpose.apply(self.compute(*blocks))[0], cut=cut)
 
-    def finish(self, total: jax.Array, dtype: Any) -> jax.Array:
+    def finish(self, total: jax.Array, result: Slot) -> jax.Array:
         """The operation's result, from the sum of its parts."""
-        return total.astype(dtype) if self.base is None else total.astype(dtype) + jnp.asarray(self.base.value)
+        own: jax.Array = cropped(total, result.shape).astype(result.dtype)
+        return own if self.base is None else own + jnp.asarray(self.base.value)
 
 
 def map_blocks(
@@ -46,32 +49,43 @@ def map_blocks(
     """Have each device compute its block of each, and give those to `then`, whose results lie as `specs` say."""
 
     def on_device(*operands: list[jax.Array]) -> list[jax.Array]:
-        return then([own.compute(*blocks) for own, blocks in zip(work, operands, strict=True)])
+        blocks = [own.compute(*given) for own, given in zip(work, operands, strict=True)]
+        return then([jax.lax.psum(b, own.summed) if own.summed else b for own, b in zip(work, blocks, strict=True)])
 
-    def value(slot: Slot, dimension: int | None) -> Any:
-        return slot.value if dimension is None else pad_to_divide(slot.value, dimension, mesh.replicas)
+    def value(slot: Slot, spec: PartitionSpec) -> Any:
+        return with_padding(slot.value, NamedSharding(mesh.jax_mesh, spec))
 
     inputs = [list(map(mesh.spec, own.dimensions, own.cuts)) for own in work]
-    return mesh.map_devices(on_device, inputs, specs)(*(list(map(value, own.operands, own.dimensions)) for own in work))
+    operands = (list(map(value, own.operands, own_specs)) for own, own_specs in zip(work, inputs, strict=True))
+    return mesh.map_devices(on_device, inputs, specs)(*operands)
+
+
+def as_product(operation: Operation, shardings: Shardings) -> Blocks | None:
+    """A product or a convolution that keeps its rows, as each device's block of it."""
+    if operation.name not in ("dot_general", "conv_general_dilated") or isinstance(operation, Custom):
+        return None
+    dimension = shardings.rows.get(operation.outputs[0], -1)
+    along = next((factor for factor in factors(operation) if factor.output == dimension), None)
+    if along is None or any(0 in slot.shape for slot in (*operation.inputs, *operation.outputs)):
+        return None
+    return _divided(operation, along, shardings)
 
 
 def for_a_kernel(operation: Operation, shardings: Shardings) -> Callable[[], None] | None:
     """A way to run a CPU's convolution or large product on each device's blocks, since XLA cannot divide a kernel."""
-    mesh, name = shardings.mesh, operation.name
-    if name not in ("dot_general", "conv_general_dilated") or mesh.platform != "cpu":
+    mesh = shardings.mesh
+    if mesh.platform != "cpu" or (blocks := as_product(operation, shardings)) is None:
         return None
     (lhs, rhs), (output,) = operation.inputs, operation.outputs
-    dimension = shardings.rows.get(output, -1)
-    along = next((f for f in factors(operation) if f.output == dimension and not f.size % mesh.replicas), None)
-    if along is None or 0 in (*lhs.shape, *rhs.shape, *output.shape):
+    if output.shape[dimension := shardings.rows[output]] % mesh.replicas:
         return None
-    if name == "dot_general" and not is_large(lhs.shape, rhs.shape, operation.params["dimension_numbers"]):
+    if operation.name == "dot_general" and not is_large(lhs.shape, rhs.shape, operation.params["dimension_numbers"]):
         return None
-    blocks = _divided(operation, along, shardings)
 
     def run() -> None:
         specs = [mesh.spec(dimension, blocks.cut)]
-        (output.value,) = map_blocks([blocks], lambda own: [own[0].astype(output.dtype)], mesh, specs)
+        (result,) = map_blocks([blocks], lambda own: [own[0].astype(output.dtype)], mesh, specs)
+        output.value = cropped(result, output.shape)
 
     return run
 
@@ -110,7 +124,9 @@ def _divided(operation: Operation, along: Factor, shardings: Shardings) -> Block
             f for f in others if f.output is None and any(c.get(axis, -1) == f.operands[n] for n, c in enumerate(given))
         ]
         for factor in found[:1]:
-            if not factor.size % mesh.size_of([axis, *(other for other in chosen if chosen[other] == factor)]):
+            pieces = mesh.size_of([axis, *(other for other in chosen if chosen[other] == factor)])
+            is_grouped = operation.params.get("feature_group_count", 1) > 1  # Padding would add groups.
+            if not factor.size % pieces or (shardings.can_cut(pieces, factor.size) and not is_grouped):
                 chosen[axis] = factor
     summed = tuple(axis for axis, factor in chosen.items() if factor.output is None)
 
@@ -120,11 +136,11 @@ def _divided(operation: Operation, along: Factor, shardings: Shardings) -> Block
             (block,) = operation.apply(blocks[0].astype(wide))
         else:
             (block,) = operation.apply(*blocks, preferred_element_type=wide, **_groups_in(operation, *blocks))
-        return jax.lax.psum(block, summed) if summed else block
+        return block
 
     cuts = [{a: d for a, f in chosen.items() if (d := f.operands[n]) is not None} for n in range(len(given))]
     cut = {axis: factor.output for axis, factor in chosen.items() if factor.output is not None}
-    return Blocks(operation.inputs, along.operands, cuts, compute, cut)
+    return Blocks(operation.inputs, along.operands, cuts, compute, cut, summed=summed)
 
 
 def _groups_in(operation: Operation, lhs: Any, rhs: Any) -> dict[str, int]:
@@ -145,7 +161,7 @@ def _scattered(operation: Operation, along: Factor, shardings: Shardings) -> Blo
     may_cut += looked_up if operation.params["mode"] != mode.CLIP else []
     cut = {axis: d for axis, d in shardings.cut(output).items() if d in may_cut}
     axes = [tuple(axis for axis in cut if cut[axis] == d) for d in range(len(table.shape))]
-    shape = [size // mesh.size_of(own) for size, own in zip(table.shape, axes, strict=True)]
+    shape = [-(-size // mesh.size_of(own)) for size, own in zip(table.shape, axes, strict=True)]
     apply = functools.partial(operation.apply, unique_indices=False, indices_are_sorted=False)
 
     def compute(some_indices: Any, some_updates: Any) -> Any:

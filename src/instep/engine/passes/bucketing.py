@@ -54,6 +54,8 @@ def _add_up(sums: Sums, shardings: Shardings, bucketing: Bucketing) -> None:
     """Where a total is to lie in shards, each replica gets its own alone."""
     mesh, dimensions = shardings.mesh, [shardings.shards.get(total) for total, _ in sums]
     add = functools.partial(sum_in_buffers, mesh=mesh, bucketing=bucketing, dimensions=dimensions)
-    specs = [mesh.spec(dimension, blocks.cut) for dimension, (_, blocks) in zip(dimensions, sums, strict=True)]
+    specs = [
+        mesh.shard_group.spec(dimension, blocks.cut) for dimension, (_, blocks) in zip(dimensions, sums, strict=True)
+    ]
     for (slot, blocks), total in zip(sums, map_blocks([blocks for _, blocks in sums], add, mesh, specs), strict=True):
-        slot.value = blocks.finish(total, slot.dtype)
+        slot.value = blocks.finish(total, slot)

@@ -12,6 +12,7 @@ from instep.engine.kernels.sums import sum_parts
 from instep.engine.replicas.backend import accumulator
 from instep.state.mesh import DeviceMesh
 from instep.state.options import Bucketing
+from instep.state.sharding.shards import pad_to_divide
 
 import jax
 import jax.numpy as jnp
@@ -22,17 +23,19 @@ BUCKET_BYTES = 2**24  # of sharded state that travels together, since a buffer i
 def sum_in_buffers(
     parts: Sequence[jax.Array], mesh: DeviceMesh, bucketing: Bucketing, dimensions: Sequence[int | None]
 ) -> list[jax.Array]:
-    """Each part's sum over the replicas. Where it has a dimension, only this replica's shard of that sum."""
+    """Each part's sum over the replicas. Where it has a dimension, only this replica's shard of that, padded."""
     if mesh.replicas == 1:
         return list(parts)
     wide = [part.astype("int32" if part.dtype == bool else accumulator(part.dtype)) for part in parts]
     totals: dict[int, jax.Array] = {}
+    group = mesh.shard_group
     for members in _packs({i: wide[i] for i, d in enumerate(dimensions) if d is None}, bucketing):
         sums = sum_parts([wide[index] for index in members], mesh, functools.partial(_sum_joined, mesh))
         totals.update(zip(members, sums, strict=True))
     for members in _buckets({i: wide[i] for i, d in enumerate(dimensions) if d is not None}, bucketing):
-        own = [_by_replica(wide[index], dimensions[index], mesh.replicas) for index in members]
-        buffer = collectives.scatter_sum(mesh, collectives.join(mesh, [part.reshape(len(part), -1) for part in own]))
+        own = [_by_replica(wide[index], dimensions[index], group.replicas) for index in members]
+        buffer = collectives.scatter_sum(group, collectives.join(mesh, [part.reshape(len(part), -1) for part in own]))
+        buffer = buffer if group is mesh else collectives.all_sum(mesh.across_groups, buffer)
         totals.update(zip(members, _cut(buffer, [part.shape[1:] for part in own]), strict=True))
     return [totals[index].astype(part.dtype) for index, part in enumerate(parts)]
 
@@ -41,11 +44,9 @@ def gather_in_buffers(
     shards: Sequence[jax.Array], dimensions: Sequence[int], mesh: DeviceMesh, bucketing: Bucketing
 ) -> list[jax.Array]:
     """The whole array of which each is a shard along its dimension."""
-    wholes = {}
+    wholes, mesh = {}, mesh.shard_group
     for members in _buckets(dict(enumerate(shards)), bucketing, mesh.replicas):
-        buffer = jax.lax.all_gather(
-            collectives.join(mesh, [shards[index].ravel() for index in members]), mesh.data_axes
-        )
+        buffer = collectives.all_gather(mesh, collectives.join(mesh, [shards[index].ravel() for index in members]))
         for index, pieces in zip(members, _cut(buffer, [shards[index].shape for index in members]), strict=True):
             d, shape = dimensions[index], shards[index].shape
             wholes[index] = jnp.moveaxis(pieces, 0, d).reshape(*shape[:d], len(pieces) * shape[d], *shape[d + 1 :])
@@ -80,6 +81,7 @@ def _buckets(arrays: dict[int, jax.Array], bucketing: Bucketing, times: int = 1)
 
 def _by_replica(whole: jax.Array, dimension: Any, replicas: int) -> jax.Array:
     """The shards, stacked."""
+    whole = pad_to_divide(whole, dimension, replicas)
     before, size, after = whole.shape[:dimension], whole.shape[dimension], whole.shape[dimension + 1 :]
     return jnp.moveaxis(whole.reshape(*before, replicas, size // replicas, *after), dimension, 0)
 

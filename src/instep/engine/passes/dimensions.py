@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from instep.base.adapters.jaxprs import Operation, Slot, flatten
+from instep.base.adapters.jaxprs import Operation, Slot, body_of
 from instep.engine.replicas.traced import JOIN
 
 Dimensions = dict[Slot, int]  # for each value that some axes of the mesh cut, the dimension that they cut
@@ -170,8 +170,7 @@ class _Body:
     """That of a loop or a branch."""
 
     def __init__(self, jaxpr: Any) -> None:
-        self._inputs = [Slot(aval.shape, aval.dtype) for aval in jaxpr.in_avals]
-        operations, outputs = flatten(jaxpr, self._inputs)
+        self._inputs, operations, outputs = body_of(jaxpr)
         self._users, self._positions = collections.defaultdict(list), collections.defaultdict(list)
         for operation in operations:
             for position, slot in enumerate(operation.inputs):

@@ -20,6 +20,8 @@ from instep.engine.replicas.backend import accumulator
 from instep.engine.replicas.traced import AGREE, CHOOSE, ID, STACK, SUM
 from instep.state.mesh import AXIS
 from instep.state.replica_group import ReplicaGroup
+from instep.state.sharding.padding import cropped
+from instep.state.sharding.shards import pad_to_divide
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +50,8 @@ class EachReplica(Partitioner):
                     "function that strategy.run calls, and use the result of strategy.run."
                 )
         step, shardings = self.graph, Shardings(self._mesh, dict.fromkeys(self._varying, 0))
-        if not self._mesh.model_axes and given(step, self._mesh.cutting_axes):
+        if not self._mesh.model_axes and given(step, self._mesh.shard_group.cutting_axes):
+            shardings.note_padding(step)
             totals = {operation.outputs[0] for operation in step.operations if operation.name == SUM}
             step = with_gathers(step, shardings, group.bucketing, totals, self.needs_replicas)
         self._operations, self._outputs, self._sharded = step.operations, step.outputs, shardings.shards
@@ -115,12 +118,16 @@ class EachReplica(Partitioner):
             return [jnp.asarray(s.value)[None] if self.is_spread(s) and not s.shape else s.value for s in wanted]
 
         def specs(slots: Iterable[Slot]) -> list[PartitionSpec]:
-            return [self._mesh.spec(0 if self.is_spread(slot) else self._sharded.get(slot)) for slot in slots]
+            group = self._mesh.shard_group
+            return [self._mesh.spec(0) if self.is_spread(s) else group.spec(self._sharded.get(s)) for s in slots]
 
         mapped = self._mesh.map_devices(on_device, specs(taken), specs(wanted))
         if self._mesh.model_axes:
             mapped = self._vectorized(on_device, taken, wanted)
-        results = iter(mapped(*taken.values()))
+        pieces = self._mesh.shard_group.replicas
+        padded = [pad_to_divide(v, self._sharded[s], pieces) if s in self._sharded else v for s, v in taken.items()]
+        found = zip(mapped(*padded), wanted, strict=True)
+        results = (cropped(value, slot.shape) if slot in self._sharded else value for value, slot in found)
         return [jnp.zeros(slot.shape, slot.dtype) if 0 in slot.shape else next(results) for slot in outputs]
 
     def _vectorized(self, on_device: Any, inputs: Iterable[Slot], outputs: Iterable[Slot]) -> Any:

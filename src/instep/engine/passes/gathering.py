@@ -18,8 +18,9 @@ from instep.engine.passes.dimensions import carry
 from instep.engine.passes.shardings import Shardings, given
 from instep.state.mesh import dimension_of
 from instep.state.options import Bucketing
-from instep.state.sharding.shards import pad_to_divide
+from instep.state.sharding.padding import cropped, with_padding
 
+import jax
 import jax.numpy as jnp
 
 GATHER = "instep_gather"
@@ -41,7 +42,7 @@ def with_gathers(
 ) -> Graph:
     """Also fills `shardings.shards`. Each of the `totals` in that is a sum which is to leave each replica its shard."""
     take_wholes = _follow(graph, shardings, totals, needs_replicas)
-    gatherer, axes = _Gatherer(shardings, bucketing), shardings.mesh.cutting_axes
+    gatherer, axes = _Gatherer(shardings, bucketing), shardings.mesh.shard_group.cutting_axes
     whole = {n for n in range(len(graph.outputs)) if dimension_of(graph.targets.get(n), axes) is None}
     last = gatherer.gather([graph.outputs[n] for n in sorted(whole) if graph.outputs[n] in shardings.shards], None)
     found = dict(zip(last.inputs, last.outputs, strict=True))
@@ -54,7 +55,7 @@ def _follow(
     graph: Graph, shardings: Shardings, totals: Collection[Slot], needs_replicas: Callable[[Operation], bool]
 ) -> set[Operation]:
     """Find the values that are in shards, and return the operations that need their inputs whole."""
-    axes, take_wholes = shardings.mesh.cutting_axes, set(filter(needs_replicas, graph.operations))
+    axes, take_wholes = shardings.mesh.shard_group.cutting_axes, set(filter(needs_replicas, graph.operations))
     feeds_rows, shards = sources_of(graph.operations, take_wholes.__contains__), shardings.shards
     shards.update(given(graph, axes))
     for slot, dimension in shardings.wanted(graph, axes, take_wholes.__contains__).items():
@@ -119,12 +120,13 @@ class _Gatherer:
 
         def on_device(*values: Any) -> list[Any]:
             shards = collectives.after(mesh, values[count], values[:count]) if values[count:] else values
-            return gather_in_buffers(shards, cut[:count], mesh, self.bucketing)
+            found = zip(gather_in_buffers(shards, cut[:count], mesh, self.bucketing), wholes, cut, strict=False)
+            return [jax.lax.slice_in_dim(v, 0, min(v.shape[d], slot.shape[d]), axis=d) for v, slot, d in found]
 
         def on_mesh(*values: Any) -> list[Any]:
-            inputs = [mesh.spec(dimension, shardings.cut(slot)) for slot, dimension in dimensions.items()]
-            mapped = mesh.map_devices(on_device, inputs, [mesh.spec(None, shardings.cut(slot)) for slot in wholes])
-            return mapped(*(pad_to_divide(value, d, mesh.replicas) for value, d in zip(values, cut, strict=True)))
+            inputs = list(map(shardings.of, dimensions))
+            mapped = mesh.map_devices(on_device, [own.spec for own in inputs], [shardings.of(s).spec for s in wholes])
+            return list(map(cropped, mapped(*map(with_padding, values, inputs)), (slot.shape for slot in wholes)))
 
         return Gather(None, list(dimensions), wholes, GATHER, on_mesh, on_device)  # type: ignore[arg-type]
 

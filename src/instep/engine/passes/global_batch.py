@@ -42,8 +42,9 @@ class GlobalBatch(Partitioner):
             return replay(operations, inputs, outputs, values)
         graph = dataclasses.replace(self.graph, operations=list(operations), outputs=list(outputs))
         shardings = Shardings(group.mesh, self._rows)
+        shardings.note_padding(graph)
         shardings.follow_model_axes(graph)
-        if given(graph, group.mesh.cutting_axes):
+        if given(graph, group.mesh.shard_group.cutting_axes):
             graph = with_gathers(
                 graph, shardings, group.bucketing, totals_in(operations, shardings), shardings.has_rows
             )

@@ -9,12 +9,13 @@ import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
-from instep.base.adapters.jaxprs import Operation, Slot, flatten
+from instep.base.adapters.jaxprs import Operation, Slot, body_of
 from instep.engine.graph import Custom
 from instep.engine.passes.blocks import Blocks, as_row_sum, for_a_kernel, map_blocks
 from instep.engine.passes.dimensions import Dimensions, carry
 from instep.engine.passes.shardings import Shardings
 from instep.engine.replicas.backend import accumulator
+from instep.state.sharding.padding import cropped
 
 import jax
 import jax.numpy as jnp
@@ -57,11 +58,10 @@ class _Loop:
     def __init__(self, scan: Operation, outer: Shardings) -> None:
         self._scan, self._mesh = scan, outer.mesh
         self._constants, self._carries = scan.loop_counts
-        self._inputs = [Slot(aval.shape, aval.dtype) for aval in scan.params["jaxpr"].in_avals]
-        self._operations, self._outputs = flatten(scan.params["jaxpr"], self._inputs)
+        self._inputs, self._operations, self._outputs = body_of(scan.params["jaxpr"])
         self._carried = list(zip(self._inputs[self._constants :], self._outputs[: self._carries], strict=False))
         model = {axis: self._inside(own, outer.divides([axis])) for axis, own in outer.model.items()}
-        inner = Shardings(outer.mesh, self._inside(outer.rows, lambda *_: True), model=model)
+        inner = Shardings(outer.mesh, self._inside(outer.rows, lambda *_: True), model=model, uneven=outer.uneven)
         self._work = [divide(operation, inner) for operation in self._operations]
         self._in_parts = self._find_parts(inner.rows)
         self._results, sums = [], []
@@ -99,11 +99,11 @@ class _Loop:
                 known = len(parts)
                 parts |= {first for first, last in self._carried if last in parts} - whole
                 for operation, work in zip(self._operations, self._work, strict=True):
-                    if not work.sums and _linear_operands(operation, parts) and whole.isdisjoint(operation.outputs):
+                    if not work.sums and linear_operands(operation, parts) and whole.isdisjoint(operation.outputs):
                         parts.update(operation.outputs)
             needed = {last for first, last in self._carried if first not in parts}
             for operation, work in zip(self._operations, self._work, strict=True):
-                if work.sums or not parts.issuperset(operation.outputs) or not _linear_operands(operation, parts):
+                if work.sums or not parts.issuperset(operation.outputs) or not linear_operands(operation, parts):
                     needed.update(operation.inputs)
             if parts.isdisjoint(needed):
                 return parts
@@ -138,13 +138,13 @@ class _Loop:
             spec = self._mesh.spec(0, {axis: dimension + 1 for axis, dimension in row_sum.cut.items()})
             (parts,) = map_blocks([row_sum], lambda own: [own[0][None]], self._mesh, [spec])
             if total in self._in_parts:
-                parts = parts.astype(accumulator(total.dtype))
+                parts = cropped(parts, (len(parts), *total.shape)).astype(accumulator(total.dtype))
                 total.value = parts if row_sum.base is None else parts + self._as_parts(row_sum.base.value)
             else:
-                total.value = row_sum.finish(parts.sum(0), total.dtype)
+                total.value = row_sum.finish(parts.sum(0), total)
 
     def _run_on_parts(self, operation: Operation) -> None:
-        linear, dtype = _linear_operands(operation, self._in_parts), accumulator(operation.outputs[0].dtype)
+        linear, dtype = linear_operands(operation, self._in_parts), accumulator(operation.outputs[0].dtype)
         values = [
             slot.value if index not in linear or slot in self._in_parts else self._as_parts(slot.value)
             for index, slot in enumerate(operation.inputs)
@@ -165,7 +165,7 @@ class _Loop:
         return jax.lax.with_sharding_constraint(jnp.where(is_first, value, 0), sharding)  # type: ignore[no-any-return]
 
 
-def _linear_operands(operation: Operation, parts: Collection[Slot]) -> Sequence[int]:
+def linear_operands(operation: Operation, parts: Collection[Slot]) -> Sequence[int]:
     """The operands that must be in parts for the operation to run on parts. None are, if it cannot or need not."""
     given = [index for index, slot in enumerate(operation.inputs) if slot in parts]
     if not given or not all(map(_is_float, operation.outputs)):

@@ -1,13 +1,14 @@
 """Carry the shardings of a graph's inputs and outputs to every value between them."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from instep.base.adapters.jaxprs import Operation, Slot
 from instep.engine.graph import Graph
 from instep.engine.passes.dimensions import Dimensions, carry, carry_back
-from instep.state.mesh import Cut, DeviceMesh, dimension_of
+from instep.state.mesh import Cut, DeviceMesh, axes_of, dimension_of
+
+from jax.sharding import NamedSharding
 
 
 @dataclass
@@ -18,6 +19,7 @@ class Shardings:
     rows: Dimensions
     shards: Dimensions = field(default_factory=dict)
     model: dict[str, Dimensions] = field(default_factory=dict)  # for each model axis
+    uneven: set[tuple[int, int]] = field(default_factory=set)  # the pieces and the size of each cut that is padded
 
     def has_rows(self, operation: Operation) -> bool:
         """Whether it reads or makes any."""
@@ -29,9 +31,25 @@ class Shardings:
         for axis, dimensions in self.model.items():
             if (dimension := dimensions.get(slot)) not in (None, self.rows.get(slot)):
                 axes = [axis, *(other for other, d in found.items() if d == dimension)]
-                pieces = self.mesh.size_of(axes) * (self.mesh.replicas if self.shards.get(slot) == dimension else 1)
-                found.update({axis: dimension} if dimension is not None and not slot.shape[dimension] % pieces else {})
+                assert dimension is not None
+                if self.shards.get(slot) == dimension:  # Padding within each block would not be at the end.
+                    fits = not slot.shape[dimension] % (self.mesh.size_of(axes) * self.mesh.shard_group.replicas)
+                else:
+                    fits = self.divides(axes)(slot, dimension)
+                found.update({axis: dimension} if fits else {})
         return found
+
+    def of(self, slot: Slot) -> NamedSharding:
+        """The value's sharding."""
+        mesh, dimensions = (self.mesh, self.rows) if slot in self.rows else (self.mesh.shard_group, self.shards)
+        return NamedSharding(mesh.jax_mesh, mesh.spec(dimensions.get(slot), self.cut(slot)))
+
+    def note_padding(self, graph: Graph) -> None:
+        """Allow those uneven cuts that the graph's state has."""
+        outputs = [(graph.outputs[position], own) for position, own in graph.targets.items()]
+        for slot, sharding in (*graph.shardings.items(), *outputs):
+            counts = zip(map(self.mesh.size_of, axes_of(sharding)), slot.shape, strict=False)
+            self.uneven.update((pieces, size) for pieces, size in counts if size % pieces)
 
     def follow_model_axes(self, graph: Graph) -> None:
         """A sum over rows lies as the state that it updates, and anything else as its inputs do."""
@@ -56,14 +74,15 @@ class Shardings:
 
     def divides(self, axes: Sequence[str]) -> Callable[[Slot, int], bool]:
         """A test of whether `axes` can cut a value along a dimension."""
-        return functools.partial(_divides, self.mesh.size_of(axes))
+        pieces = self.mesh.size_of(axes)
+        return lambda slot, dimension: self.can_cut(pieces, slot.shape[dimension])
+
+    def can_cut(self, pieces: int, size: int) -> bool:
+        """Whether a dimension of this size may lie in so many pieces."""
+        return bool(size) and (not size % pieces or (pieces, size) in self.uneven)
 
 
 def given(graph: Graph, axes: Sequence[str]) -> Dimensions:
     """The inputs that `axes` cut."""
     found = {slot: dimension_of(sharding, axes) for slot, sharding in graph.shardings.items()}
     return {slot: dimension for slot, dimension in found.items() if dimension is not None}
-
-
-def _divides(pieces: int, slot: Slot, dimension: int) -> bool:
-    return bool(slot.shape[dimension]) and not slot.shape[dimension] % pieces

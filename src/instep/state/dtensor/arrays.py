@@ -9,7 +9,7 @@ from instep.cluster import job
 from instep.cluster.devices import worker_of
 from instep.state.dtensor.layout import MATCH, UNSHARDED, Layout, check_is_layout
 from instep.state.exchange import checksum
-from instep.state.sharding import requests
+from instep.state.sharding import padding, requests
 from instep.state.sharding.deferred import DeferredInit
 from instep.state.sharding.moves import move
 from instep.state.sharding.policy import sharding_of
@@ -53,7 +53,7 @@ def relayout(tensor: Any, layout: Layout) -> jax.Array:
     """
     value, specs = _as_array(tensor), check_is_layout(layout).sharding_specs
     known = Layout([UNSHARDED if spec == MATCH else spec for spec in specs], layout.mesh)
-    sharding = known.sharding_for(value.shape)
+    sharding = known.sharding_for(value.shape, pads=jax_tracing.is_traced(value))
     if MATCH in specs and jax_tracing.is_traced(value):
         free = [PartitionSpec.UNCONSTRAINED if s == MATCH else None if s == UNSHARDED else s for s in specs]
         sharding = NamedSharding(sharding.mesh, PartitionSpec(*free))
@@ -75,20 +75,31 @@ def call_with_layout(fn: Callable[..., Any], layout: Layout | None, *args: Any, 
     if layout is None:
         return fn(*args, **kwargs)
     check_is_layout(layout)
-    if (
-        keras_state.current_scope()
-        or keras_state.in_stateless_scope()
-        or jax_tracing.current_trace() is not jax_tracing.EAGER
-    ):
+    if _is_in_a_step():
         return relayout(fn(*args, **kwargs), layout)
     deferred = DeferredInit(lambda: fn(*args, **kwargs))
     return deferred.into(layout.sharding_for(deferred.shape), f"create an array of shape {deferred.shape}")
 
 
+def first_value(fn: Callable[[], Any], layout: Layout, name: str) -> Any:
+    """As `call_with_layout`, for a variable. Axes that do not divide their dimensions cut it once it is made."""
+    if _is_in_a_step():
+        return fn()
+    deferred = DeferredInit(fn)
+    sharding, shape = layout.sharding_for(deferred.shape, name, pads=True), deferred.shape
+    stored = padding.stored_shape(shape, sharding)
+    specs = [axes if stored[d] == shape[d] else None for d, axes in enumerate(sharding.spec)]
+    return deferred.into(NamedSharding(sharding.mesh, PartitionSpec(*specs)), f"create an array of shape {shape}")
+
+
 def unpack(tensor: Any) -> list[jax.Array]:
     """The piece on each of this worker's devices, in the order of the mesh."""
     devices = fetch_layout(tensor).mesh.jax_mesh.local_devices
-    pieces = {shard.device: shard.data for shard in _as_array(tensor).addressable_shards}
+    is_padded = isinstance(tensor, keras.Variable) and isinstance(keras_state.computed(tensor), padding.Padded)
+    pieces = {}
+    for shard in (padding.stored_array(tensor) if is_padded else _as_array(tensor)).addressable_shards:
+        sizes = [len(range(size)[index]) for size, index in zip(tensor.shape, shard.index, strict=True)]
+        pieces[shard.device] = padding.cropped(shard.data, sizes)
     return [jax_tracing.on_device(pieces[device], device) for device in devices]
 
 
@@ -128,6 +139,11 @@ def pack(tensors: Sequence[Any], layout: Layout) -> jax.Array:
                 "they differ. Give equal pieces, or a layout that cuts the array between those devices."
             )
     return jax.make_array_from_single_device_arrays(shape, sharding, jax.device_put(pieces, mesh.local_devices))
+
+
+def _is_in_a_step() -> bool:
+    is_traced = jax_tracing.current_trace() is not jax_tracing.EAGER
+    return bool(is_traced or keras_state.current_scope() or keras_state.in_stateless_scope())
 
 
 def _sharding(tensor: Any) -> NamedSharding | None:

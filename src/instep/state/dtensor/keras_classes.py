@@ -60,7 +60,7 @@ class _ByName(OnMesh):
         if len({self._layouts[name] for name in names}) > 1:
             raise InputError(f"{names[0]}{_SUFFIX} and {names[1]}{_SUFFIX} disagree about {variable.path}. Drop one.")
         layout = self._layouts[names[0]] if names else Layout.replicated(self._mesh, len(variable.shape))
-        return layout.sharding_for(variable.shape, variable.path)
+        return layout.sharding_for(variable.shape, variable.path, pads=True)
 
     def check_layer(self, layer: keras.Layer) -> None:
         if unused := self._layouts.keys() - {name for weight in layer.weights for name in self._names_for(weight)}:

@@ -107,8 +107,8 @@ class Layout:
         """Whether no dimension is cut."""
         return all(spec == UNSHARDED for spec in self._specs)
 
-    def sharding_for(self, shape: Sequence[int], name: str = "The array") -> NamedSharding:
-        """JAX's sharding for an array of this shape, if the layout fits it."""
+    def sharding_for(self, shape: Sequence[int], name: str = "The array", pads: bool = False) -> NamedSharding:
+        """JAX's sharding for an array of this shape, if the layout fits it. Whoever `pads` may have any size."""
         shape, specs = tuple(shape), self.sharding_specs
         if MATCH in specs:
             raise InputError(f"The layout {specs} has MATCH, which only relayout takes. Name an axis, or UNSHARDED.")
@@ -117,13 +117,14 @@ class Layout:
                 f"{name} has shape {shape}, and the layout {specs} is for {self.rank} dimension(s). Give one entry for "
                 f"each of its {len(shape)}, as in {self._that_fits(shape)}."
             )
-        for dimension, size in enumerate(shape):
+        for dimension, size in enumerate(() if pads else shape):
             if size % (count := self.num_shards(dimension)):
                 counts = [str(n) for n in range(2, min(size, 4 * count) + 1) if not size % n][-3:]
                 other = f", or {in_words(counts, 'or')} devices on that axis" if counts else ""
                 raise InputError(
                     f'{name} has shape {shape}; axis "{" x ".join(_axes(specs[dimension]))}" ({count} devices) does '
-                    f"not divide dimension {dimension}. Use the layout {self._that_fits(shape)}{other}."
+                    f"not divide dimension {dimension}. Use the layout {self._that_fits(shape)}{other}. A DVariable, "
+                    "a layer's weight and an array inside instep.function may have any size."
                 )
         while specs and specs[-1] == UNSHARDED:  # as JAX writes it
             specs.pop()

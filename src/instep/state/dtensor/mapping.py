@@ -10,8 +10,8 @@ from instep.base.errors import InputError
 from instep.state.dtensor.layout import Layout
 from instep.state.dtensor.mesh import Mesh
 from instep.state.dtensor.variable import OnMesh
-from instep.state.sharding.deferred import DeferredInit
-from instep.state.sharding.policy import ShardingPolicy, Uninitialized, initialized, policy_of, reshard, sharding_of
+from instep.state.sharding.policy import ShardingPolicy, later, policy_of, reshard, sharding_of
+from instep.state.sharding.sharded_state import ShardedState
 from instep.state.sharding.shards import describe_mesh
 
 import keras
@@ -32,7 +32,16 @@ class Rules(Protocol):
 class Mapped(OnMesh):
     """Weights stay uninitialized until they are needed, by when the attributes that a rule may name are set."""
 
-    def __init__(self, rules: Rules, mesh: Mesh, is_explicit: bool = False, is_block: bool = False) -> None:
+    def __init__(
+        self,
+        rules: Rules,
+        mesh: Mesh,
+        is_explicit: bool = False,
+        is_block: bool = False,
+        state: ShardedState | None = None,
+    ) -> None:
+        """`state` shards further what the rules have cut."""
+        self._state = state
         self._rules, self._mesh, self.is_explicit, self._is_block = rules, mesh, is_explicit, is_block
         self._layers: list[weakref.ref[keras.Layer]] = []
         self._variables: weakref.WeakValueDictionary[int, keras.Variable] = weakref.WeakValueDictionary()
@@ -43,7 +52,7 @@ class Mapped(OnMesh):
         return self._rules
 
     def for_block(self) -> ShardingPolicy:
-        return Mapped(self._rules, self._mesh, self.is_explicit, is_block=True)
+        return Mapped(self._rules, self._mesh, self.is_explicit, True, self._state)
 
     def take(self, variable: keras.Variable) -> bool:
         if is_taken := super().take(variable):
@@ -54,14 +63,25 @@ class Mapped(OnMesh):
         self._layers.append(weakref.ref(layer))
 
     def first_value(self, variable: keras.Variable, initialize: Callable[[], Any]) -> Any:
-        deferred = DeferredInit(initialize)
-        return Uninitialized(variable, lambda own: initialized(own, deferred, sharding_of(own)))  # type: ignore[arg-type]
+        return later(variable, initialize)
 
     def sharding_for(self, variable: keras.Variable) -> NamedSharding:
+        if self._state is not None and self._state.shards_weights:
+            return self.sharding_for_slots(variable)
+        return self._by_rules(variable)
+
+    def sharding_for_slots(self, variable: keras.Variable) -> NamedSharding:
+        own = self._by_rules(variable)
+        return self._state.in_shards(variable.shape, own) if self._state and self._state.take(variable) else own
+
+    def sharding_for_argument(self, shape: Sequence[int], dtype: Any, is_weight: bool) -> NamedSharding | None:
+        return self._state.sharding_for_argument(shape, dtype, is_weight) if self._state else None
+
+    def _by_rules(self, variable: keras.Variable) -> NamedSharding:
         for rule, layout in self._rules.match(self._names(variable)).items():
             if layout.mesh != self._mesh:
                 raise other_mesh(rule, layout, self._mesh)
-            return layout.sharding_for(variable.shape, f'{variable.path}, which the rule "{rule}" matches,')
+            return layout.sharding_for(variable.shape, f'{variable.path}, which the rule "{rule}" matches,', pads=True)
         return Layout.replicated(self._mesh, len(variable.shape)).sharding_for(variable.shape)
 
     def check(self, in_use: bool) -> None:

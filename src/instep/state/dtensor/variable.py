@@ -1,10 +1,11 @@
 """A variable that keeps a layout."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from instep.base.errors import InputError
-from instep.state.dtensor.arrays import call_with_layout, fetch_layout, is_dtensor
+from instep.state.dtensor.arrays import fetch_layout, first_value, is_dtensor
 from instep.state.dtensor.layout import Layout, check_is_layout
 from instep.state.sharding.keras_objects import under_policy
 from instep.state.sharding.policy import ShardingPolicy
@@ -46,11 +47,11 @@ class DVariable(Variable):
             )
         layout = fetch_layout(initial_value) if layout is None else check_is_layout(layout)
         if shape is not None or not callable(initial_value):
-            layout.sharding_for(np.shape(initial_value) if shape is None else shape, name or "The DVariable")
+            layout.sharding_for(np.shape(initial_value) if shape is None else shape, name or "The DVariable", pads=True)
         if shape is not None and isinstance(initial_value, keras.Initializer | str):
-            initial_value = call_with_layout(keras.initializers.get(initial_value), layout, tuple(shape), dtype=dtype)
-        elif callable(initial_value) and not isinstance(initial_value, keras.Initializer):
-            initial_value = call_with_layout(initial_value, layout)
+            initial_value = functools.partial(keras.initializers.get(initial_value), tuple(shape), dtype=dtype)
+        if callable(initial_value) and not isinstance(initial_value, keras.Initializer):
+            initial_value = first_value(initial_value, layout, name or "The DVariable")
         with under_policy(InLayout(layout)):
             return Variable(initial_value, name, trainable, dtype=dtype, shape=shape, constraint=constraint)
 
@@ -83,4 +84,4 @@ class InLayout(OnMesh):
         return True
 
     def sharding_for(self, variable: keras.Variable) -> NamedSharding:
-        return self._layout.sharding_for(variable.shape, variable.path)
+        return self._layout.sharding_for(variable.shape, variable.path, pads=True)

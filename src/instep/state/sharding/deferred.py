@@ -10,8 +10,7 @@ from instep.base.adapters.jaxprs import Operation, Slot, flatten, prune
 from instep.base.host_arrays import is_typed_key
 from instep.state import context
 from instep.state.scopes import trace_with_writes
-from instep.state.sharding import requests, shards
-from instep.state.sharding.moves import move
+from instep.state.sharding import padding, requests
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +41,7 @@ class DeferredInit:
         self.shape = self._result.shape
 
     def into(self, sharding: NamedSharding, what: str) -> jax.Array:
-        """Do the work, once. On several workers all must, and the chief's seeds and constants win."""
+        """Do the work, once, with any padding. On several workers all must, and the chief's seeds and constants win."""
         result, made = self._result, {slot for operation in self._operations for slot in operation.outputs}
         uses = collections.Counter([result, *(slot for operation in self._operations for slot in operation.inputs)])
         is_large = not sharding.is_fully_replicated and result.nbytes >= _SMALL
@@ -63,15 +62,15 @@ class DeferredInit:
                 for slot in operation.inputs:
                     slot.value = slot.value if uses[slot] else None
             value, result.value = result.value, None
-            return move(value, sharding) if result in on_mesh else shards.cut(value, sharding)
+            return value if result in on_mesh else padding.cut(value, sharding)
 
     def _run_on_mesh(self, operation: Operation, sharding: NamedSharding, on_mesh: set[Slot]) -> None:
         def placed(slot: Slot) -> Any:
-            return shards.cut(slot.value, sharding) if slot.shape == self.shape and slot not in on_mesh else slot.value
+            return padding.cut(slot.value, sharding) if slot.shape == self.shape and slot not in on_mesh else slot.value
 
         whole = NamedSharding(sharding.mesh, PartitionSpec())
         shardings = tuple(sharding if slot.shape == self.shape else whole for slot in operation.outputs)
-        program = _compiled(_Work(operation), shardings)
+        program = _compiled(_Work(operation), tuple(slot.shape for slot in operation.inputs), shardings)
         for slot, value in zip(operation.outputs, program(*map(placed, operation.inputs)), strict=True):
             slot.value = value
         on_mesh.update(operation.outputs)
@@ -92,5 +91,8 @@ class _Work:
 
 
 @functools.lru_cache(256)
-def _compiled(work: _Work, shardings: tuple[NamedSharding, ...]) -> Any:
-    return jax.jit(lambda *values: work.apply(*values), out_shardings=list(shardings))
+def _compiled(work: _Work, shapes: tuple[tuple[int, ...], ...], shardings: tuple[NamedSharding, ...]) -> Any:
+    def run(*values: Any) -> list[Any]:
+        return list(map(padding.with_padding, work.apply(*map(padding.cropped, values, shapes)), shardings))
+
+    return jax.jit(run, out_shardings=list(shardings))

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from instep.base.adapters import jax_arrays, jax_tracing
-from instep.state.sharding import requests, shards
+from instep.state.sharding import padding, requests, shards
 
 import jax
 import jax.numpy as jnp
@@ -34,10 +34,27 @@ def move(value: Any, sharding: NamedSharding) -> jax.Array:
         elif getattr(value.sharding, "mesh", None) == sharding.mesh:
             requests.require_all(f"lay out an array of shape {value.shape}")
             with jax_arrays.in_lockstep():
-                return _identity(sharding)(value)  # type: ignore[no-any-return]
+                return _repadding(value.shape, sharding)(value)  # type: ignore[no-any-return]
         if not sharding.is_fully_addressable:
             (value,) = requests.chiefs(f"lay out an array of shape {value.shape}", [np.asarray(value)])
-        return shards.cut(value, sharding)
+        return padding.cut(value, sharding)
+
+
+def store(value: Any, sharding: NamedSharding) -> Any:
+    """As `move`, but of any size, and in the form that a variable holds. `value` may have that form too."""
+    array, shape = (value.array, value.shape) if isinstance(value, padding.Padded) else (value, np.shape(value))
+    if array is value and padding.stored_shape(shape, sharding) == shape:
+        return move(value, sharding)
+    if isinstance(array, jax.Array) and getattr(array.sharding, "mesh", None) == sharding.mesh:
+        if not sharding.is_fully_addressable:
+            requests.require_all(f"lay out an array of shape {shape}")
+        with jax_tracing.use_trace(jax_tracing.EAGER), jax_arrays.in_lockstep():
+            return padding.as_held(_repadding(shape, sharding)(array), shape)
+    whole = padding.cropped(shards.whole(array) if isinstance(array, jax.Array) else np.asarray(array), shape)
+    if not sharding.is_fully_addressable:
+        (whole,) = requests.chiefs(f"lay out an array of shape {shape}", [whole])
+    with jax_tracing.use_trace(jax_tracing.EAGER):
+        return padding.as_held(padding.cut(whole, sharding, jax.dtypes.canonicalize_dtype(whole.dtype)), shape)
 
 
 def to_one_worker(value: jax.Array) -> jax.Array:
@@ -46,6 +63,6 @@ def to_one_worker(value: jax.Array) -> jax.Array:
         return jnp.asarray(np.asarray(value))
 
 
-@functools.lru_cache(64)
-def _identity(sharding: NamedSharding) -> Any:
-    return jax.jit(lambda value: value, out_shardings=sharding)
+@functools.lru_cache(256)
+def _repadding(shape: tuple[int, ...], sharding: NamedSharding) -> Any:
+    return jax.jit(lambda value: padding.with_padding(padding.cropped(value, shape), sharding), out_shardings=sharding)

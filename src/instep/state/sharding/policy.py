@@ -1,23 +1,29 @@
 """Decide how each variable is sharded, and keep it so whatever is assigned to it."""
 
+import contextlib
+import contextvars
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from instep.base.adapters import jax_arrays, jax_tracing, keras_state
-from instep.state.sharding import requests, shards
+from instep.state.sharding import padding, requests, shards
 from instep.state.sharding.deferred import DeferredInit
-from instep.state.sharding.moves import lies_as, move, to_one_worker
+from instep.state.sharding.moves import lies_as, store, to_one_worker
 
 import jax
 import keras
+import numpy as np
 from jax.sharding import NamedSharding
+
+_loading: contextvars.ContextVar[list[keras.Variable] | None] = contextvars.ContextVar("loading", default=None)
 
 
 class ShardingPolicy:
     """A way to shard variables. This one leaves them alone."""
 
     variable_class: type | None = None  # what its variables become
+    tensor = 1  # the length of an axis whose cuts are found from a step
     is_explicit = False  # whether the user chose it for these very variables, so that no strategy may change it
 
     @property
@@ -50,8 +56,20 @@ class ShardingPolicy:
 
     def first_value(self, variable: keras.Variable, initialize: Callable[[], Any]) -> Any:
         """What a new variable holds."""
-        sharding = sharding_of(variable)
-        return initialize() if sharding is None else initialized(variable, DeferredInit(initialize), sharding)
+        if sharding_of(variable) is None:
+            return initialize()
+        if (waiting := _loading.get()) is not None:
+            waiting.append(variable)
+        elif not self.is_provisional(variable):
+            return initialized(variable, DeferredInit(initialize))
+        return later(variable, initialize)
+
+    def is_provisional(self, variable: keras.Variable) -> bool:
+        """Whether the variable's sharding waits for a step to show how it is used."""
+        return False
+
+    def cut_for_tensor(self, variable: keras.Variable, dimension: int | None) -> None:
+        """Hear which dimension of a provisional variable the tensor axis is to cut."""
 
     def check(self, in_use: bool) -> None:
         """Raise if something asked for has had no effect. Unless `in_use`, more variables may be on their way."""
@@ -67,6 +85,9 @@ class Like(ShardingPolicy):
         self._reference = reference
         self.variable_class = policy_of(reference).variable_class
 
+    def is_provisional(self, variable: keras.Variable) -> bool:
+        return policy_of(self._reference).is_provisional(self._reference)
+
     def take(self, variable: keras.Variable) -> bool:
         return bool(variable.shape == self._reference.shape)
 
@@ -74,6 +95,8 @@ class Like(ShardingPolicy):
         return policy_of(self._reference).sharding_for_slots(self._reference)
 
     def first_value(self, variable: keras.Variable, initialize: Callable[[], Any]) -> Any:
+        if sharding_of(variable) is not None and self.is_provisional(variable):
+            return later(variable, initialize)
         return policy_of(self._reference).first_value(variable, initialize)
 
 
@@ -84,11 +107,17 @@ class Uninitialized(keras_state.Held):
         self._variable, self._make = weakref.ref(variable), make
 
     def read(self) -> Any:
+        if keras_state.wants_shapes_alone():
+            return jax.numpy.zeros_like(self.signature())
+        self.compute()
+        return keras_state.own_value(self._variable())
+
+    def signature(self) -> Any:
         variable: Any = self._variable()
-        if keras_state.in_symbolic_scope() and jax_tracing.current_trace() is not jax_tracing.EAGER:
-            return jax.numpy.zeros(variable.shape, keras_state.own_dtype(variable))  # Keras wants only its shape.
-        keras_state.hold(variable, value := self._make(variable))
-        return value
+        return jax.ShapeDtypeStruct(variable.shape, jax.dtypes.canonicalize_dtype(keras_state.own_dtype(variable)))
+
+    def compute(self) -> None:
+        keras_state.hold(variable := self._variable(), self._make(variable))
 
 
 class _Keeper(keras_state.Keeper):
@@ -96,7 +125,7 @@ class _Keeper(keras_state.Keeper):
 
     def __init__(self, policy: ShardingPolicy) -> None:
         self.policy = policy
-        self.is_decided = False
+        self.is_decided = self.was_provisional = False
         self.sharding: NamedSharding | None = None
 
     def first_value(self, variable: keras.Variable, initialize: Callable[[], Any]) -> Any:
@@ -109,16 +138,56 @@ class _Keeper(keras_state.Keeper):
         if lies_as(value, sharding):
             return value
         if sharding.is_fully_addressable or (shards.is_on_workers(value) and not value.is_fully_replicated):
-            return move(value, sharding)
+            return store(value, sharding)
+        return self._from_whole(variable, value, sharding)
+
+    def take(self, variable: keras.Variable, value: np.ndarray) -> Any:
+        sharding = sharding_of(variable)
+        is_numbers = value.dtype.kind in "biufV" and not value.dtype.names
+        return self._from_whole(variable, value, sharding) if sharding is not None and is_numbers else None
+
+    def on_host(self, variable: keras.Variable) -> np.ndarray | None:
+        if (sharding := sharding_of(variable)) is None or sharding.is_fully_replicated:
+            return None
+        whole: np.ndarray = padding.cropped(shards.whole(padding.stored_array(variable)), variable.shape)
+        return np.require(whole, None, ["C", "W"])
+
+    @staticmethod
+    def _from_whole(variable: keras.Variable, value: Any, sharding: NamedSharding) -> Any:
         with jax_tracing.use_trace(jax_tracing.EAGER):
-            if sharding.is_fully_replicated:
-                return shards.cut(value, sharding)  # The next step compares the workers' copies.
-            return requests.assign(variable, value, sharding)
+            if shards.is_joint(sharding):
+                return requests.assign(variable, value, sharding)
+            return requests.in_shards(variable, value, sharding)  # The next step compares the workers' copies.
 
 
-def initialized(variable: keras.Variable, deferred: DeferredInit, sharding: NamedSharding) -> jax.Array:
-    """The variable's first value."""
-    return deferred.into(sharding, f"create {variable.name} of shape {variable.shape}")
+def initialized(variable: keras.Variable, deferred: DeferredInit) -> Any:
+    """The variable's first value, as it holds it."""
+    sharding = sharding_of(variable)
+    assert sharding is not None
+    array = deferred.into(sharding, f"create {variable.name} of shape {variable.shape}")
+    return padding.as_held(array, variable.shape)
+
+
+def later(variable: keras.Variable, initialize: Callable[[], Any]) -> Uninitialized:
+    """A first value that is computed when it is needed, in the sharding that the variable has by then."""
+    deferred = DeferredInit(initialize)
+    return Uninitialized(variable, lambda own: initialized(own, deferred))
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """A block that makes sharded variables and assigns them, so that their initializers need not run."""
+    if _loading.get() is not None:
+        yield
+        return
+    token = _loading.set(waiting := list[keras.Variable]())
+    try:
+        yield
+    finally:
+        _loading.reset(token)
+    for variable in waiting:
+        if not policy_of(variable).is_provisional(variable):
+            keras_state.computed(variable)
 
 
 def policy_of(variable: keras.Variable) -> ShardingPolicy:
@@ -134,6 +203,7 @@ def sharding_of(variable: keras.Variable) -> NamedSharding | None:
         return None
     if not keeper.is_decided:
         keeper.sharding, keeper.is_decided = keeper.policy.sharding_for(variable), True
+        keeper.was_provisional = keeper.policy.is_provisional(variable)
         if shards.is_joint(keeper.sharding):
             requests.joint_variables.add(variable)
     return keeper.sharding
@@ -159,13 +229,28 @@ def offer(variable: keras.Variable, policy: ShardingPolicy) -> bool:
 
 def reshard(variable: keras.Variable, policy: ShardingPolicy) -> None:
     """Put a variable that has a value under another policy."""
-    value, was_sharded = keras_state.own_value(variable), sharding_of(variable) is not None
+    held, was_sharded = keras_state.computed(variable), sharding_of(variable) is not None
+    value = held if isinstance(held, padding.Padded) else keras_state.own_value(variable)
     if not offer(variable, policy) and policy_of(variable) is not PLAIN:
         keras_state.set_keeper(variable, None)
     if policy.variable_class and policy_of(variable) is policy:
         vars(variable).setdefault("_instep_from_keras", type(variable) is keras.Variable)
         variable.__class__ = policy.variable_class
     if (sharding := sharding_of(variable)) is not None:
-        keras_state.hold(variable, move(value, sharding))
+        keras_state.hold(variable, store(value, sharding))
     elif was_sharded:
-        keras_state.hold(variable, to_one_worker(value))
+        keras_state.hold(variable, value.read() if isinstance(value, padding.Padded) else to_one_worker(value))
+
+
+def refresh(variable: keras.Variable) -> None:
+    """Give the variable the sharding that its policy has come to since."""
+    keeper = keras_state.keeper_of(variable)
+    if not isinstance(keeper, _Keeper) or not keeper.was_provisional or keeper.policy.is_provisional(variable):
+        return
+    keeper.was_provisional = False
+    if (sharding := keeper.policy.sharding_for(variable)) == sharding_of(variable):
+        return
+    if isinstance(keras_state.held(variable), Uninitialized) and sharding is not None:
+        keeper.is_decided = False
+    else:
+        reshard(variable, keeper.policy)

@@ -5,6 +5,7 @@ may ask for a variable, because the others stay to help until all have reached t
 """
 
 import contextlib
+import mmap
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,9 +15,9 @@ from instep.base.frames import call_site, own_line
 from instep.base.numbering import Numbering
 from instep.cluster import job
 from instep.state import context
-from instep.state.exchange import checksum, chiefs_versions, share_arrays
+from instep.state.exchange import checksum, chiefs_versions, from_chief, share_arrays
 from instep.state.scopes import StateScope
-from instep.state.sharding import hdf5, shards
+from instep.state.sharding import hdf5, padding, shards
 
 import jax
 import keras
@@ -26,6 +27,7 @@ from jax.sharding import NamedSharding
 _PLACE = "an exchange of shards"
 # Each is added when its sharding is decided, which all workers do together. A worker's own variables do not count.
 joint_variables: Numbering[keras.Variable] = Numbering()
+_SAMPLES = 61
 _serving = 0  # open blocks
 
 
@@ -80,13 +82,36 @@ def read(array: jax.Array) -> np.ndarray:
     return _round(["read", number])[1][number]  # type: ignore[no-any-return]
 
 
-def assign(variable: keras.Variable, value: Any, sharding: NamedSharding) -> jax.Array:
+def assign(variable: keras.Variable, value: Any, sharding: NamedSharding) -> Any:
     """A whole value, as the shards that the variable is to hold."""
-    number = joint_variables.add(variable)
-    if not _serving:
-        return shards.cut(chiefs(f"assign {variable.name} of shape {variable.shape}", [value], number)[0], sharding)
-    _round(["assign", number, checksum(value)], value)
-    return keras_state.own_value(variable)  # type: ignore[no-any-return]
+    number, what = joint_variables.add(variable), f"assign {variable.name} of shape {variable.shape}"
+    if _serving:
+        _round(["assign", number, _fingerprint(value)], value)
+        return keras_state.held(variable)
+    require_all(what, number)
+    with job.workers().joint_work():
+        if len(set(job.workers().gather(what, _fingerprint(value)))) > 1:
+            value = from_chief(job.workers(), what, np.asarray(value, _dtype(variable)))
+    return in_shards(variable, value, sharding)
+
+
+def in_shards(variable: keras.Variable, value: Any, sharding: NamedSharding) -> Any:
+    """This worker's shards of a whole value, as the variable holds them."""
+    return padding.as_held(padding.cut(value, sharding, _dtype(variable)), variable.shape)
+
+
+def _dtype(variable: keras.Variable) -> Any:
+    return jax.dtypes.canonicalize_dtype(keras_state.own_dtype(variable))
+
+
+def _fingerprint(value: Any) -> int:
+    """Of an array in a file, which no worker is to read whole, only some evenly spread entries count."""
+    base = value
+    while isinstance(base, np.ndarray):
+        base = base.base
+    if not isinstance(base, mmap.mmap) or value.size <= _SAMPLES:
+        return checksum(value)
+    return checksum(value[np.unravel_index(np.linspace(0, value.size - 1, _SAMPLES).astype(int), value.shape)])
 
 
 def write_once(path: str, write: Callable[[], None]) -> None:
@@ -107,11 +132,13 @@ class _WholeValues(StateScope):
     _latest: tuple[Any, Any] = (None, None)
 
     def read_below(self, variable: keras.Variable) -> Any:
-        value = super().read_below(variable)
-        if not isinstance(value, jax.Array) or value.is_fully_addressable:
-            return value
-        if value is not self._latest[0]:
-            self._latest = value, jax.device_put(np.asarray(value), jax.local_devices()[0])
+        array = padding.stored_array(variable) if self.parent is None else super().read_below(variable)
+        if not isinstance(array, jax.Array) or len(array.sharding.device_set) == 1:
+            return array
+        if array is not self._latest[0]:
+            self._latest = (None, None)
+            value = padding.cropped(shards.whole(array), variable.shape)
+            self._latest = array, jax.device_put(value, jax.local_devices()[0])
         return self._latest[1]
 
 
@@ -146,7 +173,7 @@ def _round(wish: list[Any], value: Any = None) -> tuple[list[list[Any]], dict[in
     wishes = workers.gather(_PLACE, wish)
     for action, number in sorted({(w[0], w[1]) for w in wishes if w[0] in ("read", "assign")}, reverse=True):
         variable = joint_variables[number]
-        array = keras_state.own_value(variable)
+        array = padding.stored_array(variable)
         if action == "read":
             whole = shards.join(workers, _PLACE, array)
             found.update({number: whole} if wish == [action, number] else {})
@@ -156,7 +183,7 @@ def _round(wish: list[Any], value: Any = None) -> tuple[list[list[Any]], dict[in
             giver = next(rank for rank, theirs in enumerate(wishes) if theirs[:2] == [action, number])
             offered = [np.asarray(value, array.dtype)] if workers.rank == giver else []
             (whole,), _ = share_arrays(workers, _PLACE, offered)[giver]
-        keras_state.hold(variable, shards.cut(whole, array.sharding))
+        keras_state.hold(variable, in_shards(variable, whole, array.sharding))
     return wishes, found
 
 

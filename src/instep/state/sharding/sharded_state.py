@@ -1,4 +1,4 @@
-"""The `shard` option: each replica keeps one piece of the optimizer's state, or of the weights too."""
+"""The options `shard` and `tensor`: each device keeps one piece of the optimizer's state, or of the weights too."""
 
 import math
 from collections.abc import Sequence
@@ -8,27 +8,19 @@ from instep.base.adapters import keras_state
 from instep.base.checks import in_words
 from instep.base.errors import InputError
 from instep.base.frames import warn
-from instep.state.mesh import DeviceMesh
+from instep.state.mesh import DeviceMesh, axes_of
 from instep.state.sharding.policy import ShardingPolicy
 
 import jax.numpy as jnp
 import keras
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
-SHARDS = ("none", "optimizer", "parameters")
 _FROZEN = 2**16  # bytes. Smaller state that is not trained, such as seeds and moving statistics, stays whole.
-# A weight that the replicas do not divide stays whole: in silence, with a warning above the first size, or not at all.
+# An argument cannot be padded. If the replicas do not divide it, it stays whole: in silence, with a warning above the
+# first size, or not at all.
 _WORTH_A_WARNING, LARGEST_WHOLE = 2**20, 2**26
-
-
-def check_shard(value: str) -> str:
-    """The value, if it is one of the three."""
-    if value not in SHARDS:
-        raise InputError(
-            f'shard is {value!r}. Use "none" for whole copies, "optimizer" to shard the state of the optimizer, or '
-            '"parameters" to shard the weights too.'
-        )
-    return value
+_MOST_PADDING = 1 / 32  # of a dimension that is preferred for its place
+_TENSOR = "_instep_tensor_cut"
 
 
 def size_in_bytes(variable: keras.Variable) -> int:
@@ -41,45 +33,88 @@ def is_shardable(variable: keras.Variable) -> bool:
     return variable.synchronization != "on_read" and (variable.trainable or size_in_bytes(variable) >= _FROZEN)
 
 
-def dimension_for(shape: Sequence[int], replicas: int) -> int | None:
-    """The first dimension that the replicas divide. The earlier it is, the less copying a shard needs."""
-    return next((d for d, size in enumerate(shape) if size and not size % replicas), None) if replicas > 1 else None
+def dimension_for(shape: Sequence[int], pieces: int, pads: bool = True) -> int | None:
+    """The first dimension that `pieces` divides, or nearly. The earlier it is, the less copying a shard needs."""
+    waste = {d: -size % pieces / size for d, size in enumerate(shape) if size >= pieces > 1}
+    for most in (0, _MOST_PADDING, min(waste.values(), default=0))[: None if pads else 1]:
+        if (found := next((d for d, own in waste.items() if own <= most), None)) is not None:
+            return found
+    return None
 
 
 class ShardedState(ShardingPolicy):
-    """Shards over all replicas."""
+    """Shards over the replicas of a shard group, within the blocks that `tensor_axis` cuts.
 
-    def __init__(self, shard: str, mesh: DeviceMesh) -> None:
-        self._shard, self._mesh = shard, mesh
+    Only a step shows which cut suits a weight. Until one has, the weight lies in shards over all devices.
+    """
+
+    def __init__(self, shard: str, mesh: DeviceMesh, tensor_axis: str | None = None) -> None:
+        self._shard, self._mesh, self._tensor_axis = shard, mesh.shard_group, tensor_axis
+        self.shards_weights, self.tensor = shard == "parameters", mesh.size_of([tensor_axis] if tensor_axis else [])
 
     def take(self, variable: keras.Variable) -> bool:
         return is_shardable(variable)
 
+    def is_provisional(self, variable: keras.Variable) -> bool:
+        return self._tensor_axis is not None and vars(variable).get(_TENSOR, (None,))[0] is not self
+
+    def cut_for_tensor(self, variable: keras.Variable, dimension: int | None) -> None:
+        vars(variable)[_TENSOR] = self, dimension
+
     def sharding_for(self, variable: keras.Variable) -> NamedSharding | None:
-        return self.sharding_for_slots(variable) if self._shard == "parameters" else None
+        return self._sharding(variable, self.shards_weights)
 
     def sharding_for_slots(self, variable: keras.Variable) -> NamedSharding | None:
-        return self._sharding(variable.path, variable.shape, size_in_bytes(variable))
+        return self._sharding(variable, self._shard != "none")
+
+    def in_shards(self, shape: Sequence[int], blocks: NamedSharding) -> NamedSharding:
+        """`blocks`, each cut further by the shard group. Where it can be, that is along another dimension."""
+        axes = [*axes_of(blocks), *[()] * (len(shape) - len(blocks.spec))]
+        if any(set(own) & set(self._mesh.data_axes) for own in axes):
+            return blocks
+        free = [0 if own else size for own, size in zip(axes, shape, strict=True)]
+        within = [
+            0 if size % (n := self._mesh.size_of(own)) else size // n for own, size in zip(axes, shape, strict=True)
+        ]
+        dimension = dimension_for(free, self._mesh.replicas)
+        dimension = dimension_for(within, self._mesh.replicas, pads=False) if dimension is None else dimension
+        if dimension is None:
+            return blocks
+        cut = {axis: d for d, own in enumerate(axes) for axis in own}
+        return NamedSharding(blocks.mesh, self._mesh.spec(dimension, cut))
 
     def sharding_for_argument(self, shape: Sequence[int], dtype: Any, is_weight: bool) -> NamedSharding | None:
-        if not jnp.issubdtype(dtype, jnp.inexact) or (is_weight and self._shard != "parameters"):
+        if self._shard == "none" or not jnp.issubdtype(dtype, jnp.inexact) or (is_weight and not self.shards_weights):
             return None
-        return self._sharding("An argument", tuple(shape), math.prod(shape) * dtype.itemsize)
-
-    def _sharding(self, name: str, shape: tuple[int, ...], size: int) -> NamedSharding | None:
-        replicas = self._mesh.replicas
-        if (dimension := dimension_for(shape, replicas)) is not None:
+        shape, replicas = tuple(shape), self._mesh.replicas
+        if (dimension := dimension_for(shape, replicas, pads=False)) is not None:
             return NamedSharding(self._mesh.jax_mesh, self._mesh.spec(dimension))
-        if size > _WORTH_A_WARNING:
+        if replicas > 1 and (size := math.prod(shape) * dtype.itemsize) > _WORTH_A_WARNING:
             longest = shape.index(max(shape))
-            counts = [str(n) for n in range(2, 2 * replicas + 1) if dimension_for(shape, n) is not None][-3:]
-            other = f", or use {in_words(counts, 'or')} replicas" if counts else ""
+            counts = [str(n) for n in range(2, 2 * replicas + 1) if any(not own % n for own in shape)][-3:]
+            other = f", use {in_words(counts, 'or')} replicas" if counts else ""
             message = (
-                f"{name} has shape {shape}, and {replicas} replicas divide none of its dimensions, so "
+                f"An argument has shape {shape}, and {replicas} replicas divide none of its dimensions, so "
                 f'shard="{self._shard}" cannot split it. Make dimension {longest} '
-                f"{-(-shape[longest] // replicas) * replicas} long{other}."
+                f"{-(-shape[longest] // replicas) * replicas} long{other}, or keep it in a variable, which may have "
+                "any size."
             )
             if size > LARGEST_WHOLE:
                 raise InputError(message)
             warn(f"{message} Each replica keeps a whole copy.")
         return None
+
+    def _sharding(self, variable: keras.Variable, is_sharded: bool) -> NamedSharding | None:
+        mesh, shape = self._mesh.jax_mesh, variable.shape
+        if self.is_provisional(variable):
+            dimension = dimension_for(shape, mesh.size)
+            found = NamedSharding(
+                mesh, PartitionSpec(*([] if dimension is None else [*[None] * dimension, mesh.axis_names]))
+            )
+        else:
+            dimension = vars(variable)[_TENSOR][1] if self._tensor_axis else None
+            found = NamedSharding(
+                mesh, self._mesh.spec(None, {} if dimension is None else {str(self._tensor_axis): dimension})
+            )
+            found = self.in_shards(shape, found) if is_sharded else found
+        return found if any(found.spec) else None

@@ -1,13 +1,13 @@
-"""Cut an array into shards, and join them."""
+"""Tell where the shards of an array lie, and join them."""
 
 from typing import Any
 
+from instep.base.adapters import jax_arrays
 from instep.cluster.process_group import ProcessGroup
 from instep.state.exchange import share_arrays
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
 
 
 def is_joint(sharding: Any) -> bool:
@@ -20,21 +20,27 @@ def is_on_workers(value: Any) -> bool:
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer) and not value.is_fully_addressable
 
 
-def cut(value: Any, sharding: NamedSharding) -> jax.Array:
-    """This worker's shards of a whole value. It waits for nobody, and keeps no reference to `value`."""
-    whole = np.asarray(value)
-    return jax.make_array_from_callback(whole.shape, sharding, lambda index: np.array(whole[index]))
+def whole(array: jax.Array) -> np.ndarray:
+    """The array on the host. JAX's own conversion would keep that copy for as long as the array lives."""
+    if array.is_fully_replicated:
+        return _on_host(array.addressable_data(0))
+    if jax_arrays.needs_other_workers(array.sharding, array.shape):
+        return np.asarray(array)
+    result = np.empty(array.shape, array.dtype)
+    for shard in {str(shard.index): shard for shard in array.addressable_shards}.values():
+        result[shard.index] = _on_host(shard.data)
+    return result
 
 
 def join(workers: ProcessGroup, place: str, array: jax.Array) -> np.ndarray:
     """The whole array. Every worker must call this."""
     own = [shard for shard in array.addressable_shards if shard.replica_id == 0]
     corners = [[index.start or 0 for index in shard.index] for shard in own]
-    whole, shape = np.empty(array.shape, array.dtype), array.sharding.shard_shape(array.shape)
-    for pieces, theirs in share_arrays(workers, place, [np.asarray(shard.data) for shard in own], corners):
+    result, shape = np.empty(array.shape, array.dtype), array.sharding.shard_shape(array.shape)
+    for pieces, theirs in share_arrays(workers, place, [_on_host(shard.data) for shard in own], corners):
         for corner, piece in zip(theirs, pieces, strict=True):
-            whole[tuple(slice(start, start + size) for start, size in zip(corner, shape, strict=True))] = piece
-    return whole
+            result[tuple(slice(start, start + size) for start, size in zip(corner, shape, strict=True))] = piece
+    return result
 
 
 def pad_to_divide(value: jax.Array, dimension: int, replicas: int) -> jax.Array:
@@ -50,3 +56,7 @@ def describe_mesh(mesh: jax.sharding.Mesh) -> str:
     axes = ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
     ids = [str(device.id) for device in mesh.devices.flat]
     return f"({axes}; devices {', '.join(ids if len(ids) < 9 else [*ids[:4], '...', ids[-1]])})"
+
+
+def _on_host(shard: jax.Array) -> np.ndarray:
+    return np.asarray(jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard]))

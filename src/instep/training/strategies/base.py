@@ -19,11 +19,13 @@ from instep.engine.replicas.replica_context import ReplicaContext
 from instep.state import context
 from instep.state.mesh import DeviceMesh
 from instep.state.options import Bucketing
+from instep.state.parallelism import TENSOR_AXIS, Parallelism
 from instep.state.replica_group import ReplicaGroup
+from instep.state.sharding import safe_forms
 from instep.state.sharding.checks import meshes_of
 from instep.state.sharding.keras_objects import adopt
 from instep.state.sharding.policy import PLAIN
-from instep.state.sharding.sharded_state import ShardedState, check_shard
+from instep.state.sharding.sharded_state import ShardedState
 from instep.training.backup_settings import backup_among, listed
 from instep.training.callbacks import Watcher
 from instep.training.driver import ModelDriver
@@ -46,6 +48,7 @@ class Strategy(abc.ABC):
     _distributes_variables = True
     steps_per_run: int | None = None
     _devices: Sequence[Device]  # one for each replica, on all workers, in replica order
+    _mesh: DeviceMesh | None = None  # unless it is one axis over `_devices`
 
     @abc.abstractmethod
     def __init__(
@@ -53,7 +56,7 @@ class Strategy(abc.ABC):
         *,
         bucketing: Bucketing | None = None,
         batch_statistics: str = "global",
-        shard: str = "none",
+        parallelism: Parallelism | None = None,
         cluster_resolver: ClusterResolver | None = None,
         home: Device | None = None,
     ) -> None:
@@ -62,7 +65,7 @@ class Strategy(abc.ABC):
                 f'batch_statistics is {batch_statistics!r}. Use "global" for the numbers of one device, or "replica" '
                 "to normalise each replica's rows by themselves."
             )
-        self._batch_statistics, self._shard = batch_statistics, check_shard(shard)
+        self._batch_statistics, self._parallelism = batch_statistics, parallelism or Parallelism()
         self._home, self._bucketing, self._cluster_resolver = home, bucketing or Bucketing(), cluster_resolver
         self._workers = ProcessGroup()
         if not self._yields_to_others:
@@ -152,27 +155,39 @@ class Strategy(abc.ABC):
         group = ReplicaGroup(
             self, devices, self._workers, self._bucketing, self._home, self._distributes_variables, is_default
         )
-        group.batch_statistics = self._batch_statistics
+        group.batch_statistics, group.parallelism = self._batch_statistics, self._parallelism
+        group.given_mesh = self._mesh
         self._lay_out(group)
         observer.current.created(group)
         return group
 
+    def _divide(self, devices: Sequence[Device]) -> None:
+        """Make replicas of these devices, as the options say."""
+        self._mesh = self._parallelism.mesh_of(devices)
+        self._devices = devices if self._mesh is None else self._mesh.leaders
+        if self._mesh is not None:
+            safe_forms.protect(self._mesh.jax_mesh)
+
     def _lay_out(self, group: ReplicaGroup) -> None:
-        """Give the replica group its sharding policy, and any mesh other than one axis over `_devices`."""
-        if self._shard != "none" and group.size > 1:
-            group.policy = ShardedState(self._shard, group.mesh)
+        """Give the replica group its sharding policy."""
+        shard, tensor = self._parallelism.shard, self._parallelism.tensor
+        if tensor > 1 or (shard != "none" and group.size > 1):
+            group.policy = ShardedState(shard, group.mesh, TENSOR_AXIS if tensor > 1 else None)
 
     @property
     def _local_devices(self) -> list[Device]:
-        return [device for device in self._devices if device.process_index == jax.process_index()]
+        return [
+            device
+            for device in (self._mesh.devices if self._mesh else self._devices)
+            if device.process_index == jax.process_index()
+        ]
 
     def _make_driver(self, model: keras.Model) -> ModelDriver:
         return ModelDriver(model, self._group)
 
     def __repr__(self) -> str:
         workers = f", {self.num_workers} workers" if self.num_workers > 1 else ""
-        shard = f', shard="{self._shard}"' if self._shard != "none" else ""
-        return f"{type(self).__name__}({', '.join(map(device_name, self._local_devices))}{workers}{shard})"
+        return f"{type(self).__name__}({', '.join(map(device_name, self._local_devices))}{workers}{self._parallelism})"
 
 
 def innermost_scope() -> Strategy | None:

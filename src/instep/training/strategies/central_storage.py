@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from instep.cluster.devices import Device, resolve_device, resolve_devices
+from instep.state.parallelism import Parallelism
 from instep.training.strategies.base import Strategy
 
 
@@ -12,7 +13,7 @@ class CentralStorageStrategy(Strategy):
     Args:
         compute_devices: The replicas' devices, as for `MirroredStrategy`.
         parameter_device: By default the compute device if there is only one, and otherwise the CPU.
-        batch_statistics: "global" or "replica", as for `MirroredStrategy`.
+        batch_statistics: "global" or "replica", as for `MirroredStrategy`, as are `micro_batch` and `remat`.
     """
 
     def __init__(
@@ -21,8 +22,14 @@ class CentralStorageStrategy(Strategy):
         parameter_device: str | Device | None = None,
         *,
         batch_statistics: str = "global",
+        micro_batch: int | None = None,
+        remat: bool = False,
     ) -> None:
         devices = self._devices = resolve_devices(compute_devices)
         if parameter_device is None:
             parameter_device = "CPU:0" if devices[1:] else devices[0]
-        super().__init__(batch_statistics=batch_statistics, home=resolve_device(parameter_device))
+        super().__init__(
+            batch_statistics=batch_statistics,
+            parallelism=Parallelism(micro_batch=micro_batch, remat=remat),
+            home=resolve_device(parameter_device),
+        )

@@ -23,8 +23,10 @@ def _default() -> Strategy:
     return DEFAULT
 
 
-def _one_device(device: str | Device | None = None) -> Strategy:
-    return OneDeviceStrategy(resolve_devices(None)[0] if device is None else device)
+def _one_device(device: str | Device | None = None, micro_batch: int | None = None, remat: bool = False) -> Strategy:
+    return OneDeviceStrategy(
+        resolve_devices(None)[0] if device is None else device, micro_batch=micro_batch, remat=remat
+    )
 
 
 # A strategy from a higher package is given by its public name, and loads when it is first asked for.

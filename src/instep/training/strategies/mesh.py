@@ -9,7 +9,9 @@ from instep.state.dtensor.layout_map import LayoutMap
 from instep.state.dtensor.mapping import Mapped, other_mesh
 from instep.state.dtensor.mesh import Mesh
 from instep.state.mesh import DeviceMesh
+from instep.state.parallelism import Parallelism
 from instep.state.replica_group import ReplicaGroup
+from instep.state.sharding.sharded_state import ShardedState
 from instep.training.strategies.base import Strategy
 
 
@@ -22,10 +24,18 @@ class MeshStrategy(Strategy):
         mesh: From `dtensor.create_mesh`. It may span workers.
         layout_map: The layouts of the weights. Those that it leaves out are replicated.
         batch_dim: The axis that splits the batches, or several. With None, all devices work on every row.
+        shard: As for `MirroredStrategy`, as are `micro_batch` and `remat`. The batch axis cuts each block further.
     """
 
     def __init__(
-        self, mesh: Mesh, layout_map: LayoutMap | None = None, batch_dim: str | Sequence[str] | None = "batch"
+        self,
+        mesh: Mesh,
+        layout_map: LayoutMap | None = None,
+        batch_dim: str | Sequence[str] | None = "batch",
+        *,
+        shard: str = "none",
+        micro_batch: int | None = None,
+        remat: bool = False,
     ) -> None:
         if not isinstance(mesh, Mesh) or not isinstance(layout_map, LayoutMap | None):
             raise InputError(
@@ -44,12 +54,19 @@ class MeshStrategy(Strategy):
             if layout.mesh != mesh:
                 raise other_mesh(rule, layout, mesh)
         spans_workers = mesh.num_local_devices() < mesh.size
-        super().__init__(cluster_resolver=find_cluster() if spans_workers else None)
+        super().__init__(
+            cluster_resolver=find_cluster() if spans_workers else None,
+            parallelism=Parallelism(shard, micro_batch=micro_batch, remat=remat),
+        )
         self._mesh = DeviceMesh(mesh.jax_mesh, axes)
         self._devices, self._workers = self._mesh.leaders, job.workers() if spans_workers else self._workers
 
     def _lay_out(self, group: ReplicaGroup) -> None:
-        group.given_mesh, group.policy = self._mesh, Mapped(self.layout_map, self.mesh)
+        shard = self._parallelism.shard
+        group.policy = Mapped(
+            self.layout_map, self.mesh, state=None if shard == "none" else ShardedState(shard, group.mesh)
+        )
 
     def __repr__(self) -> str:
-        return f"MeshStrategy({', '.join(f'{axis}={size}' for axis, size in self.mesh.jax_mesh.shape.items())})"
+        axes = ", ".join(f"{axis}={size}" for axis, size in self.mesh.jax_mesh.shape.items())
+        return f"MeshStrategy({axes}{self._parallelism})"

@@ -6,6 +6,7 @@ from instep.base.errors import InputError
 from instep.cluster.detection import is_one_of_several
 from instep.cluster.devices import Device, resolve_devices
 from instep.state.options import CrossDeviceOps
+from instep.state.parallelism import Parallelism
 from instep.training.strategies.base import Strategy
 
 
@@ -20,6 +21,10 @@ class MirroredStrategy(Strategy):
             replica's rows by themselves, which saves communication.
         shard: "none" gives each replica a whole copy of all state. With "optimizer" each keeps only its piece of the
             optimizer's state, and with "parameters" of the weights too.
+        tensor: The devices of one replica, which divide each layer's work. The layouts are found from the model.
+        shard_group: Shard within groups of so many replicas, and give each group a whole copy. By default, one group.
+        micro_batch: Run a step in slices of at most so many rows on each replica. It still equals the whole batch.
+        remat: Keep few activations, and compute the others again in the backward pass, block by block.
     """
 
     def __init__(
@@ -29,12 +34,20 @@ class MirroredStrategy(Strategy):
         *,
         batch_statistics: str = "global",
         shard: str = "none",
+        tensor: int = 1,
+        shard_group: int | None = None,
+        micro_batch: int | None = None,
+        remat: bool = False,
     ) -> None:
         if cross_device_ops is not None and not isinstance(cross_device_ops, CrossDeviceOps):
             raise InputError(f"cross_device_ops is {cross_device_ops!r}. Give instep.NcclAllReduce(), or None.")
         bucketing = None if cross_device_ops is None else cross_device_ops.bucketing
-        super().__init__(bucketing=bucketing, batch_statistics=batch_statistics, shard=shard)
-        self._devices = resolve_devices(devices)
+        super().__init__(
+            bucketing=bucketing,
+            batch_statistics=batch_statistics,
+            parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat),
+        )
+        self._divide(resolve_devices(devices))
         if devices is None and is_one_of_several():
             raise InputError(
                 "This process is one of several workers, and MirroredStrategy does not span workers, so each would "

@@ -7,6 +7,7 @@ from instep.cluster.detection import find_cluster
 from instep.cluster.devices import by_worker
 from instep.cluster.resolvers import ClusterResolver
 from instep.state.options import Bucketing, CommunicationImplementation, CommunicationOptions
+from instep.state.parallelism import Parallelism
 from instep.training.strategies.base import Strategy
 
 import jax
@@ -22,7 +23,7 @@ class MultiWorkerMirroredStrategy(Strategy):
             `instep launch` sets, or else from Open MPI, Slurm or Kubernetes.
         communication_options: The bucketing of gradients, and how long to wait for another worker.
         batch_statistics: "global" or "replica", as for `MirroredStrategy`.
-        shard: "none", "optimizer" or "parameters", likewise.
+        shard: "none", "optimizer" or "parameters", likewise, as are `tensor`, `shard_group`, `micro_batch` and `remat`.
     """
 
     def __init__(
@@ -32,6 +33,10 @@ class MultiWorkerMirroredStrategy(Strategy):
         *,
         batch_statistics: str = "global",
         shard: str = "none",
+        tensor: int = 1,
+        shard_group: int | None = None,
+        micro_batch: int | None = None,
+        remat: bool = False,
     ) -> None:
         resolver = find_cluster() if cluster_resolver is None else cluster_resolver
         options = CommunicationOptions() if communication_options is None else communication_options
@@ -41,12 +46,12 @@ class MultiWorkerMirroredStrategy(Strategy):
         super().__init__(
             bucketing=Bucketing(bytes_per_pack=options.bytes_per_pack),
             batch_statistics=batch_statistics,
-            shard=shard,
+            parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat),
             cluster_resolver=resolver,
         )
         self._workers = job.join(resolver, options.timeout_seconds or None)
         devices = jax.local_devices() if self._workers.count == 1 else jax.devices()
-        self._devices = by_worker(devices)
+        self._divide(by_worker(devices))
         _warn_of_other_transport(options.implementation, devices[0].platform)
 
 

@@ -8,6 +8,7 @@ from instep.cluster import job
 from instep.cluster.detection import find_cluster
 from instep.cluster.devices import Device, resolve_device, tpu_cores, worker_of
 from instep.cluster.resolvers import ClusterResolver
+from instep.state.parallelism import Parallelism
 from instep.training.strategies.base import Strategy
 
 import jax
@@ -42,7 +43,7 @@ class TPUStrategy(Strategy):
         steps_per_run: The `steps` of an `instep.function` that has none of its own, when it is called with an iterator
             over one of this strategy's datasets.
         batch_statistics: "global" or "replica", as for `MirroredStrategy`.
-        shard: "none", "optimizer" or "parameters", likewise.
+        shard: "none", "optimizer" or "parameters", likewise, as are `tensor`, `shard_group`, `micro_batch` and `remat`.
     """
 
     def __init__(
@@ -53,12 +54,20 @@ class TPUStrategy(Strategy):
         steps_per_run: int | None = None,
         batch_statistics: str = "global",
         shard: str = "none",
+        tensor: int = 1,
+        shard_group: int | None = None,
+        micro_batch: int | None = None,
+        remat: bool = False,
     ) -> None:
         resolver = find_cluster() if tpu_cluster_resolver is None else tpu_cluster_resolver
         if not isinstance(resolver, ClusterResolver):
             raise InputError(f"tpu_cluster_resolver is {resolver!r}. Give one of instep's cluster resolvers, or None.")
         self.steps_per_run = None if steps_per_run is None else whole_number("steps_per_run", steps_per_run, 1)
-        super().__init__(batch_statistics=batch_statistics, shard=shard, cluster_resolver=resolver)
+        super().__init__(
+            batch_statistics=batch_statistics,
+            parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat),
+            cluster_resolver=resolver,
+        )
         self._workers = job.join(resolver)
         if device_assignment is not None and not isinstance(device_assignment, DeviceAssignment):
             device_assignment = DeviceAssignment(device_assignment)
@@ -66,6 +75,7 @@ class TPUStrategy(Strategy):
             tpu_cores() if device_assignment is None else list(map(_core, device_assignment.core_assignment))
         )
         self._check_cores()
+        self._divide(self._devices)
 
     def _check_cores(self) -> None:
         if len(set(self._devices)) < len(self._devices):
