@@ -1,4 +1,4 @@
-"""Make Keras use JAX, and hear when it has loaded, without importing either."""
+"""Make Keras use JAX, and hear when it or KerasHub has loaded, without importing any of them."""
 
 import importlib
 import os
@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from instep.base.adapters.patching import wrap
+from instep.base.frames import warn
 
 
 def select_jax_backend() -> None:
@@ -24,6 +25,8 @@ def select_jax_backend() -> None:
     sys.meta_path.insert(0, _ImportHook())
     if "keras" in sys.modules:
         _load_the_trainer_adapter()
+    if "keras_hub" in sys.modules:
+        _load_the_hub_adapter(sys.modules["keras_hub"])
 
 
 class _ImportHook:
@@ -32,7 +35,7 @@ class _ImportHook:
     def find_spec(self, name: str, *arguments: Any) -> ModuleSpec | None:
         if name == "keras_hub":
             _restore_moved_names()
-        if name != "keras":
+        if name not in ("keras", "keras_hub"):
             return None
         later = [own for own in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(own, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, *arguments) for finder in later)), None)
@@ -45,6 +48,18 @@ def _execute(stock: Callable[[ModuleType], None], module: ModuleType) -> None:
     stock(module)
     if module.__name__ == "keras":  # A loader may serve other modules too.
         _load_the_trainer_adapter()
+    elif module.__name__ == "keras_hub":
+        _load_the_hub_adapter(module)
+
+
+def _load_the_hub_adapter(module: ModuleType) -> None:
+    if (version := getattr(module, "__version__", "")).startswith("0.32."):
+        importlib.import_module("instep.tools.hub.presets")
+    elif version:
+        warn(
+            f"instep knows KerasHub 0.32, and this is {version}, whose from_preset, generate and exports hold whole "
+            'models. Install instep with its extra lm: pip install ".[lm]"'
+        )
 
 
 def _load_the_trainer_adapter() -> None:

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import importlib.util
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,10 +26,16 @@ _MASKS = {
 }
 
 
+def require_keras_hub() -> None:
+    """Raise unless it is installed."""
+    if None in map(importlib.util.find_spec, ("keras_hub", "tokenizers")):
+        raise InputError('Language models need KerasHub. Install instep with its extra lm: pip install ".[lm]"')
+
+
 def keras_hub() -> Any:
     """The package."""
-    if importlib.util.find_spec("keras_hub") is None:
-        raise InputError('Language models need KerasHub. In instep\'s folder, run: pip install ".[lm]"')
+    if "keras_hub" not in sys.modules:
+        require_keras_hub()
     return importlib.import_module("keras_hub")
 
 
@@ -57,6 +64,13 @@ def set_gpt2_dropouts(backbone: keras.Model, embedding: float, attention: float,
     for block in backbone.transformer_layers:
         block._self_attention_layer._dropout = block._self_attention_layer._dropout_layer.rate = attention
         block._self_attention_dropout.rate = block._feedforward_dropout.rate = residual
+
+
+def set_epsilons(backbone: keras.Model, epsilon: float) -> None:
+    """Qwen 3 and Gemma do not hand theirs down to all their normalisations."""
+    for layer in backbone._flatten_layers():
+        if hasattr(layer, "epsilon"):
+            layer.epsilon = epsilon
 
 
 def lora_factors(model: keras.Model) -> dict[int, tuple[float, keras.Variable, keras.Variable]]:

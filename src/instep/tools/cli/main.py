@@ -16,10 +16,12 @@ from instep.cluster.launch.environment import MAX_WORKERS
 from instep.cluster.launch.hosts import Hosts
 from instep.cluster.launch.ray_hosts import RayPlacement
 from instep.cluster.launch.supervisor import Supervision, launch, launch_coordinator, launch_on_ray
+from instep.tools.cli import lm
 from instep.tools.cli.plan import plan
+from instep.tools.lm.config import Config as LanguageConfig
 from instep.tools.verification import runs
 from instep.tools.zoo import flags as zoo_flags
-from instep.tools.zoo.config import RECIPES
+from instep.tools.zoo.config import RECIPES, flag
 
 import click
 
@@ -83,6 +85,17 @@ def _program(command: str, script: str, args: tuple[str, ...]) -> list[str]:
 
 
 class _Commands(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        """The recipe lm has flags of its own."""
+        for place in range(1, len(args) if args[0] == "train" else 0):
+            if args[place] in ("lm", *RECIPES) and ("=" in args[place - 1] or not args[place - 1].startswith("-")):
+                if args[place] != "lm":
+                    break
+                return "train lm", train_lm, args[1:place] + args[place + 1 :]
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -151,18 +164,25 @@ def verify(script: str, args: tuple[str, ...], timeout: float, **settings: Any) 
     sys.exit(int(bool(report.differences)))
 
 
-@main.command(short_help="Train a ready-made image classifier.", cls=zoo_flags.Command, params=zoo_flags.options())
-@click.argument("recipe", type=click.Choice(list(RECIPES)))
+@main.command(
+    short_help="Train an image classifier, or fine-tune a language model.",
+    cls=zoo_flags.Command,
+    params=zoo_flags.options(),
+)
+@click.argument("recipe", type=click.Choice([*RECIPES, "lm"]))
 @click.option("--workers", type=_WORKERS, metavar="N", help="Train in N processes. [default: 1, or 2 beside servers]")
 @_job_flags
 def train(recipe: str, workers: int | None, **settings: Any) -> None:
     """Train a ready-made image classifier, and score it on the test split.
 
     digits ships with instep. mnist takes any set in MNIST's format, and cifar10 the binary files. imagenet takes
-    TFRecord shards, or your own folder for each class.
+    TFRecord shards, or your own folder for each class. lm fine-tunes a language model, and has flags of its own: see
+    instep train lm --help.
 
     The Model Garden's spellings work too: -num_gpus 2, --num_gpus=2, -enable_xla true, --noenable_xla.
     """
+    if recipe == "lm":
+        raise InputError("lm has flags of its own. Put it first, as in: instep train lm --pretrained NAME --data FILE")
     flags = {name: settings.pop(name) for name in _JOB_FLAGS}
     config = zoo_flags.to_config(recipe, settings)
     if config.num_gpus == 0 and not config.tpu and config.distribution_strategy != "tpu":
@@ -190,20 +210,66 @@ def train(recipe: str, workers: int | None, **settings: Any) -> None:
         )
 
 
-@main.command(short_help="Classify image files.", cls=zoo_flags.Command)
+@click.command(cls=zoo_flags.Command, params=lm.options(lm.TRAINING))
+@click.option("--workers", type=_WORKERS, metavar="N", default=1, help="Train in N processes. [default: 1]")
+@_job_flags
+@click.argument("more_data", metavar="", nargs=-1)
+def train_lm(workers: int, more_data: tuple[str, ...], **settings: Any) -> None:
+    """Fine-tune a published language model, and export it for transformers.
+
+    Each line of JSON Lines has "text", or "prompt" and "completion", or "messages". Only the answers of the last two
+    are learned. Documents are packed into rows, and none attends to another.
+    """
+    flags = {name: settings.pop(name) for name in _JOB_FLAGS}
+    if flags["ps"] is not None:
+        raise InputError("lm trains synchronously, so it does not go with --ps. Use --workers alone.")
+    if more_data and settings["eval_data"]:
+        raise InputError(f"It is unclear whether {more_data[0]} is held out. Put --data or --eval-data before it.")
+    settings = lm.given(settings | {"data": settings["data"] + more_data, "lora_rank": settings["lora_rank"] or None})
+    LanguageConfig(**settings)
+    if workers == 1 and not lm.given(flags):
+        lm.work("train", settings)
+    else:
+        _launch(["-m", "instep.tools.cli.lm", "train", json.dumps(settings)], workers, flags)
+
+
+@main.command(
+    short_help="Classify image files, or continue prompts.", cls=zoo_flags.Command, params=lm.options(lm.PREDICTING)
+)
 @click.option("--model-dir", metavar="DIR", help="The folder of a finished run of instep train.")
-@click.option("--pretrained", metavar="NAME", help="A timm ResNet on Hugging Face, or in a folder.")
+@click.option("--pretrained", metavar="NAME", help="A timm ResNet or a language model on Hugging Face, or its folder.")
 @click.option("--workers", type=_WORKERS, metavar="N", default=1, help="Work in N processes on this machine.")
 @click.option("--batch-size", type=click.IntRange(1), metavar="N", default=32, help="Rows a step. [default: 32]")
-@click.option("--output", metavar="FILE", required=True, help="The CSV file: file, class_index, label, probability.")
-@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option(
+    "--output", metavar="FILE", help="Images need a CSV file. Prompts take CSV or JSON Lines, or are printed."
+)
+@click.argument("paths", metavar="[PATH|PROMPT]...", nargs=-1)
 def predict(workers: int, paths: tuple[str, ...], **settings: Any) -> None:
-    """Classify image files, and the images in folders at any depth.
+    """Classify image files, and the images in folders at any depth. Or, with a language model, continue prompts.
 
     An image that cannot be read is named and left out, and the command then exits 2.
+
+    A file of prompts has one on each line, or is JSON Lines with "prompt" or "messages".
     """
     if bool(settings["model_dir"]) == bool(settings["pretrained"]):
         raise InputError("Give one of --model-dir and --pretrained, such as --pretrained timm/resnet50.a1_in1k.")
+    own = lm.given({name: settings.pop(name) for name in lm.PREDICTING})
+    if model := lm.model_to_prompt(settings["model_dir"], settings["pretrained"]):
+        if not paths and "prompt" not in own:
+            raise InputError('There is no prompt to continue. Give --prompt "Some text", or a file of prompts.')
+        if idle := own.keys() & {"top_p", "seed"} if not own.get("temperature") else None:
+            raise InputError(f"{flag(min(idle))} is for sampling. Give --temperature too, such as 0.8.")
+        own |= {"model": model, "paths": paths, "output": settings["output"], "batch_size": settings["batch_size"]}
+        if workers > 1:
+            _launch(["-m", "instep.tools.cli.lm", "predict", json.dumps(own)], workers, {})
+        return lm.work("predict", own)
+    if own:
+        raise InputError(
+            f"{flag(min(own))} is for a language model, and {settings['model_dir'] or settings['pretrained']} has "
+            "none. Give the folder of a finished run of instep train lm."
+        )
+    if not paths or not settings["output"]:
+        raise click.UsageError("Missing option '--output'." if paths else "Missing argument 'PATH...'.")
     if workers > 1:
         _launch(["-m", "instep.tools.cli.zoo_worker", "predict", json.dumps(settings), *paths], workers, {})
     from instep.tools.zoo.predicting import classify

@@ -158,9 +158,7 @@ def _gemma(config: _Config) -> dict[str, Any]:
         config.fill(final_logit_softcapping=30.0, attn_logit_softcapping=50.0)
         config.sizes("sliding_window")
         config.allow("hidden_activation", *_TANH_GELU)
-        config.allow(
-            "query_pre_attn_scalar", config["head_dim"], config["hidden_size"] // config["num_attention_heads"]
-        )
+        config.allow("query_pre_attn_scalar", config["head_dim"])
         kinds = ("sliding_attention", "full_attention")
         config.allow("layer_types", [kinds[index % 2] for index in range(config["num_hidden_layers"])])
     return {"layer_norm_epsilon": config["rms_norm_eps"]}

@@ -29,7 +29,7 @@ class _Latest(keras.metrics.Metric):
 
 
 class LanguageModel(keras.Model):
-    """It takes {"token_ids", "positions"}, and gives logits. A position of 0 begins a document.
+    """From {"token_ids", "positions"} to logits. A position of 0 begins a document, and -1 is padding.
 
     Its labels are the next tokens, with -1 where nothing is to be learned. The loss is their mean over the batch.
     """
@@ -37,12 +37,12 @@ class LanguageModel(keras.Model):
     def __init__(self, backbone: keras.Model) -> None:
         super().__init__(name="language_model", dtype=backbone.dtype_policy)
         self.backbone = backbone
-        self.nats, self.labels = _Latest("nats"), _Latest("labels")
+        self.nats, self.labels, self.tokens = map(_Latest, ("nats", "labels", "tokens"))
         self.built = True
 
     def call(self, inputs: dict[str, Any], training: bool = False) -> Any:
         tokens = inputs["token_ids"]
-        with hub_models.packed(inputs["positions"]):
+        with hub_models.packed(jnp.maximum(inputs["positions"], 0)):
             hidden = self.backbone({"token_ids": tokens, "padding_mask": jnp.ones_like(tokens)}, training=training)
         return self.backbone.token_embedding(hidden, reverse=True)
 
@@ -55,6 +55,7 @@ class LanguageModel(keras.Model):
         nats, labels = jnp.sum(surprise(y_pred, y)), jnp.sum(y >= 0).astype("float32")
         self.nats.update_state(nats)
         self.labels.update_state(labels)
+        self.tokens.update_state(jnp.sum(x["positions"] >= 0).astype("float32"))
         return nats / jnp.maximum(labels, 1)
 
 

@@ -34,9 +34,7 @@ class Source:
         self.config = self.read_json(CONFIG)
         if not self.config:
             found = "has no" if self.folder else "is no folder, and Hugging Face has no model of that name with a"
-            raise InputError(
-                f"{name} {found} {CONFIG}. Give a transformers model, such as {_EXAMPLE}."
-            )
+            raise InputError(f"{name} {found} {CONFIG}. Give a transformers model, such as {_EXAMPLE}.")
 
     def find(self, file: str) -> Path | None:
         """The file on this machine. None if the model has no such file."""
@@ -57,6 +55,11 @@ class Source:
         if not isinstance(content, dict):
             raise InputError(f"{path} holds no JSON object. Repair it, or download it again.")
         return content
+
+    def config_for(self, dtype: str) -> dict[str, Any]:
+        """That of an export with other weights, of this type. It names no code, since it brings none."""
+        config = {key: value for key, value in self.config.items() if key != "auto_map"}
+        return config | dict.fromkeys(("dtype", "torch_dtype"), dtype)
 
     @functools.cached_property
     def weight_files(self) -> list[Path]:

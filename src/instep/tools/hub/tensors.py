@@ -36,14 +36,15 @@ class Stored(NamedTuple):
     code: str
     shape: tuple[int, ...]
 
+    @property
+    def is_mappable(self) -> bool:
+        """Whether it has values, of a type that is known here."""
+        return self.code in _TYPES and bool(self.shape) and 0 not in self.shape
+
     def mapped(self) -> np.ndarray:
         """A view that reads only the parts that are used. Its pages are let go with it."""
-        if self.code not in _TYPES:
-            raise InputError(f"{self.path} has tensors of type {self.code}. Use a model that is not quantized.")
-        if not self.shape or 0 in self.shape:
-            return np.fromfile(self.path, _TYPES[self.code], math.prod(self.shape), offset=self.offset).reshape(
-                self.shape
-            )
+        if not self.is_mappable:
+            raise InputError(f"{self.path} has a weight of type {self.code} and shape {self.shape}. Use another model.")
         return np.memmap(self.path, _TYPES[self.code], "r", self.offset, self.shape)
 
 
@@ -71,7 +72,7 @@ def list_tensors(path: Path) -> dict[str, Stored]:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Wanted]) -> None:
-    """Make each tensor in turn, and write it."""
+    """Make each tensor in turn, and write it. A file that was there stays until the new one is whole."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     names: Sequence[str] = sorted(tensors, key=lambda name: -jnp.dtype(tensors[name].dtype).itemsize)  # to align them
     end = 0
@@ -81,10 +82,11 @@ def write_tensors(path: Path, tensors: Mapping[str, Wanted]) -> None:
         header[name] = {"dtype": _CODES[dtype], "shape": list(shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
+    with (draft := path.with_name(f".partial-{path.name}")).open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
             file.write(np.ascontiguousarray(tensors[name].make(), tensors[name].dtype).reshape(-1).view(np.uint8).data)
             progress.report_progress()
         file.flush()
         os.fsync(file.fileno())
+    draft.replace(path)

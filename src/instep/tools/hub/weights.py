@@ -12,6 +12,7 @@ from instep.tools.hub.families import Architecture
 from instep.tools.hub.source import CONFIG, Source
 from instep.tools.hub.tensors import Stored, Wanted, list_tensors
 
+import jax.numpy as jnp
 import keras
 import numpy as np
 
@@ -47,7 +48,7 @@ class Weights:
         self, source: Source, architecture: Architecture, backbone: keras.Model, is_whole: bool = True
     ) -> None:
         """Unless `is_whole`, the backbone is meant to have less than the files do."""
-        self._source, self._backbone = source, backbone
+        self._source = source
         self._stored = {name: own for path in source.weight_files for name, own in list_tensors(path).items()}
         self._ports: dict[str, list[_Port]] = {}
         hub_models.converter_for(architecture.config).convert_weights(backbone, self, architecture.config)
@@ -80,12 +81,18 @@ class Weights:
                 port.variable.assign(port.view(self._stored[key].mapped()))
             progress.report_progress()
 
-    def as_tensors(self, dtype: str) -> dict[str, Wanted]:
+    def covers(self, backbone: keras.Model) -> bool:
+        """Whether it still has the variables that were loaded, and no others but LoRA's."""
+        factors = (own for _, *both in hub_models.lora_factors(backbone).values() for own in both)
+        loaded = (port.variable for ports in self._ports.values() for port in ports)
+        return {*map(id, loaded), *map(id, factors)} == set(map(id, backbone.weights))
+
+    def as_tensors(self, backbone: keras.Model, dtype: str) -> dict[str, Wanted]:
         """The present values, with LoRA merged, under the names and in the shapes of the source."""
-        factors = hub_models.lora_factors(self._backbone)
+        factors = hub_models.lora_factors(backbone)
 
         def make(key: str) -> np.ndarray:
-            tensor = np.empty(self._stored[key].shape, keras.backend.standardize_dtype(dtype))
+            tensor = np.empty(self._stored[key].shape, jnp.dtype(dtype))
             for port in self._ports[key]:
                 value = np.asarray(port.variable)
                 if id(port.variable) in factors:

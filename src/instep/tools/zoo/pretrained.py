@@ -121,7 +121,5 @@ def _find(name: str) -> tuple[Path, Path]:
     settings = download(name, _CONFIG, repair)
     file = settings and download(name, _WEIGHTS, repair)
     if settings is None or file is None:
-        raise InputError(
-            f"{name} is no folder, and no model on Hugging Face with {_WEIGHTS}. {repair}"
-        )
+        raise InputError(f"{name} is no folder, and no model on Hugging Face with {_WEIGHTS}. {repair}")
     return file, settings

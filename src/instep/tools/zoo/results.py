@@ -1,11 +1,13 @@
 """The model folder. A run that fails leaves the earlier run's files as they were."""
 
+import contextlib
 import dataclasses
 import json
 import os
+import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ MODEL, INPUT, RESULT, REPORT = _FILES = ("model.keras", "model.json", "result.js
 FORMAT = 1  # of model.json
 
 
-def prepare(folder: Path) -> None:
+def prepare(folder: Path, files: Sequence[str] = _FILES) -> None:
     """Make the folder, and find out before training whether it can be written."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -28,7 +30,9 @@ def prepare(folder: Path) -> None:
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(f"The model folder {folder} cannot be written: {cause}. Choose another --model-dir.") from None
-    for name in _FILES:
+    for name in files:
+        if (folder / name).parent.is_file():
+            raise InputError(f"{(folder / name).parent} is a file, and no folder. Move it, or change --model-dir.")
         if (folder / name).is_dir():
             raise InputError(f"{folder / name} is a folder, so it cannot be written. Move it, or change --model-dir.")
 
@@ -44,17 +48,30 @@ def describe_input(view: View, classes: Sequence[str]) -> str:
 
 
 def save(folder: Path, save_model: Callable[[Path], None], texts: Mapping[str, str]) -> None:
-    """Write the files beside their places, and move them in only when all are complete."""
+    """A classifier's files."""
+    with staged(folder) as staging, progress.slow_work():
+        save_model(staging / MODEL)
+        for name, text in texts.items():
+            (staging / name).write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+@contextlib.contextmanager
+def staged(folder: Path, outdated: Sequence[str] = ()) -> Iterator[Path]:
+    """A folder whose files move into the model folder once all are complete. `outdated` files then go, if not new."""
     try:
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging, progress.slow_work():
-            save_model(Path(staging, MODEL))
-            for name, text in texts.items():
-                Path(staging, name).write_text(text, encoding="utf-8", errors="backslashreplace")
-            for name in _FILES:
+        for killed in folder.glob(".partial-results-*"):
+            shutil.rmtree(killed, ignore_errors=True)
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-results-") as staging:
+            yield Path(staging)
+            written = sorted(path.relative_to(staging) for path in Path(staging).rglob("*") if path.is_file())
+            for name in written:
                 with Path(staging, name).open("rb") as file:
                     os.fsync(file.fileno())
-            for name in _FILES:
+            for name in written:
+                (folder / name).parent.mkdir(exist_ok=True)
                 Path(staging, name).replace(folder / name)
+            for name in set(map(Path, outdated)).difference(written):
+                (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise InputError(
             f"The results cannot be saved in {folder}: {error}. Free some space, or use another."

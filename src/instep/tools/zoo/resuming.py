@@ -2,7 +2,8 @@
 
 import os
 import sys
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 from instep.base.errors import InputError
 from instep.checkpoint.manager import CheckpointManager
@@ -15,24 +16,41 @@ ACCEPTING = "To go on with this data, give --accept-data-change."
 _TRAINING_FLAGS = ("seed", "dtype", "data_format", "learning_rate", "steps_per_loop", "pruning_method")
 
 
-class Run:
-    """What a checkpoint says about the run that saved it."""
+class Flags(Protocol):
+    """Those of any recipe that bear on resuming."""
 
-    def __init__(self, config: Config, train: Loader, classes: int) -> None:
-        self._config, self._stamp, self._batches = config, train.stamp, len(train.dataset)
-        self._steps = config.steps(self._batches)
-        names = [*_TRAINING_FLAGS, *["loss_scale"] * (config.dtype == "fp16")]
-        names += [f"pruning_{name}" for name in PRUNING if config.pruning_method]
-        self._settings = {
-            "the recipe": config.recipe,
-            "--batch-size": train.batch_size,
-            "--pretrained": config.pretrained and os.path.normpath(config.pretrained),
-            "--resnet-size": None if config.pretrained else config.resnet_size or RECIPES[config.recipe].resnet_size,
-            **{flag(name): getattr(config, name) for name in names},
-            "the number of classes": classes,
-            "the data": train.identity,
-            "the data's checksum": train.content(),
-        }
+    @property
+    def model_folder(self) -> Path: ...
+    @property
+    def resume(self) -> bool: ...
+    @property
+    def accept_data_change(self) -> bool: ...
+
+
+def classifier_run(config: Config, train: Loader, classes: int) -> "Run":
+    """That of an image recipe."""
+    names = [*_TRAINING_FLAGS, *["loss_scale"] * (config.dtype == "fp16")]
+    names += [f"pruning_{name}" for name in PRUNING if config.pruning_method]
+    settings = {
+        "the recipe": config.recipe,
+        "--batch-size": train.batch_size,
+        "--pretrained": config.pretrained and os.path.normpath(config.pretrained),
+        "--resnet-size": None if config.pretrained else config.resnet_size or RECIPES[config.recipe].resnet_size,
+        **{flag(name): getattr(config, name) for name in names},
+        "the number of classes": classes,
+        "the data": train.identity,
+        "the data's checksum": train.content(),
+    }
+    return Run(config, settings, config.steps(len(train.dataset)), len(train.dataset), train.stamp)
+
+
+class Run:
+    """What a checkpoint says about the run that saved it. One with other `settings` cannot carry on from it."""
+
+    saved_steps: int | None = None  # after `backup`, the length of the run that this one carries on
+
+    def __init__(self, config: Flags, settings: dict[str, Any], steps: int, batches: int, stamp: str = "") -> None:
+        self._config, self._settings, self._steps, self._batches, self._stamp = config, settings, steps, batches, stamp
 
     def get_state(self) -> dict[str, Any]:
         launch = os.environ.get("INSTEP_LAUNCH")
@@ -41,7 +59,7 @@ class Run:
     def set_state(self, state: dict[str, Any]) -> None:
         """It has been compared already."""
 
-    def backup(self, workers: ProcessGroup) -> BackupAndRestore:
+    def backup(self, workers: ProcessGroup, every: int | str) -> BackupAndRestore:
         """The callback for `fit`. By now the folder holds only checkpoints that it may restore."""
         folder = self._config.model_folder / "checkpoints"
         manager = CheckpointManager(folder, None)
@@ -49,8 +67,9 @@ class Run:
             manager.claim(workers)
             if workers.is_chief and not self._carries_on(manager):
                 manager.folder.clear()
-            workers.gather("the choice to resume")
-        every, accepts = self._config.save_every or "epoch", self._config.accept_data_change
+                self.saved_steps = None
+            self.saved_steps = workers.gather("the choice to resume", self.saved_steps)[0]
+        accepts = self._config.accept_data_change
         backup = BackupAndRestore(folder, every, delete_checkpoint=False, accept_data_change=accepts)
         terms_of(backup).owns_folder = True
         terms_of(backup).extras = {"run": self}
@@ -63,6 +82,7 @@ class Run:
         saved = _Saved()
         if (restoration := manager.restore({"run": saved}, ProcessGroup(), with_random=False)) is None:
             return True
+        self.saved_steps = saved.state["steps"]
         if not self._config.resume:
             return bool(saved.state["launch"] == os.environ.get("INSTEP_LAUNCH"))
         then, now, step = saved.state["settings"], self._settings, restoration.step
@@ -81,7 +101,7 @@ class Run:
                 )
             return True
         # Keras cannot go on from the middle of a loop of steps.
-        is_in_a_loop = step < self._steps and step % self._batches % self._config.steps_per_loop
+        is_in_a_loop = step < self._steps and step % self._batches % now.get("--steps-per-loop", 1)
         changes += ["it ended within a loop of --steps-per-loop"] * bool(is_in_a_loop)
         changes += ["the data may have changed"] * (now["the data"] is None or saved.state["stamp"] != self._stamp)
         if changes:

@@ -19,7 +19,7 @@ from instep.tools.zoo.readers import decoding
 from instep.tools.zoo.readers.images import Splits
 from instep.tools.zoo.recipes import Recipe, recipe_for
 from instep.tools.zoo.report.page import render_report
-from instep.tools.zoo.resuming import ACCEPTING, Run
+from instep.tools.zoo.resuming import ACCEPTING, classifier_run
 from instep.tools.zoo.scoring import Scorer
 from instep.tools.zoo.tracker import Tracker
 from instep.tools.zoo.views import View
@@ -112,7 +112,8 @@ def _train(config: Config, strategy: Strategy, recipe: Recipe, splits: Splits, n
     model = _compiled_model(config, strategy, recipe, splits.classes, train)
     test = None if splits.test is None else _batches(config, strategy, recipe, splits.test, is_training=False)
     scorer = None if test is None else Scorer(model, strategy, test, config.run_eagerly)
-    tracker, backup = Tracker(config, train, scorer, workers), Run(config, train, len(splits.classes)).backup(workers)
+    tracker = Tracker(config, train, scorer, workers)
+    backup = classifier_run(config, train, len(splits.classes)).backup(workers, config.save_every or "epoch")
     callbacks = [*([Pruning(**config.pruning)] if config.pruning else []), tracker, backup]
     if config.profile:
         callbacks.append(Profile(config.model_folder / "profile"))

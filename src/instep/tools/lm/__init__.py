@@ -1,0 +1,1 @@
+"""`instep train lm`, and `instep predict` for prompts."""
