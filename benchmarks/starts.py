@@ -64,12 +64,12 @@ class Contender:
             caches = {name: f"{folder}/{name}" for name in ("INSTEP_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
             for _ in range(self.runs):
                 environments = [variables | caches for variables in self.processes(workers)]
-                _run([*command, folder, str(time.time()), *self.arguments], environments, Path(folder, "log"))
+                run_processes([*command, folder, str(time.time()), *self.arguments], environments, Path(folder, "log"))
             results = [json.loads(path.read_bytes()) for path in Path(folder).glob("*.json")]
         return {figure: max(result[figure] for result in results) for figure in results[0]}
 
 
-def _run(command: Sequence[str | Path], environments: list[Variables], log: Path) -> None:
+def run_processes(command: Sequence[str | Path], environments: list[Variables], log: Path) -> None:
     with log.open("wb") as output:
         processes = [
             subprocess.Popen(
@@ -148,3 +148,4 @@ CONTENDERS = {
     "tensorflow": Contender("with_tensorflow.py", ["tensorflow==2.22.*", "tf_keras==2.22.*"], _tensorflow),
     "keras-distribution": Contender("with_keras_distribution.py", _SAME_KERAS, _ranks),
 }
+TRANSFORMERS = Contender("with_transformers.py", ["torch==2.13.0", "transformers==5.*"], _ranks)
