@@ -105,7 +105,7 @@ def _number(variable: str) -> float:
 def _quota(root: Path = Path("/")) -> float:
     """The whole CPUs that this process's control group and those above it allow, and at least one."""
     least = math.inf
-    for group in _control_groups(root):
+    for group in control_groups(root, "cpu"):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # in versions 2 and 1
             with contextlib.suppress(OSError, ValueError):  # Without a limit, the quota is "max" or -1.
                 quota, period = map(int, " ".join((group / name).read_text() for name in files).split())
@@ -113,12 +113,12 @@ def _quota(root: Path = Path("/")) -> float:
     return least
 
 
-def _control_groups(root: Path) -> Iterator[Path]:
+def control_groups(root: Path, controller: str) -> Iterator[Path]:
     """A container may see its own group at the top of the tree, and so has none of the folders on the way there."""
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
+            if not controllers or controller in controllers.split(","):
                 path = Path(name.lstrip("/"))
                 yield from (root / "sys/fs/cgroup" / controllers / own for own in (path, *path.parents))
 

@@ -1,1 +1,1 @@
-"""`instep plan`: what fits on which devices, found without a training run."""
+"""`instep plan`: what fits on which devices and how fast it is, found without a training run."""

@@ -1,19 +1,25 @@
-"""What the planner knows of a model: its variables, and the operations of its forward and backward pass."""
+"""What the planner knows of a model: its state, and the graph of one training step on one device."""
 
-import collections
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from instep.base.adapters import keras_names, keras_state, keras_trainer
-from instep.base.adapters.jaxprs import Operation, Slot, flatten
+from instep.base.adapters.jaxprs import Slot
 from instep.base.errors import InputError
-from instep.engine.passes.dimensions import follow_rows
+from instep.engine.graph import Graph
+from instep.engine.replicas.traced import join
+from instep.engine.tracing import Recording
 from instep.state.sharding.keras_objects import reference_of
-from instep.state.sharding.sharded_state import is_shardable, size_in_bytes
+from instep.state.sharding.sharded_state import is_shardable
+from instep.tools.planning import attention
+from instep.tools.planning.batches import inputs_of, labels_for, sparse_stand_in, with_rows
+from instep.tools.planning.machines import Machine
 from instep.tools.planning.sources import make_model, without_weights
+from instep.training.steps import call_step
 
 import jax
-import jax.numpy as jnp
 import keras
 
 
@@ -22,119 +28,107 @@ class Weight:
     """One variable of the model."""
 
     path: str
-    attributes: list[str]
-    shape: tuple[int, ...]
-    bytes: int
-    optimizer_bytes: int  # of the state that has its shape
+    slot: Slot
     is_trained: bool
     is_shardable: bool
-    slot: Slot
+    attributes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """A model without its values."""
+    """A step without its values."""
 
-    name: str
-    optimizer: str
-    batch_size: int
+    graph: Graph
+    batch: list[Slot]
+    rows: int  # that the graph computes on
     weights: list[Weight]
-    other_optimizer_bytes: int
-    generated_names: set[str]
-    operations: list[Operation]
-    gradients: list[Slot]
-    rows: dict[Slot, int]  # the dimension of each value that runs over the batch
+    state: dict[Slot, Slot | None]  # the optimizer's, each with the weight that it lies like
+    name: str = "the model"
+    optimizer: str = ""
+    generated_names: set[str] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)  # what had to be assumed
 
 
-def draw_up(source: Any, batch_size: int, input_shape: Any) -> Blueprint:
-    """Trace the model at this batch size."""
+def state_among(variables: dict[Slot, keras.Variable], weights: Sequence[Weight]) -> dict[Slot, Slot | None]:
+    """The variables that are none of the weights, each with the weight that it belongs to."""
+    slots, own = {id(variable): slot for slot, variable in variables.items()}, {weight.slot for weight in weights}
+    return {slot: slots.get(id(reference_of(v))) for slot, v in variables.items() if slot not in own}
+
+
+def draw_up(source: Any, rows: int, input_shape: Any, batch: Any, machine: Machine) -> Blueprint:
+    """Trace the model's step at this batch size, as it would be on that machine."""
+    notes: list[str] = []
     with without_weights():
         model = make_model(source)
-        inputs = _inputs(model, input_shape)
+        if batch is None:
+            inputs = inputs_of(model, input_shape)
+        else:
+            first = keras.utils.unpack_x_y_sample_weight(with_rows(batch, rows))[0]
+            inputs = jax.tree.map(lambda x: keras.Input(x.shape[1:], dtype=x.dtype.name), first)
         if not model.built or not model.weights:
             model(inputs)
         if not model.trainable_weights:
             raise InputError(f"{model.name} has no trainable weights, so it has no training to plan.")
-        optimizer = getattr(model, "optimizer", None)
-        state = _optimizer_state(optimizer or keras.optimizers.Adam(), model.trainable_variables)
-        variables = [*model.trainable_variables, *model.non_trainable_variables]
-        batch = keras.tree.map_structure(lambda x: jax.ShapeDtypeStruct((batch_size, *x.shape[1:]), x.dtype), inputs)
-        slots, operations, gradients = _trace(model, variables, batch)
-    rows = follow_rows(operations, slots[len(variables) :])
+        with attention.as_on(machine, notes):
+            graph = _trace_somehow(model, model is not source, inputs, batch, rows, notes)
+    slots = {id(variable): slot for slot, variable in graph.variables.items()}
     attributes, trained = keras_names.attribute_paths([model]), set(map(id, model.trainable_variables))
     weights = [
         Weight(
             v.path,
-            attributes.get(id(v), []),
-            v.shape,
-            size_in_bytes(v),
-            state[id(v)],
+            slots.get(id(v)) or Slot(v.shape, jax.numpy.dtype(keras_state.own_dtype(v))),
             id(v) in trained,
             is_shardable(v),
-            slot,
+            attributes.get(id(v), []),
         )
-        for v, slot in zip(variables, slots, strict=False)
+        for v in (*model.trainable_variables, *model.non_trainable_variables)
     ]
     generated = {layer.name for layer in keras_trainer.all_layers(model) if keras_names.has_generated_name(layer)}
+    optimizer = getattr(model, "optimizer", None)
     name = type(optimizer).__name__ if optimizer else "Adam, assumed since the model is not compiled"
-    return Blueprint(model.name, name, batch_size, weights, state[None], generated, operations, gradients, rows)
+    state = state_among(graph.variables, weights)
+    return Blueprint(graph, graph.arguments, rows, weights, state, model.name, name, generated, notes)
 
 
-def _inputs(model: keras.Model, input_shape: Any) -> Any:
-    """A structure of `keras.Input`s."""
-    known = getattr(model, "input", None) if isinstance(model, keras.Function) else getattr(model, "inputs", None)
-    known = known[0] if isinstance(model, keras.Sequential) and known and len(known) == 1 else known
-    built_for = next(iter((model.get_build_config() or {None: None}).values()))
-    if (
-        input_shape is not None
-        and keras.tree.flatten(input_shape)
-        and all(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(input_shape))
-    ):
-        found = input_shape
-    elif input_shape is not None:
-        if not isinstance(input_shape, tuple | list) or not all(type(n) is int and n > 0 for n in input_shape):
-            raise InputError(f"input_shape is {input_shape!r}. Give one row's shape, such as (1024,), or keras.Inputs.")
-        found = keras.tree.map_structure(
-            lambda x: keras.Input(tuple(input_shape), dtype=getattr(x, "dtype", None)), known
-        )
-    elif known is not None:
-        found = known
-    else:
-        shapes = built_for.get("input_shape", built_for) if isinstance(built_for, dict) else built_for
-        found = shapes and keras.tree.map_shape_structure(
-            lambda s: keras.Input(s[1:]), keras.tree.lists_to_tuples(shapes)
-        )
-    if found is None or any(None in x.shape[1:] for x in keras.tree.flatten(found)):
-        raise InputError(
-            f"{model.name} does not fix the shape of its input, and memory depends on it. Give the shape of one row, "
-            "as in input_shape=(1024,) or --input-shape 1024."
-        )
-    return found
+class _Trainer(keras.Model):
+    """Trains a model that has no optimizer, or that is the user's own and so must stay as it is."""
+
+    def __init__(self, model: keras.Model, loss: Any) -> None:
+        super().__init__()
+        self.model, self.built = model, True
+        optimizer = getattr(model, "optimizer", None) or keras.optimizers.Adam()
+        self.compile(type(optimizer).from_config(optimizer.get_config()), loss, auto_scale_loss=False)
+
+    def call(self, x: Any, training: bool = False) -> Any:
+        return self.model(x, training=training)
 
 
-def _optimizer_state(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> collections.Counter[int | None]:
-    """By the id of each weight, the bytes of state that has its shape. The rest is under None."""
-    stand_ins = [keras.Variable("zeros", weight.shape, weight.dtype) for weight in weights]
-    for stand_in, weight in zip(stand_ins, weights, strict=True):
-        keras_state.rename(stand_in, weight.path)
-    real = dict(zip(map(id, stand_ins), map(id, weights), strict=True))
-    copy = type(optimizer).from_config(optimizer.get_config())
-    copy.build(stand_ins)
-    sizes: collections.Counter[int | None] = collections.Counter()
-    for variable in copy.variables:
-        sizes[real.get(id(reference_of(variable)))] += size_in_bytes(variable)
-    return sizes
+def _trace_somehow(model: keras.Model, is_copy: bool, inputs: Any, batch: Any, rows: int, notes: list[str]) -> Graph:
+    """With the model's own step and loss, if that takes the labels which the loss suggests."""
+    loss, is_compiled = getattr(model, "loss", None), getattr(model, "optimizer", None) is not None
+    if is_compiled and is_copy and batch is not None:
+        return _trace(model, with_rows(batch, rows))
+    outputs = model(inputs)
+    if is_compiled and (is_copy or loss is not None):
+        guess = (inputs,) if loss is None else (inputs, labels_for(outputs, loss))
+        try:
+            return _trace(model if is_copy else _Trainer(model, loss), with_rows(batch or guess, rows))
+        except Exception as error:  # It is the user's code, on a guess.
+            notes.append(f"The model's own step failed on guessed labels ({type(error).__name__}). Give batch=(x, y).")
+    notes.append("The loss is taken to be a cross-entropy.")
+    return _trace(_Trainer(model, sparse_stand_in), with_rows((inputs, labels_for(outputs, "sparse")), rows))
 
 
-def _trace(
-    model: keras.Model, variables: list[keras.Variable], batch: Any
-) -> tuple[list[Slot], list[Operation], list[Slot]]:
-    def loss(trained: list[Any], others: list[Any], x: Any) -> Any:
-        """The labels are unknown. This needs about the memory that a cross-entropy does."""
-        outputs, _ = model.stateless_call(trained, others, x, training=True)
-        return sum(jax.nn.log_softmax(jnp.atleast_2d(y).astype("float32")).mean() for y in jax.tree.leaves(outputs))
+def _trace(model: keras.Model, batch: Any) -> Graph:
+    shapes, structure = jax.tree.flatten(batch)
 
-    shapes, count = [jax.ShapeDtypeStruct(v.shape, v.dtype) for v in variables], len(model.trainable_variables)
-    arguments = (shapes[:count], shapes[count:], batch)
-    slots = [Slot(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(arguments)]
-    return slots, *flatten(jax.make_jaxpr(jax.grad(loss))(*arguments), slots)
+    def step(_: Any, *arrays: Any) -> list[Any]:
+        results = call_step(model, "train", jax.tree.unflatten(structure, [join(own, (own.shape,)) for own in arrays]))
+        return list(map(keras.ops.convert_to_tensor, jax.tree.leaves(results)))
+
+    recording = Recording()
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
+    recording.record(step, shapes)
+    recording.release()
+    return dataclasses.replace(recording.graph, shardings={}, targets={})

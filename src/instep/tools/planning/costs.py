@@ -1,141 +1,195 @@
-"""What each way to spread a model costs one device."""
+"""What a step costs one device, in memory and in time, under any settings."""
 
 import collections
+import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from instep.engine.passes.buffers import BUCKET_BYTES
-from instep.state.sharding.sharded_state import LARGEST_WHOLE, dimension_for
-from instep.tools.planning.blueprint import Blueprint, Weight
-from instep.tools.planning.cuts import Cuts, cut
-from instep.tools.planning.memory import Lifetimes
+from instep.base.adapters.jaxprs import Slot
+from instep.engine.passes.dimensions import Dimensions
+from instep.engine.passes.remat import with_remat
+from instep.engine.passes.tensor import tensor_cuts
+from instep.state.parallelism import Parallelism
+from instep.state.sharding.sharded_state import dimension_for
+from instep.tools.planning import machines
+from instep.tools.planning.blueprint import Blueprint
+from instep.tools.planning.cuts import follow_cuts
+from instep.tools.planning.flow import Flow
+from instep.tools.planning.kernels import flops_of, fuse, work_of
+from instep.tools.planning.machines import Machine
+from instep.tools.planning.program import Form, Program
+from instep.tools.planning.schedule import Buffer
 
-LONGEST_MODEL_AXIS = 64
-# A link sends about this much in the time that it takes to start a collective, be it Ethernet or NVLink.
-BYTES_PER_COLLECTIVE = 2**20
+import numpy as np
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Bytes on one device, and what that device sends in a step."""
+    """Each figure grows linearly with a model's depth."""
 
-    shard: str | None  # None for a mesh
-    replicas: int
-    model_axis: int
-    weight_bytes: int
-    optimizer_bytes: int
-    temporary_bytes: int
-    traffic_bytes: int
-    collectives: int
-    obstacle: str | None = None  # why it cannot be used at all
+    weight_bytes: float
+    optimizer_bytes: float
+    # The most temporaries up to the middle of the backward pass, and from there on.
+    early_bytes: float
+    late_bytes: float
+    traffic_bytes: float
+    collectives: float
+    compute_seconds: float
+    communication_seconds: float
 
-    @property
-    def total_bytes(self) -> int:
-        """The weights, the optimizer's state and the temporaries."""
-        return self.weight_bytes + self.optimizer_bytes + self.temporary_bytes
-
-    @property
-    def price(self) -> int:
-        """What the planner minimises: the traffic, with an allowance for the latency of each collective."""
-        return self.traffic_bytes + self.collectives * BYTES_PER_COLLECTIVE
-
-
-class _Replica(NamedTuple):
-    """One device of a replica that a model axis divides."""
-
-    cuts: Cuts
-    weight_bytes: int
-    optimizer_bytes: int
-    gradient_bytes: int
-    temporaries_per_row: float
-    traffic_per_row: float
-    other_traffic: float
+    def towards(self, other: "Cost", times: float) -> "Cost":
+        """So many times as far from this as `other` is."""
+        pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
+        return Cost(*(own + times * max(theirs - own, 0) for own, theirs in pairs))
 
 
 class Costs:
-    """The costs of one model, on any number of devices."""
+    """Those of one traced step on one kind of machine."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint, self._lifetimes = blueprint, Lifetimes(blueprint)
-        self.replica = functools.cache(self._replica)
-        alike = collections.defaultdict(list)
-        for weight in blueprint.weights:
-            alike[weight.shape, weight.bytes, weight.optimizer_bytes, weight.is_trained, weight.is_shardable].append(
-                weight
-            )
-        self._kinds = [(weights[0], len(weights)) for weights in alike.values()]
-        self._largest = max(blueprint.weights, key=lambda weight: weight.bytes)
+    def __init__(self, blueprint: Blueprint, machine: Machine) -> None:
+        self.blueprint, self._machine = blueprint, machine
+        self.cuts = functools.cache(self._cuts)
+        self._step = functools.cache(functools.partial(_Step, blueprint, machine, self.cuts))
+        self._state_bytes = functools.cache(self._count_state)
 
-    def on(self, devices: int) -> Iterator[Cost]:
-        """Replication, both kinds of sharding, and each mesh whose model axis can cut a large weight."""
-        yield self._on_mesh(devices, 1, "none")
-        if devices > 1:
-            yield from (self._sharded(devices, shard) for shard in ("optimizer", "parameters"))
-        large = [weight for weight, _ in self._kinds if 16 * weight.bytes >= self._largest.bytes]
-        for length in range(2, LONGEST_MODEL_AXIS + 1):
-            divides = not devices % length and any(dimension_for(weight.shape, length) is not None for weight in large)
-            if divides and self.replica(length).weight_bytes < self.replica(1).weight_bytes:
-                yield self._on_mesh(devices // length, length, None)
+    @property
+    def flops(self) -> float:
+        """Those of the products in a step, on all devices, without any that are computed twice."""
+        flow = self._step(False).flow
+        return sum(flops_of(operation, "needed") * flow.repeats[operation] for operation in flow.operations)
 
-    def _replica(self, length: int) -> _Replica:
-        blueprint, cuts = self._blueprint, cut(self._blueprint, length)
-        shares = [(w, 1 if cuts.weights.get(w.slot) is None else length) for w in blueprint.weights]
-        sent = [
-            (slot, times * slot.nbytes * (length - 1) / length)
-            for times, slots in ((2, cuts.sums), (1, cuts.gathers))
-            for slot in slots
-        ]
-        return _Replica(
-            cuts,
-            sum(weight.bytes // share for weight, share in shares),
-            sum(weight.optimizer_bytes // share for weight, share in shares) + blueprint.other_optimizer_bytes,
-            sum(weight.bytes // share for weight, share in shares if weight.is_trained),
-            self._lifetimes.peak(cuts.values, length),
-            sum(size for slot, size in sent if slot in blueprint.rows) / blueprint.batch_size,
-            sum(size for slot, size in sent if slot not in blueprint.rows),
-        )
+    @property
+    def product(self) -> str:
+        """The kind that has most of them."""
+        work = self._step(False).work
+        return max((machines.SINGLE, machines.HALF), key=lambda kind: sum(own[1] for own in work if own[0] == kind))
 
-    def _on_mesh(self, replicas: int, length: int, shard: str | None) -> Cost:
-        own, rows = self.replica(length), math.ceil(self._blueprint.batch_size / replicas)
-        # Replicas add up their gradients in a buffer, which is a second copy.
-        temporaries = own.temporaries_per_row * rows + own.gradient_bytes * (2 if replicas > 1 else 1)
-        traffic = own.traffic_per_row * rows + own.other_traffic + 2 * own.gradient_bytes * (replicas - 1) / replicas
-        collectives = len(own.cuts.sums) + len(own.cuts.gathers) + (replicas > 1)
+    def of(self, settings: Parallelism, devices: int, batch_size: int) -> Cost:
+        """For a batch of this size."""
+        machine, step, tensor = self._machine, self._step(settings.remat), settings.tensor
+        replicas = devices // tensor
+        group = 1 if settings.shard == "none" else settings.shard_group or replicas
+        rows = math.ceil(batch_size / replicas)
+        turns = math.ceil(rows / (settings.micro_batch or rows))
+        share = min(rows, settings.micro_batch or rows) / self.blueprint.rows
+        table = step.table(Form(settings.shard if group > 1 else "none", replicas > 1, turns > 1))
+        sizes = table.sizes(step, share, tensor, group)
+        profile = np.bincount(table.firsts, sizes[: len(table.firsts)], table.length)
+        profile = (profile - np.bincount(table.ends, sizes[: len(table.firsts)], table.length)).cumsum()
+        batch = rows * sum(slot.nbytes / max(slot.shape[0], 1) for slot in self.blueprint.batch)
+        moving = (machine.byte_seconds, machine.operand_seconds) @ (table.moved @ sizes) @ np.array([1, turns])
+        without_rows, with_rows = step.work_seconds(tensor)
+        compute = moving + with_rows * share * turns + without_rows / group
+        compute += (table.tasks @ (1, turns)) * machine.kernel_seconds + profile.max() * machine.scratch_seconds
+
+        messages = []
+        for (kind, in_turns), (count, arrays) in table.messages.items():
+            times = turns if in_turns else 1
+            size, members = times * (arrays @ sizes), replicas if kind == machines.SUM else group
+            messages.append((kind, size, times * count, members, tensor))
+            if kind == machines.SCATTER:
+                messages.append((machines.SUM, size / group, times * count, replicas // group, tensor * group))
+        count, size = np.sum(step.exchanges(tensor) * [(1, 1), (turns, turns * share)], axis=0)
+        messages.append((machines.TENSOR_SUM, size, count, tensor, 1))
+        messages = [message for message in messages if message[3] > 1]
         return Cost(
-            shard, replicas, length, own.weight_bytes, own.optimizer_bytes, int(temporaries), int(traffic), collectives
+            *self._state_bytes(tensor, group, settings.shard == "parameters"),
+            batch + profile[: table.middle + 1].max(),
+            batch + profile[table.middle :].max(),
+            sum(machines.sent(kind, size, members) for kind, size, _, members, _ in messages),
+            sum(message[2] for message in messages),
+            compute,
+            sum(machine.collective_seconds(*message) for message in messages),
         )
 
-    def _sharded(self, replicas: int, shard: str) -> Cost:
-        def applies(weight: Weight) -> bool:
-            return weight.is_shardable and (weight.is_trained or shard == "parameters")
+    def _cuts(self, tensor: int) -> Dimensions:
+        """The dimension of each weight that the devices of a replica divide. It raises if they cannot."""
+        graph, weights = self.blueprint.graph, [own.slot for own in self.blueprint.weights if own.is_shardable]
+        found = tensor_cuts(graph.operations, self.blueprint.batch, weights, tensor) if tensor > 1 else {}
+        return {slot: dimension for slot, dimension in found.items() if dimension is not None}
 
-        whole, rows = self.replica(1), math.ceil(self._blueprint.batch_size / replicas)
-        split = [(w, count) for w, count in self._kinds if applies(w) and dimension_for(w.shape, replicas) is not None]
-        stuck = [
-            w
-            for w, _ in self._kinds
-            if applies(w) and w.bytes > LARGEST_WHOLE and dimension_for(w.shape, replicas) is None
-        ]
-        weights, state = (
-            sum(size(w) * count for w, count in split) for size in (lambda w: w.bytes, lambda w: w.optimizer_bytes)
+    def _count_state(self, tensor: int, group: int, shards_weights: bool) -> tuple[int, int]:
+        cuts, weights = self.cuts(tensor), self.blueprint.weights
+        shardable = {weight.slot for weight in weights if weight.is_shardable}
+
+        def piece(slot: Slot, like: Slot | None, pieces: int) -> int:
+            if like not in shardable or like is None or like.shape != slot.shape:
+                return slot.nbytes
+            return _elements(slot.shape, cuts.get(like), tensor, pieces) * int(slot.dtype.itemsize)
+
+        return (
+            sum(piece(weight.slot, weight.slot, group if shards_weights else 1) for weight in weights),
+            sum(piece(slot, like, group) for slot, like in self.blueprint.state.items()),
         )
-        gradients = sum(w.bytes * count for w, count in split if w.is_trained)
-        buckets = sum(count if w.bytes >= BUCKET_BYTES // 4 else count * w.bytes / BUCKET_BYTES for w, count in split)
-        # Weights that do not fit in one bucket are gathered again for the backward pass.
-        gathers = 2 if shard == "parameters" and weights > BUCKET_BYTES else 1
-        in_transit = min(weights + gradients, 4 * max([BUCKET_BYTES, *(w.bytes for w, _ in split)]))
-        others = whole.gradient_bytes - gradients
-        return Cost(
-            shard,
-            replicas,
-            1,
-            whole.weight_bytes - (weights - weights // replicas) * (shard == "parameters"),
-            whole.optimizer_bytes - (state - state // replicas),
-            int(whole.temporaries_per_row * rows + in_transit + gradients / replicas + 2 * others),
-            int((gathers * weights + gradients + 2 * others) * (replicas - 1) / replicas),
-            1 + (gathers + 1) * math.ceil(buckets),
-            f"{replicas} divides no dimension of {stuck[0].path} {stuck[0].shape}" if stuck else None,
-        )
+
+
+@functools.lru_cache(4096)
+def _elements(shape: tuple[int, ...], cut: int | None, tensor: int, group: int) -> int:
+    """Of one device's piece, with its padding."""
+    sizes = [-(-size // tensor) if d == cut else size for d, size in enumerate(shape)]
+    dimension = dimension_for([0 if d == cut else size for d, size in enumerate(sizes)], group)
+    dimension = dimension_for(sizes, group, pads=False) if dimension is None else dimension
+    return math.prod(-(-size // group) if d == dimension else size for d, size in enumerate(sizes))
+
+
+class _Step:
+    """The kernels, with or without recomputation."""
+
+    def __init__(self, blueprint: Blueprint, machine: Machine, cuts: Callable[[int], Dimensions], remat: bool) -> None:
+        self.flow = flow = Flow(blueprint, with_remat(blueprint.graph, blueprint.batch) if remat else blueprint.graph)
+        self._machine, fused = machine, fuse(flow, machine.platform)
+        found = ((work_of(operation), operation) for kernel in fused[0] for operation in kernel.operations)
+        self.work = [(own[0], own[1] * flow.repeats[operation], operation) for own, operation in found if own]
+        self.table = functools.cache(lambda form: _Table(Program(flow, *fused, form, machine.platform)))
+        self.cuts = functools.cache(lambda tensor: follow_cuts(flow, cuts(tensor)))
+        self.work_seconds, self.exchanges = functools.cache(self._work_seconds), functools.cache(self._exchanges)
+
+    def _work_seconds(self, tensor: int) -> tuple[float, float]:
+        """For the work without rows, and that on the traced rows."""
+        values, seconds = self.cuts(tensor)[0], [0.0, 0.0]
+        for kind, amount, operation in self.work:
+            pieces = tensor if any(slot in values for slot in (*operation.inputs, *operation.outputs)) else 1
+            seconds[self.flow.has_rows(operation)] += amount * self._machine.seconds[kind] / pieces
+        return seconds[0], seconds[1]
+
+    def _exchanges(self, tensor: int) -> np.ndarray:
+        """Their number and their bytes: for those without rows, and for those on the traced rows."""
+        found = np.zeros((2, 2))
+        for slot, times, share in self.cuts(tensor)[1]:
+            found[int(slot in self.flow.rows)] += times, times * share * slot.nbytes
+        return found
+
+
+class _Table:
+    """A program as arrays, with a column for each buffer. The temporaries come first."""
+
+    def __init__(self, program: Program) -> None:
+        others = [*(own[0] for own in program.moved), *(own for message in program.messages for own in message.arrays)]
+        self._buffers: Sequence[Buffer] = list(dict.fromkeys([*program.spans, *others]))
+        columns = {buffer: index for index, buffer in enumerate(self._buffers)}
+        self._sizes, self._has_rows, self._is_shard = np.array([(b.size, b.has_rows, b.is_shard) for b in columns]).T
+        self._is_cut: dict[int, np.ndarray] = {}
+        self.firsts, lasts = np.array(list(program.spans.values()), int).reshape(-1, 2).T
+        self.ends, self.length = lasts + 1, len(program.order) + 1
+        backward = [index for index, task in enumerate(program.order) if task.is_backward_product]
+        self.middle = backward[len(backward) // 2] if backward else 0
+        self.tasks = np.bincount([task.in_turns for task in program.order], minlength=2)
+        self.moved = np.zeros((2, 2, len(columns)))
+        for buffer, times, in_turns, is_operand in program.moved:
+            self.moved[int(is_operand), int(in_turns), columns[buffer]] += times
+        kinds = collections.defaultdict(list)
+        for message in program.messages:
+            kinds[message.kind, message.in_turns].append([columns[buffer] for buffer in message.arrays])
+        self.messages = {
+            key: (len(own), np.bincount(np.concatenate(own), minlength=len(columns))) for key, own in kinds.items()
+        }
+
+    def sizes(self, step: _Step, share: float, tensor: int, group: int) -> np.ndarray:
+        """Each buffer's bytes on a device that has this share of the traced rows."""
+        if tensor not in self._is_cut:
+            values = step.cuts(tensor)[0]
+            self._is_cut[tensor] = np.array([buffer.like in values for buffer in self._buffers])
+        scale = np.where(self._has_rows, share, 1.0) / np.where(self._is_shard, group, 1)
+        return np.asarray(self._sizes * scale / np.where(self._is_cut[tensor], tensor, 1))

@@ -1,27 +1,25 @@
 """`instep.plan`."""
 
-import math
-import re
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from instep.base.checks import whole_number
+from instep.base.checks import in_words, whole_number
 from instep.base.errors import InputError
-from instep.state.dtensor.mesh import num_global_devices
-from instep.state.sharding.sharded_state import dimension_for
+from instep.cluster import progress
+from instep.state.parallelism import Parallelism
 from instep.tools.planning import report
-from instep.tools.planning.blueprint import Blueprint, draw_up
-from instep.tools.planning.costs import Cost, Costs
-from instep.tools.planning.options import Option, Split
-from instep.tools.planning.rules import rules_for
+from instep.tools.planning.blueprint import draw_up
+from instep.tools.planning.options import Option
+from instep.tools.planning.published import Published, is_published
+from instep.tools.planning.search import MOST_DEVICES, Search
+from instep.tools.planning.target import find_target
 from instep.training.strategies.base import Strategy
-
-MOST_DEVICES = 16384
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """The ways to train a model on some devices. Print it to see them."""
+    """The ways to train a model on some devices. Print it to see the best."""
 
     model: str
     parameters: int
@@ -29,17 +27,22 @@ class Plan:
     batch_size: int
     devices: int
     memory: int
+    machine: str
+    model_flops: float  # of one step on all devices, without what `remat` computes again
+    peak_flops: float  # of one device in a second, in the type that the model computes in
+    notes: list[str]  # what had to be assumed
     options: list[Option]
     devices_needed: int | None  # where no option fits, the next count on which one does
 
     @property
     def recommended(self) -> Option | None:
-        """Of the options that fit, the one that spends least on communication."""
-        return min((option for option in self.options if option.fits), key=lambda option: option.price, default=None)
+        """The fastest option that fits."""
+        fitting = (option for option in self.options if option.fits)
+        return min(fitting, key=lambda option: option.step_seconds, default=None)
 
     @property
     def code(self) -> str:
-        """The recommended strategy, as lines to paste."""
+        """The recommended strategy, as a line to paste."""
         return self._chosen().code
 
     def strategy(self) -> Strategy:
@@ -57,7 +60,7 @@ class Plan:
         return self.recommended
 
     def _shortfall(self) -> str:
-        least = min((option for option in self.options if not option.obstacle), key=lambda option: option.total_bytes)
+        least = min(self.options, key=lambda option: option.total_bytes)
         repair = f"It would fit on {self.devices_needed} devices."
         if self.devices_needed is None:
             repair = f"Nor would it on {MOST_DEVICES:,} devices. Use devices with more memory, or a smaller model."
@@ -67,64 +70,104 @@ class Plan:
     def __repr__(self) -> str:
         lines = [
             f"{report.printable(self.model)}: {self.parameters:,} parameters; optimizer {self.optimizer}",
-            f"Batches of {self.batch_size} on {self.devices} device(s) of {report.size(self.memory)}",
+            f"Batches of {self.batch_size} on {self.devices} device(s) of {report.size(self.memory)} ({self.machine})",
+            *self.notes,
             "",
-            *report.table(self.options, self.recommended),
+            *report.table(self.options),
+            f"The best of {len(self.options)} options. Temporaries and times are estimates.",
             "",
         ]
         if (best := self.recommended) is None:
             return "\n".join([*lines, self._shortfall()])
-        code = [f"    {line}" for line in best.code.splitlines()]
-        return "\n".join(
-            [*lines, f"Recommended: {best.name}", "", *code, "", *report.mesh(best), "", *report.splits(best)]
-        )
+        share = self.model_flops / (best.step_seconds * self.devices * self.peak_flops)
+        pace = f"About {report.duration(best.step_seconds)} a step, at {share:.0%} of peak FLOPs"
+        return "\n".join([*lines, f"Recommended: {best.name}", f"{pace}:", "", f"    {best.code}"])
 
 
-def plan(model: Any, batch_size: int, devices: int, memory: int | str, *, input_shape: Any = None) -> Plan:
-    """Compare replication, sharding and tensor-parallel meshes, without the devices and without allocating weights.
+def plan(
+    model: Any,
+    batch_size: int,
+    devices: int | None = None,
+    memory: int | str | None = None,
+    *,
+    accelerator: str | None = None,
+    link: str | None = None,
+    devices_per_host: int | None = None,
+    input_shape: Any = None,
+    batch: Any = None,
+    sequence_length: int | None = None,
+    lora_rank: int | None = None,
+    dtype: str | None = None,
+    **settings: Any,
+) -> Plan:
+    """Find the fastest settings of `create_strategy` that fit, without allocating the weights.
+
+    Without `accelerator`, and without `devices` or `memory`, the plan is for this job's devices as measured. Every
+    worker must then call this, and each gets the same plan.
 
     Args:
         model: A function that returns the model, "module:function", the path of a .keras file, or a model. If it is not
-            compiled, the optimizer is taken to be Adam.
+            compiled, the optimizer is taken to be Adam. Or a language model's name on Hugging Face, its folder or its
+            config.json.
         batch_size: The global batch size.
         devices: The number of devices, on all workers.
         memory: What one device can spare, in bytes or as in "16GiB".
+        accelerator: Such as "h100" or "tpu-v5e", or "local" to measure this job.
+        link: "nvlink" or "pcie" within a host; "infiniband", "ethernet" or such as "200gbit" between hosts; or both.
+        devices_per_host: Those that share the faster link.
         input_shape: The shape of one row, or a structure of `keras.Input`s, for a model that does not fix it.
+        batch: In place of that, a batch as `fit` would get it, with any number of rows. Only its shapes are read.
+        sequence_length: The tokens in a row of a language model.
+        lora_rank: For a published model, the rank of its LoRA.
+        dtype: For a published model, "fp32" or "bf16". The default is "bf16" on accelerators.
+        **settings: Any of `shard`, `tensor`, `shard_group`, `micro_batch` and `remat` that are not to be searched.
     """
     batch_size = whole_number("batch_size", batch_size, 1, 2**31 - 1)
-    devices, limit = whole_number("devices", devices, 1, MOST_DEVICES), _bytes(memory)
-    num_global_devices()  # A worker must join its job before Keras makes anything.
-    blueprint = draw_up(model, batch_size, input_shape)
-    costs = Costs(blueprint)
-
-    def fits(cost: Cost) -> bool:
-        return cost.obstacle is None and cost.total_bytes <= limit
-
-    options = [_option(blueprint, costs, cost, fits(cost)) for cost in costs.on(devices)]
-    more = () if any(option.fits for option in options) else range(devices + 1, MOST_DEVICES + 1)
-    needed = next((count for count in more if any(map(fits, costs.on(count)))), None)
-    parameters = sum(math.prod(w.shape) for w in blueprint.weights if not w.path.endswith("seed_generator_state"))
-    return Plan(blueprint.name, parameters, blueprint.optimizer, batch_size, devices, limit, options, needed)
-
-
-def _option(blueprint: Blueprint, costs: Costs, cost: Cost, fits: bool) -> Option:
-    cuts = costs.replica(cost.model_axis).cuts.weights
-    found = {weight: cuts.get(weight.slot) for weight in blueprint.weights}
-    if cost.shard in ("optimizer", "parameters"):
-        chosen = [w for w in blueprint.weights if w.is_shardable and (w.is_trained or cost.shard == "parameters")]
-        found = {weight: dimension_for(weight.shape, cost.replicas) for weight in chosen}
-    dimensions = {weight: dimension for weight, dimension in found.items() if dimension is not None}
-    splits = [Split(w.path, w.shape, w.bytes, dimensions.get(w)) for w in blueprint.weights]
-    return Option(
-        **vars(cost), fits=fits, layouts={} if cost.shard else rules_for(blueprint, dimensions), splits=splits
+    fixed = _checked(settings)
+    shapes = {"input_shape": input_shape, "batch": batch, "sequence_length": sequence_length}
+    if len(given := [name for name, value in shapes.items() if value is not None]) > 1:
+        raise InputError(f"{in_words(given, 'and')} each give the shape of a row. Keep one.")
+    published = Published(model, sequence_length, lora_rank, dtype) if is_published(model) else None
+    if published and given and sequence_length is None:
+        raise InputError(f"{given[0]} does not apply to {model}. Give its tokens in a row, as sequence_length.")
+    if not published and (lora_rank is not None or dtype is not None):
+        raise InputError("lora_rank and dtype are for a published model. Set them in the function that builds yours.")
+    machine, count, limit, notes = find_target(devices, memory, accelerator, link, devices_per_host)
+    with progress.slow_work():
+        if published:
+            blueprints, reach, own = published.draw_up(batch_size, machine)
+        else:
+            shape = input_shape if sequence_length is None else (whole_number("sequence_length", sequence_length, 1),)
+            blueprints, reach, own = [draw_up(model, batch_size, shape, batch, machine)], 0, []
+        search, first = Search(blueprints, reach, machine, batch_size, limit, fixed), blueprints[0]
+        if not (options := search.options(count)):
+            kept = ", ".join(f"{name}={fixed[name]}" for name in ("tensor", "shard_group") if name in fixed)
+            raise InputError(
+                f"{count} device(s) cannot have {kept}. tensor must divide the devices, and shard_group the replicas, "
+                "which are the devices / tensor."
+            )
+        needed = None if any(option.fits for option in options) else search.devices_needed(count)
+    return Plan(
+        published.source.name if published else first.name,
+        search.parameters,
+        first.optimizer,
+        batch_size,
+        count,
+        limit,
+        machine.name,
+        search.flops,
+        machine.peak_flops[search.product],
+        [*own, *first.notes, *search.notes, *notes],
+        options,
+        needed,
     )
 
 
-def _bytes(memory: Any) -> int:
-    found = re.fullmatch(r"\s*(\d+\.?\d*(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(memory).lower().replace("_", ""))
-    unit = (1024 if found[3] else 1000) ** ("kmgt".index(found[2]) + 1) if found and found[2] else 1
-    if not found or not 1024 <= float(found[1]) * unit < 2**60:
+def _checked(settings: dict[str, Any]) -> dict[str, Any]:
+    names = [field.name for field in dataclasses.fields(Parallelism)]
+    if unknown := [name for name in settings if name not in names]:
         raise InputError(
-            f'memory is {memory!r}. Give the memory of one device with its unit, as in "16GiB" or "500MB".'
+            f"plan has no argument {unknown[0]}. The settings that it can keep are {in_words(names, 'and')}."
         )
-    return int(float(found[1]) * unit)
+    checked = dataclasses.replace(Parallelism("parameters"), **settings)
+    return {name: getattr(checked, name) for name in settings}

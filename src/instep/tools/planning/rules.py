@@ -12,7 +12,7 @@ _NUMBER = re.compile(r"\d+")
 
 def rules_for(blueprint: Blueprint, dimensions: Mapping[Weight, int]) -> dict[str, Specs]:
     """Rules that match the weights in `dimensions` and no others, also when the model is made again."""
-    specs = {w: tuple("model" if d == cut else None for d in range(len(w.shape))) for w, cut in dimensions.items()}
+    specs = {w: tuple("model" if d == cut else None for d in range(len(w.slot.shape))) for w, cut in dimensions.items()}
     rules: dict[str, Specs] = {}
     refused: set[str] = set()
     covered: set[Weight] = set()
