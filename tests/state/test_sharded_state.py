@@ -5,7 +5,7 @@ import re
 import instep
 from instep import testing
 from instep.engine.passes import buffers, gathering
-from instep.state.sharding import shards
+from instep.state.sharding import padding
 from instep.training.strategies import tpu
 from state.parts import bytes_on_a_device, mlp, piece_shapes
 from state.test_mesh_strategy import check_a_loop
@@ -42,7 +42,7 @@ def test_a_device_holds_only_its_share():
 def test_a_large_weight_is_never_whole_before_its_first_step(monkeypatch):
     cut = []
     monkeypatch.setattr(
-        shards, "cut", lambda value, s, stock=shards.cut: cut.append(np.shape(value)) or stock(value, s)
+        padding, "cut", lambda value, s, stock=padding.cut: cut.append(np.shape(value)) or stock(value, s)
     )
     model, optimizer, stock, _ = twins(
         mirrored(4, shard="parameters"), lambda: (mlp(510, 516), keras.optimizers.Adam())
@@ -133,15 +133,12 @@ def test_a_sharded_step_lowers_for_accelerators(monkeypatch, small_buckets, plat
     assert {"all_gather", "reduce_scatter", "optimization_barrier"} <= set(re.findall(r"stablehlo\.(\w+)", module))
 
 
-def test_a_weight_that_does_not_divide_is_replicated_only_if_it_is_small():
-    strategy = mirrored(3, shard="parameters")
-    with strategy.scope():
-        assert piece_shapes(mlp(2, 2).weights[0]) == {(2, 2)}
-        with pytest.warns(UserWarning, match="whole copy"):
-            mlp(1024, 512, kernel_initializer="zeros")
-        with pytest.raises(
-            ValueError, match=r"d1/kernel has shape \(8192, 4096\), and 3 replicas.*8193 long, or use 2 or 4"
-        ):
-            mlp(8192, 4096)
+def test_an_argument_that_does_not_divide_is_replicated_only_if_it_is_small():
+    policy = mirrored(3, shard="parameters")._group.policy
+    assert policy.sharding_for_argument((2, 2), np.dtype("float32"), True) is None
+    with pytest.warns(UserWarning, match="whole copy"):
+        policy.sharding_for_argument((1024, 512), np.dtype("float32"), True)
+    with pytest.raises(ValueError, match=r"shape \(8192, 4096\), and 3 replicas.*8193 long, use 2 or 4"):
+        policy.sharding_for_argument((8192, 4096), np.dtype("float32"), True)
     with pytest.raises(ValueError, match="shard is True"):
         mirrored(2, shard=True)

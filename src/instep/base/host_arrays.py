@@ -1,5 +1,6 @@
 """Tell which arrays can pass between the host and a device with their values unchanged."""
 
+import mmap
 from typing import Any
 
 from instep.base.errors import InputError
@@ -46,3 +47,10 @@ def _check_range(array: np.ndarray | np.generic) -> None:
                 "anew, as with np.unique(ids, return_inverse=True), or hash them into buckets; make a quantity a "
                 "float; or keep 64 bits by setting JAX_ENABLE_X64=1 in the environment."
             )
+
+
+def is_in_a_file(value: Any) -> bool:
+    """Whether it is a NumPy array whose memory is a file's."""
+    while isinstance(value, np.ndarray):
+        value = value.base
+    return isinstance(value, mmap.mmap)

@@ -6,7 +6,7 @@ from typing import Any
 
 from instep.base.adapters.jax_tracing import on_device
 from instep.base.adapters.jaxprs import Slot
-from instep.engine.graph import replay
+from instep.engine.graph import Graph, replay
 from instep.engine.passes.partitioner import Partitioner
 from instep.engine.passes.scheduling import Stage, stages
 from instep.state.replica_group import ReplicaGroup
@@ -29,7 +29,7 @@ class OneProgram:
         count, inputs, kept = len(graph.written), [*graph.inputs, *constants], [slot.value for slot in constants]
 
         def step(written: _Arrays, read: _Arrays, arguments: _Arrays) -> Outcome:
-            state = [cropped(value, slot.shape) for value, slot in zip([*written, *read], inputs, strict=False)]
+            state = [_unpadded(value, slot, graph) for value, slot in zip([*written, *read], inputs, strict=False)]
             values = partitioner.call(graph.operations, inputs, graph.outputs, [*state, *arguments])
             for slot, value in zip(constants, kept, strict=True):
                 slot.value = value
@@ -84,7 +84,8 @@ class Staged:
             jax.jit(
                 functools.partial(
                     replay if stage.is_outside else partitioner.call, stage.operations, stage.inputs, stage.outputs
-                )
+                ),
+                compiler_options=None if stage.is_outside else group.mesh.compiler_options,
             )
             for stage in self.stages
         ]
@@ -111,6 +112,13 @@ class Staged:
         if to_home:
             return on_device(value, self._group.home)
         return value if self._partitioner.is_spread(slot) else self._group.mesh.replicate(value)
+
+
+def _unpadded(value: jax.Array, slot: Slot, graph: Graph) -> Any:
+    """XLA would otherwise feel free to move it."""
+    if value.shape == slot.shape:
+        return value
+    return jax.lax.with_sharding_constraint(cropped(value, slot.shape), graph.shardings[slot])
 
 
 def _split(partitioner: Partitioner) -> list[Stage]:

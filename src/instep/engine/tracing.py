@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from instep.base.adapters import jax_tracing, keras_state
+from instep.base.adapters import keras_layers as keras_layers
 from instep.base.adapters.jaxprs import Slot, flatten, prune
 from instep.engine.graph import Graph
 from instep.engine.kernels.rewriting import with_kernels

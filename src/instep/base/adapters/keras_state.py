@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 from instep.base.adapters import jax_tracing
 from instep.base.adapters.patching import wrap
+from instep.base.host_arrays import is_in_a_file
 
 import keras
 import numpy as np
@@ -284,7 +285,7 @@ def install(is_watched: Callable[[], bool], create: Callable[[dict[str, Any]], A
     def assign(stock: Any, variable: keras.Variable, value: Any) -> Any:
         keeper = keeper_outside_scopes(variable) if isinstance(value, np.ndarray) else None
         if keeper is None or value.shape != variable.shape or (kept := keeper.take(variable, value)) is None:
-            return stock(variable, value)
+            return stock(variable, np.array(value) if is_in_a_file(value) else value)  # JAX might keep using the file.
         hold(variable, kept)
         return value
 

@@ -12,6 +12,7 @@ from instep.base.host_arrays import is_typed_key
 from instep.engine.keras_calls.arguments import Rows
 from instep.engine.keras_calls.call_trace import CallTrace
 from instep.engine.keras_calls.dependence import Kind, plain_kind, row_dimensions
+from instep.engine.kernels.threefry import bits_at, positions
 from instep.engine.replicas.threads import ReplicaThread
 from instep.state import context
 
@@ -120,13 +121,11 @@ def _window(dimension: int, length: int) -> Any:
             return jax.lax.dynamic_slice_in_dim(
                 threefry.random_bits(key[:2], width, tuple(whole)), key[2], shape[dimension], dimension
             )
-        position = jnp.full(shape, key[2] * np.uint32(math.prod(whole[dimension + 1 :])))
-        for d in range(len(shape)):
-            position += jax.lax.broadcasted_iota("uint32", shape, d) * np.uint32(math.prod(whole[d + 1 :]))
+        position = positions(shape, whole) + key[2] * np.uint32(math.prod(whole[dimension + 1 :]))
+        if width < 64:
+            return bits_at(key, np.uint32(0), position).astype(f"uint{width}")
         high, low = prng.threefry2x32_p.bind(key[0], key[1], jnp.zeros_like(position), position)
-        if width == 64:
-            return high.astype("uint64") << 32 | low.astype("uint64")  # type: ignore[no-any-return]
-        return (high ^ low).astype(f"uint{width}")  # type: ignore[no-any-return]
+        return high.astype("uint64") << 32 | low.astype("uint64")  # type: ignore[no-any-return]
 
     return prng.define_prng_impl(
         key_shape=(3,),

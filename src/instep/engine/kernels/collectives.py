@@ -70,14 +70,5 @@ def all_gather(mesh: DeviceMesh, part: jax.Array) -> jax.Array:
     return jax.lax.all_gather(part, mesh.data_axes)  # type: ignore[no-any-return]
 
 
-def after(mesh: DeviceMesh, earlier: jax.Array, values: Sequence[jax.Array]) -> list[jax.Array]:
-    """`values`, which XLA may not use until it has computed `earlier`."""
-    if mesh.platform != "cpu":
-        return list(jax.lax.optimization_barrier((values, earlier))[0])
-    # The CPU compiler drops barriers before it orders the work, but does not see that this always holds.
-    number = earlier.ravel()[0].real.astype("float32")
-    return [jax.numpy.where((number == number) | jax.numpy.isnan(number), v, v.dtype.type(0)) for v in values]
-
-
 def _swaps(mesh: DeviceMesh) -> bool:
     return mesh.replicas == 2 and mesh.spans_workers and mesh.platform == "cpu"

@@ -37,6 +37,15 @@ class Blocks:
         cut = {axis: list(transpose.params["permutation"]).index(d) for axis, d in self.cut.items()}
         return dataclasses.replace(self, compute=lambda *blocks: transpose.apply(self.compute(*blocks))[0], cut=cut)
 
+    def in_parts(self, total: Slot, mesh: DeviceMesh) -> "Blocks":
+        """Compute the replicas' parts of a sum now. The result has them as its operand, stacked."""
+        if self.compute is _only_block:
+            return self
+        cut = {axis: dimension + 1 for axis, dimension in self.cut.items()}
+        (parts,) = map_blocks([self], lambda own: [own[0][None]], mesh, [mesh.spec(0, cut)])
+        parts = cropped(parts, (len(parts), *total.shape))
+        return Blocks([Slot(parts.shape, parts.dtype, parts)], [0], [cut], _only_block, self.cut, self.base)
+
     def finish(self, total: jax.Array, result: Slot) -> jax.Array:
         """The operation's result, from the sum of its parts."""
         own: jax.Array = cropped(total, result.shape).astype(result.dtype)
@@ -141,6 +150,10 @@ def _divided(operation: Operation, along: Factor, shardings: Shardings) -> Block
     cuts = [{a: d for a, f in chosen.items() if (d := f.operands[n]) is not None} for n in range(len(given))]
     cut = {axis: factor.output for axis, factor in chosen.items() if factor.output is not None}
     return Blocks(operation.inputs, along.operands, cuts, compute, cut, summed=summed)
+
+
+def _only_block(parts: jax.Array) -> jax.Array:
+    return parts[0]
 
 
 def _groups_in(operation: Operation, lhs: Any, rhs: Any) -> dict[str, int]:

@@ -11,8 +11,10 @@ from collections.abc import Sequence
 
 from instep.base.adapters.jaxprs import Operation, Slot
 from instep.engine.passes.blocks import map_blocks
-from instep.engine.passes.buffers import sum_in_buffers
+from instep.engine.passes.buffers import BUCKET_BYTES, sum_in_buffers
+from instep.engine.passes.fences import is_fence, run_after
 from instep.engine.passes.loops import Sums, Work, divide
+from instep.engine.passes.partial_sums import with_partial_sums
 from instep.engine.passes.scheduling import phases
 from instep.engine.passes.shardings import Shardings
 from instep.state.options import Bucketing
@@ -27,12 +29,32 @@ def run_bucketed(
     operations: Sequence[Operation], outputs: Sequence[Slot], shardings: Shardings, bucketing: Bucketing
 ) -> None:
     """Under `jax.jit`, fill the slots."""
-    work = _divide_all(operations, outputs, shardings)
+    work = _divide_all(with_partial_sums(operations, outputs, shardings), outputs, shardings)
     for phase in phases(list(work), lambda operation: [total for total, _ in work[operation].sums]):
-        for run in filter(None, (work[operation].run for operation in phase)):
-            run()
-        if sums := [pair for operation in phase for pair in work[operation].sums]:
+        sums: Sums = []
+        for operation in phase:
+            run, own = work[operation]
+            if sums and shardings.mesh.platform == "cpu" and is_fence(operation):
+                sums = _fence(operation, sums, shardings, bucketing)
+            elif run is not None:
+                run()
+            sums += own
+        if sums:
             _add_up(sums, shardings, bucketing)
+
+
+def _fence(fence: Operation, sums: Sums, shardings: Shardings, bucketing: Bucketing) -> Sums:
+    """Send the sums that leave as shards if they are worth it, compute the others' parts, and return those."""
+    leaving = [pair for pair in sums if pair[0] in shardings.shards]
+    if sum(total.nbytes for total, _ in leaving) >= BUCKET_BYTES // 2:
+        _add_up(leaving, shardings, bucketing)
+        sums = [pair for pair in sums if pair[0] not in shardings.shards]
+    else:
+        leaving = []
+    parts = [(total, blocks.in_parts(total, shardings.mesh)) for total, blocks in sums]
+    new = [own.operands[0] for (_, own), (_, blocks) in zip(parts, sums, strict=True) if own is not blocks]
+    run_after(fence, [*(total for total, _ in leaving), *new])
+    return parts
 
 
 def _divide_all(

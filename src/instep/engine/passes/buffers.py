@@ -50,6 +50,9 @@ def gather_in_buffers(
         for index, pieces in zip(members, _cut(buffer, [shards[index].shape for index in members]), strict=True):
             d, shape = dimensions[index], shards[index].shape
             wholes[index] = jnp.moveaxis(pieces, 0, d).reshape(*shape[:d], len(pieces) * shape[d], *shape[d + 1 :])
+        # XLA would read a bias from the buffer again in the backward pass, and so keep all of that.
+        if small := [index for index in members if 64 * wholes[index].size < buffer.size]:
+            wholes.update(zip(small, jax.lax.optimization_barrier([wholes[index] for index in small]), strict=True))
     return [wholes[index] for index in range(len(shards))]
 
 

@@ -115,7 +115,7 @@ def _follow(operation: Operation, position: int, dimension: int, shape: Any, res
     if name == "reshape":
         before = math.prod(shape[:dimension])
         found = [d for d in range(len(result)) if math.prod(result[:d]) == before]
-        return next((d for d in found if result[d] > 1), next(iter(found), None))
+        return next((d for d in found if (result[d] > 1) == (shape[dimension] > 1)), next(iter(found), None))
     if name == "gather":
         return _follow_gather(params, position, dimension, shape, result)
     if name.startswith("scatter") and position:

@@ -10,7 +10,9 @@ from instep.base.adapters.jaxprs import Operation, Slot, flatten
 from instep.engine.graph import Graph, in_place_of, replay
 from instep.engine.kernels.rewriting import with_kernels
 from instep.engine.passes.buffers import sum_in_buffers
-from instep.engine.passes.gathering import GATHER, Gather, with_gathers
+from instep.engine.passes.dimensions import follow_rows
+from instep.engine.passes.fences import GATHER, is_fence, run_after
+from instep.engine.passes.gathering import Gather, with_gathers
 from instep.engine.passes.global_batch import GlobalBatch
 from instep.engine.passes.partitioner import Partitioner
 from instep.engine.passes.scheduling import phases, stages
@@ -55,6 +57,7 @@ class EachReplica(Partitioner):
             totals = {operation.outputs[0] for operation in step.operations if operation.name == SUM}
             step = with_gathers(step, shardings, group.bucketing, totals, self.needs_replicas)
         self._operations, self._outputs, self._sharded = step.operations, step.outputs, shardings.shards
+        self._rows = follow_rows(self.graph.operations, stacked) if self._mesh.platform == "cpu" else {}
         self._runs_on: dict[Operation, _Replicas] = {}
         self._assign_replicas()
 
@@ -179,8 +182,15 @@ class EachReplica(Partitioner):
 
     def _run_on(self, replicas: _Replicas, work: Sequence[Operation], uses: collections.Counter[Slot]) -> None:
         if replicas is None:
+            sums: list[Slot] = []
             for operation in work:
+                if sums and operation.name != GATHER and is_fence(operation):
+                    run_after(operation, sums)
+                    sums = []
+                    continue
                 self._run(operation)
+                if operation.is_backward and not self._rows.keys().isdisjoint(operation.inputs):
+                    sums += [slot for slot in operation.outputs if slot not in self._rows]
             return
         inner_uses = collections.Counter(slot for operation in work for slot in operation.inputs)
         results = [slot for operation in work for slot in operation.outputs if uses[slot] > inner_uses[slot]]

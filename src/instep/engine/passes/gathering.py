@@ -5,6 +5,7 @@ a time, and the backward pass gathers them again.
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,9 +13,9 @@ from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot
 from instep.engine.graph import Custom, Graph, sources_of
-from instep.engine.kernels import collectives
 from instep.engine.passes.buffers import BUCKET_BYTES, gather_in_buffers
 from instep.engine.passes.dimensions import carry
+from instep.engine.passes.fences import GATHER, after
 from instep.engine.passes.shardings import Shardings, given
 from instep.state.mesh import dimension_of
 from instep.state.options import Bucketing
@@ -23,14 +24,19 @@ from instep.state.sharding.padding import cropped, with_padding
 import jax
 import jax.numpy as jnp
 
-GATHER = "instep_gather"
-
 
 @dataclass(eq=False, slots=True)
 class Gather(Custom):
     """From shards to values that the data axes do not cut. An input beyond the shards is one that it must wait for."""
 
     on_device: Callable[..., Sequence[Any]]  # as `function`, inside `map_devices`
+
+
+@dataclass(eq=False, slots=True)
+class ShardedLoop(Custom):
+    """A scan that takes its inputs from position `first` on as shards, and gathers them within each turn."""
+
+    first: int
 
 
 def with_gathers(
@@ -56,14 +62,26 @@ def _follow(
 ) -> set[Operation]:
     """Find the values that are in shards, and return the operations that need their inputs whole."""
     axes, take_wholes = shardings.mesh.shard_group.cutting_axes, set(filter(needs_replicas, graph.operations))
+    take_wholes -= {operation for operation in take_wholes if operation.name == "optimization_barrier"}
     feeds_rows, shards = sources_of(graph.operations, take_wholes.__contains__), shardings.shards
     shards.update(given(graph, axes))
-    for slot, dimension in shardings.wanted(graph, axes, take_wholes.__contains__).items():
+    loops = [operation for operation in graph.operations if isinstance(operation, ShardedLoop)]
+    wanted = shardings.wanted(graph, axes, take_wholes.__contains__)
+    for loop in reversed(loops):  # One that adds to another's totals wants those as its own are.
+        constants, carried = loop.loop_counts
+        wanted.update(
+            (a, wanted[b]) for a, b in zip(loop.inputs[constants:], loop.outputs[:carried], strict=False) if b in wanted
+        )
+    for slot, dimension in wanted.items():
         # A vector that the rows wait for, such as a batch statistic, would need a second collective in their way.
         if slot in totals and (len(slot.shape) > 1 or slot not in feeds_rows):
             shards[slot] = dimension
     for operation in graph.operations:
-        if operation not in take_wholes and any(slot in shards for slot in operation.inputs):
+        if isinstance(operation, ShardedLoop):  # What it stacks of its weights for the backward pass stays in shards.
+            stacked = set(operation.outputs[operation.loop_counts[1] :]) - shardings.rows.keys()
+            found = carry([operation], dict(shards), shardings.divides(axes))
+            shards.update((slot, found[slot]) for slot in stacked if slot in found)
+        elif operation not in take_wholes and any(slot in shards for slot in operation.inputs):
             carry([operation], shards, shardings.divides(axes))
             is_lost = not any(slot in shards for slot in operation.outputs)
             # A bias that is broadcast to the shape of the rows travels before that.
@@ -85,26 +103,35 @@ class _Gatherer:
         later: list[Operation] = []
         made_at: dict[Slot, int] = {}
         for operation in operations:
-            if operation in take_wholes or operation.has_effects or any(slot in made_at for slot in operation.inputs):
+            is_fixed = operation in take_wholes or operation.has_effects or operation.name == "optimization_barrier"
+            if is_fixed or any(slot in made_at for slot in operation.inputs):
                 made_at.update(dict.fromkeys(operation.outputs, len(later)))
                 later.append(operation)
             else:
                 early.append(operation)
-        needs = [[slot for slot in op.inputs if slot in self.shardings.shards and op in take_wholes] for op in later]
+        needs = [self._needs(operation) if operation in take_wholes else [] for operation in later]
+        largest = max((slot.nbytes for needed in needs for slot in needed), default=0)
+        again: set[Slot] = set()  # what a block that is being computed again needs for its backward pass too
         live: dict[Slot, Slot] = {}
         anchor: Slot | None = None
         latest: Slot | None = None
         for index, (operation, needed) in enumerate(zip(later, needs, strict=True)):
+            if operation.name == "optimization_barrier":
+                block = itertools.takewhile(
+                    lambda n: later[n].name != "optimization_barrier", range(index + 1, len(later))
+                )
+                again = {slot for n in block for slot in needs[n]}
+                again = again if sum(slot.nbytes for slot in again) <= 4 * max(largest, BUCKET_BYTES) else set()
             if not live.keys() >= set(needed):
                 bucket = _bucket(filter(None, needs[index:]), made_at, index)
                 gather = self.gather([slot for slot in bucket if slot not in live], anchor)
-                live = {slot: live[slot] for slot in bucket if slot in live}
+                live = {slot: whole for slot, whole in live.items() if slot in bucket or slot in again}
                 live.update(zip(gather.inputs, gather.outputs, strict=False))
                 early.append(gather)
                 # The next bucket may travel while this one is in use, and no sooner.
                 anchor = next(filter(self._can_anchor, operation.inputs), latest)
             latest = next(filter(self._can_anchor, operation.outputs), latest)
-            inputs = [live.get(slot, slot) for slot in operation.inputs]
+            inputs = [live[slot] if slot in needed else slot for slot in operation.inputs]
             early.append(dataclasses.replace(operation, inputs=inputs) if needed else operation)
         return early
 
@@ -119,7 +146,7 @@ class _Gatherer:
         count, cut = len(wholes), list(dimensions.values())
 
         def on_device(*values: Any) -> list[Any]:
-            shards = collectives.after(mesh, values[count], values[:count]) if values[count:] else values
+            shards = after(values[count], values[:count]) if values[count:] else values
             found = zip(gather_in_buffers(shards, cut[:count], mesh, self.bucketing), wholes, cut, strict=False)
             return [jax.lax.slice_in_dim(v, 0, min(v.shape[d], slot.shape[d]), axis=d) for v, slot, d in found]
 
@@ -129,6 +156,10 @@ class _Gatherer:
             return list(map(cropped, mapped(*map(with_padding, values, inputs)), (slot.shape for slot in wholes)))
 
         return Gather(None, list(dimensions), wholes, GATHER, on_mesh, on_device)  # type: ignore[arg-type]
+
+    def _needs(self, operation: Operation) -> list[Slot]:
+        inputs = operation.inputs[: operation.first] if isinstance(operation, ShardedLoop) else operation.inputs
+        return [slot for slot in inputs if slot in self.shardings.shards]
 
     def _can_anchor(self, slot: Slot) -> bool:
         return slot in self.shardings.rows and bool(math.prod(slot.shape)) and jnp.issubdtype(slot.dtype, jnp.number)

@@ -8,11 +8,10 @@ from typing import Any
 from instep.base.adapters.jaxprs import Operation, Slot
 from instep.engine.graph import Graph, in_place_of, replay
 from instep.engine.kernels import collectives
-from instep.engine.passes.bucketing import run_bucketed, totals_in
 from instep.engine.passes.dimensions import follow_rows
-from instep.engine.passes.gathering import with_gathers
 from instep.engine.passes.partitioner import Partitioner
-from instep.engine.passes.shardings import Shardings, given
+from instep.engine.passes.sharded_loops import run_sharded
+from instep.engine.passes.shardings import Shardings
 from instep.engine.replicas.traced import JOIN
 from instep.state.mesh import DeviceMesh
 from instep.state.replica_group import ReplicaGroup
@@ -38,19 +37,14 @@ class GlobalBatch(Partitioner):
         self, operations: Sequence[Operation], inputs: Sequence[Slot], outputs: Sequence[Slot], values: Sequence[Any]
     ) -> list[Any]:
         group = self._group
-        if group is None or len(group.mesh.devices) == 1 or not self._rows:
+        if group is None or (len(group.mesh.devices) == 1 and not group.parallelism.remat) or not self._rows:
             return replay(operations, inputs, outputs, values)
         graph = dataclasses.replace(self.graph, operations=list(operations), outputs=list(outputs))
         shardings = Shardings(group.mesh, self._rows)
         shardings.note_padding(graph)
         shardings.follow_model_axes(graph)
-        if given(graph, group.mesh.shard_group.cutting_axes):
-            graph = with_gathers(
-                graph, shardings, group.bucketing, totals_in(operations, shardings), shardings.has_rows
-            )
         replay((), inputs, (), values)
-        run_bucketed(graph.operations, graph.outputs, shardings, group.bucketing)
-        return [slot.value for slot in graph.outputs]
+        return run_sharded(graph, shardings, group.bucketing)
 
 
 def _join(mesh: DeviceMesh, counts: Sequence[int], stacked: Any) -> list[Any]:

@@ -11,16 +11,18 @@ from typing import Any, NamedTuple
 
 from instep.base.adapters.jaxprs import Operation, Slot, body_of
 from instep.engine.graph import Custom
-from instep.engine.passes.blocks import Blocks, as_row_sum, for_a_kernel, map_blocks
-from instep.engine.passes.dimensions import Dimensions, carry
+from instep.engine.passes.blocks import Blocks, as_row_sum, for_a_kernel
+from instep.engine.passes.dimensions import Dimensions, carry, carry_back
+from instep.engine.passes.fences import is_fence, run_after
+from instep.engine.passes.partial_sums import with_partial_sums
 from instep.engine.passes.shardings import Shardings
 from instep.engine.replicas.backend import accumulator
-from instep.state.sharding.padding import cropped
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+MICRO_BATCHES = "micro_batches"  # the scope of their loops
 Sums = list[tuple[Slot, Blocks]]
 
 # The operands in which an operation is linear: in all of them together, or in any one while the others stay whole.
@@ -52,6 +54,57 @@ def divide(operation: Operation, shardings: Shardings) -> Work:
     return Work(for_a_kernel(operation, shardings) or operation.run, [])
 
 
+def inside(
+    scan: Operation, inputs: Sequence[Slot], operations: Sequence[Operation], outputs: Sequence[Slot], outer: Shardings
+) -> Shardings:
+    """How the same axes cut the rows and the model in a scan's body."""
+    constants, carries = scan.loop_counts
+    carried = list(zip(inputs[constants:], outputs[:carries], strict=False))
+
+    def follow(dimensions: Dimensions, accepts: Callable[[Slot, int], bool], least: int = -1) -> Dimensions:
+        known = {}
+        for index, (own, source) in enumerate(zip(inputs, scan.inputs, strict=True)):
+            if source in dimensions and own.shape:
+                dimension = max(dimensions[source] - (index >= constants + carries), least)
+                known.update({own: dimension} if dimension >= 0 else {})
+        while True:
+            inner = carry(operations, dict(known), accepts)
+            if not (found := {first: inner[last] for first, last in carried if last in inner and first not in known}):
+                return inner
+            known |= found
+
+    # Slices of one row on one replica look as if the rows were the turns.
+    is_single = outer.mesh.replicas == 1 and is_micro_batches(scan)
+    inner = Shardings(outer.mesh, follow(outer.rows, lambda *_: True, 0 if is_single else -1), uneven=outer.uneven)
+    for axis, dimensions in outer.model.items():
+        # A total lies as the state that it is to update.
+        totals = {
+            own: dimensions[total] - (n >= carries)
+            for n, (own, total) in enumerate(zip(outputs, scan.outputs, strict=True))
+            if dimensions.get(total, -1) >= (n >= carries) and own not in inner.rows
+        }
+        wanted = carry_back([op for op in operations if not inner.has_rows(op)], totals, outer.divides([axis]))
+        inner.model[axis] = follow(dimensions, outer.divides([axis])) | wanted
+    return inner
+
+
+def is_micro_batches(operation: Operation) -> bool:
+    """Whether it is a loop over slices of the batch."""
+    return operation.name == "scan" and operation.scope.endswith(MICRO_BATCHES)
+
+
+def _sums_first(operations: Sequence[Operation], shardings: Shardings) -> list[Operation]:
+    """Add to each running total as soon as its term is there, so that the term need not be kept."""
+    made_at: dict[Slot, float] = {}
+    places: dict[Operation, float] = {}
+    for number, operation in enumerate(operations):
+        can_move = not (shardings.has_rows(operation) or operation.has_effects)
+        sources = [made_at[slot] for slot in operation.inputs if slot in made_at]
+        places[operation] = max(sources) if can_move and sources else number
+        made_at.update(dict.fromkeys(operation.outputs, places[operation]))
+    return sorted(operations, key=places.__getitem__)
+
+
 class _Loop:
     """A `scan`. Its inputs are constants, carried values and stacked ones; its outputs are the last two."""
 
@@ -60,8 +113,8 @@ class _Loop:
         self._constants, self._carries = scan.loop_counts
         self._inputs, self._operations, self._outputs = body_of(scan.params["jaxpr"])
         self._carried = list(zip(self._inputs[self._constants :], self._outputs[: self._carries], strict=False))
-        model = {axis: self._inside(own, outer.divides([axis])) for axis, own in outer.model.items()}
-        inner = Shardings(outer.mesh, self._inside(outer.rows, lambda *_: True), model=model, uneven=outer.uneven)
+        inner = inside(scan, self._inputs, self._operations, self._outputs, outer)
+        self._operations = _sums_first(with_partial_sums(self._operations, self._outputs, inner), inner)
         self._work = [divide(operation, inner) for operation in self._operations]
         self._in_parts = self._find_parts(inner.rows)
         self._results, sums = [], []
@@ -72,22 +125,11 @@ class _Loop:
                 of_parts = {axis: dimension + (dimension >= stacked) for axis, dimension in cut.items()}
                 add = functools.partial(jnp.sum, axis=stacked)
                 sums.append((total, Blocks(self._results[-1:], [stacked], [of_parts], add, cut)))
-        has_sums = any(work.sums or work.run != op.run for op, work in zip(self._operations, self._work, strict=True))
+        has_sums = any(
+            work.sums or work.run != op.run or isinstance(op, Custom)
+            for op, work in zip(self._operations, self._work, strict=True)
+        )
         self.work = Work(self._run if has_sums else scan.run, sums)
-
-    def _inside(self, outer: Dimensions, accepts: Callable[[Slot, int], bool]) -> Dimensions:
-        """The dimensions that the same axes cut in the body."""
-        known = {}
-        for index, (own, source) in enumerate(zip(self._inputs, self._scan.inputs, strict=True)):
-            if (dimension := outer.get(source, -1) - (index >= self._constants + self._carries)) >= 0:
-                known[own] = dimension
-        while True:
-            inner = carry(self._operations, dict(known), accepts)
-            if not (
-                found := {first: inner[last] for first, last in self._carried if last in inner and first not in known}
-            ):
-                return inner
-            known |= found
 
     def _find_parts(self, rows: Collection[Slot]) -> set[Slot]:
         """The sums that only linear operations use on their way out of the loop, and all values on that way."""
@@ -120,8 +162,15 @@ class _Loop:
         def turn(state: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:
             for slot, value in zip(self._inputs, [*constants, *state, *items], strict=True):
                 slot.value = value
+            totals: dict[Slot, None] = {}  # that are new, and not yet used
             for operation, work in zip(self._operations, self._work, strict=True):
+                if totals and self._mesh.platform == "cpu" and is_fence(operation):
+                    run_after(operation, totals)
+                    totals.clear()
+                    continue
                 self._perform(operation, work)
+                totals = {slot: None for slot in totals if slot not in operation.inputs}
+                totals.update(dict.fromkeys(slot for slot in operation.outputs if slot in self._in_parts))
             results = [slot.value for slot in self._outputs]
             return results[: self._carries], results[self._carries :]
 
@@ -135,10 +184,9 @@ class _Loop:
         elif work.run is not None:
             work.run()
         for total, row_sum in work.sums:
-            spec = self._mesh.spec(0, {axis: dimension + 1 for axis, dimension in row_sum.cut.items()})
-            (parts,) = map_blocks([row_sum], lambda own: [own[0][None]], self._mesh, [spec])
+            parts = row_sum.in_parts(total, self._mesh).operands[0].value
             if total in self._in_parts:
-                parts = cropped(parts, (len(parts), *total.shape)).astype(accumulator(total.dtype))
+                parts = parts.astype(accumulator(total.dtype))
                 total.value = parts if row_sum.base is None else parts + self._as_parts(row_sum.base.value)
             else:
                 total.value = row_sum.finish(parts.sum(0), total)

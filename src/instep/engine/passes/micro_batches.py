@@ -13,6 +13,7 @@ from typing import Any
 from instep.base.adapters.jaxprs import Operation, Slot, prune, trace
 from instep.base.errors import InputError
 from instep.engine.graph import Graph
+from instep.engine.passes.loops import MICRO_BATCHES
 from instep.engine.passes.remat import learned_from
 from instep.engine.passes.slicing import Form, Slicing
 from instep.engine.passes.splits import PART, REDUCTIONS
@@ -24,7 +25,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-SCOPE = "micro_batches"  # of the loops
 _COMBINE: dict[Any, Any] = {
     "max": jnp.maximum,
     "min": jnp.minimum,
@@ -142,7 +142,7 @@ class _Loop:
             return totals, [value for form, value in found if _has_rows(form)]
 
         ids = np.arange(start, start + size * length, dtype="int32").reshape(size, length).T
-        with jax.named_scope(SCOPE):
+        with jax.named_scope(MICRO_BATCHES):
             return jax.lax.scan(turn, state, (ids, [stacked(wholes[slot], d) for slot, d in forms]))
 
     def _start(self, slot: Slot) -> jax.Array:

@@ -4,9 +4,11 @@ The blocks come from the graph and not from the model's layers: they end where f
 residual stream. The same operations run on the same values, random draws too, so no number changes.
 """
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot, barrier
 from instep.base.host_arrays import is_typed_key
@@ -48,12 +50,19 @@ class _Rewrite:
         self._from_data = set(batches)
         for operation in graph.operations:
             self._from_data.update(() if self._from_data.isdisjoint(operation.inputs) else operation.outputs)
-        self._saved = {slot for operation in graph.operations if operation.is_backward for slot in operation.inputs}
         self._order = {operation: number for number, operation in enumerate(graph.operations)}
         self._makers: dict[Slot, Operation] = {}  # of the values that may be computed again
         self._blocks: dict[Slot, list[Slot]] = {}  # for each value that is dropped, those that are dropped with it
         self._again: dict[Slot, Slot] = {}
-        self._latest: Slot | None = None  # a gradient of the rows
+        # Replicas whose pieces differ in shape have operations of their own, which must not wait for each other.
+        self._owners: dict[Slot, Any] = {}
+        for operation in (own for own in graph.operations if own.name not in COLLECTIVES):
+            owner = next(filter(None, map(self._owners.get, operation.inputs)), None)
+            self._owners.update(
+                dict.fromkeys(operation.outputs, operation.params["groups"] if operation.name == CHOOSE else owner)
+            )
+        self._gradients: dict[Slot, None] = {}  # of the rows, as far as the backward pass has yet to use them
+        self._last_users = {slot: op for op in graph.operations if op.is_backward for slot in op.inputs}
 
     def forward(self, operations: Sequence[Operation]) -> None:
         self.operations += operations
@@ -62,20 +71,20 @@ class _Rewrite:
         crossing, saved = np.zeros(len(operations) + 1), np.zeros(len(operations) + 1)
         for number, operation in enumerate(operations):
             for slot in operation.outputs:
-                saved[number + 1] += slot.nbytes * (slot in self._saved and slot in self._rows)
+                saved[number + 1] += slot.nbytes * (slot in self._last_users and slot in self._rows)
                 if slot in activations and slot in last_use:
                     crossing[number + 1] += slot.nbytes
                     crossing[last_use[slot] + 1] -= slot.nbytes
         ends = _ends(crossing.cumsum(), saved.cumsum())
         for start, end in itertools.pairwise([0, *ends]):  # The last block's backward pass follows at once.
-            dropped: list[Slot] = []
+            dropped: dict[Any, list[Slot]] = collections.defaultdict(list)
             for operation in operations[start:end]:
                 for slot in () if operation.has_effects or operation.name in _ONCE else operation.outputs:
                     is_mask = slot not in self._learned and (slot.nbytes > _SMALL or is_typed_key(slot))
                     if is_mask or (slot in activations and last_use.get(slot, 0) < end):
                         self._makers[slot] = operation
-                        dropped += [slot] * (slot in self._saved)
-            self._blocks.update(dict.fromkeys(dropped, dropped))
+                        dropped[self._owners.get(slot)] += [slot] * (slot in self._last_users)
+            self._blocks.update((slot, own) for own in dropped.values() for slot in own)
 
     def backward(self, operations: Sequence[Operation]) -> None:
         for operation in operations:
@@ -84,7 +93,8 @@ class _Rewrite:
                     self._compute_again(self._blocks[slot])
             inputs = [self._again.get(slot, slot) for slot in operation.inputs]
             self.operations.append(dataclasses.replace(operation, inputs=inputs))
-            self._latest = next((slot for slot in operation.outputs if slot in self._rows), self._latest)
+            self._gradients = {slot: None for slot in self._gradients if self._last_users[slot] is not operation}
+            self._gradients.update((s, None) for s in operation.outputs if s in self._rows and s in self._last_users)
 
     def _compute_again(self, dropped: Sequence[Slot]) -> None:
         needed, pending = set[Operation](), list(dropped)
@@ -97,9 +107,11 @@ class _Rewrite:
         is_weight = self._learned - self._from_data
         kept = [slot for slot in sources if slot not in self._makers and slot not in is_weight and slot.value is None]
         # The barrier keeps XLA from using the first results, and from beginning before the gradient has come this far.
-        start = barrier([*kept, *[self._latest] * (self._latest is not None)])  # type: ignore[list-item]
+        gradients = [slot for slot in self._gradients if self._owners.get(slot) == self._owners.get(dropped[0])]
+        start = barrier([*kept, *(self._again.get(slot, slot) for slot in gradients)])
         own = dict(zip(kept, start.outputs, strict=False))
-        self.operations.append(start)
+        self._again.update(zip(gradients, start.outputs[len(kept) :], strict=True))
+        self.operations += [start] * bool(start.inputs)
         for operation in operations:
             inputs = [own.get(slot, slot) for slot in operation.inputs]
             outputs = [Slot(slot.shape, slot.dtype) for slot in operation.outputs]

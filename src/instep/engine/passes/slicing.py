@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot, body_of
+from instep.engine.kernels import threefry
 from instep.engine.passes.dimensions import Dimensions, follow
 from instep.engine.passes.loops import linear_operands
 from instep.engine.passes.splits import PART, REDUCTIONS, Split, on_blocks, splits
@@ -15,7 +16,6 @@ from instep.engine.replicas.backend import accumulator
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import random as prng
 
 Form = tuple[Slot, int | None]  # a value's block along a dimension, its PART, or with None all of it
 _CALLS = ("scan", "while", "cond")
@@ -262,15 +262,12 @@ class Slicing:
     def _random_bits(self, key: Any, shape: Sequence[int], dimension: int, ids: jax.Array) -> jax.Array:
         """The slice's own entries of what the whole batch would draw. A position may need two words."""
         inner = math.prod(shape[dimension + 1 :])
-        starts = (np.arange(math.prod(shape[: dimension + 1]), dtype="uint64") * inner).reshape(
-            *shape[: dimension + 1], 1
-        )
+        starts = np.arange(math.prod(shape[: dimension + 1]), dtype="uint64") * inner
+        starts = starts.reshape(*shape[: dimension + 1], *[1] * len(shape[dimension + 1 :]))
         high, low = (self._take(word.astype("uint32"), dimension, ids) for word in (starts >> 32, starts))
-        offsets = jnp.arange(inner, dtype="uint32")
-        position = (low + offsets).reshape(*low.shape[:-1], *shape[dimension + 1 :])
-        high = (high + (low + offsets < low)).reshape(position.shape)
-        first, second = prng.threefry2x32_p.bind(*jax.random.key_data(key), high, position)
-        return first ^ second  # type: ignore[no-any-return]
+        position = low + threefry.positions(shape[dimension + 1 :], shape[dimension + 1 :])
+        high = high + (position < low) if math.prod(shape) >= 2**32 else high
+        return threefry.bits_at(jax.random.key_data(key), high, position)
 
 
 class _Body:

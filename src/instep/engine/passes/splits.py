@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from instep.base.adapters.jaxprs import Operation
 from instep.engine.keras_calls.dependence import ALONG, ELEMENTWISE, OF_MATRICES
+from instep.engine.kernels.threefry import is_counted
 from instep.engine.passes.dimensions import factors, follow
 from instep.engine.replicas.backend import accumulator
 
@@ -88,7 +89,7 @@ def _operands(operation: Operation, d: int) -> Sequence[int | None] | None:
             n for n, size in enumerate(shapes[0]) if size > 1 and math.prod(shapes[0][:n]) == math.prod(result[:d])
         )
         return next(([n] for n in sources), None)
-    if name == "iota" or (name == "random_bits" and _is_counted(operation)):
+    if name == "iota" or (name == "random_bits" and is_counted(operation.inputs[0], params["bit_width"])):
         return [None] * len(shapes)
     if name == "gather":
         return _of_gather(operation, d)
@@ -116,13 +117,6 @@ def _operands(operation: Operation, d: int) -> Sequence[int | None] | None:
     if name.startswith("dot_product_attention"):  # cuDNN's
         return alike if d == 0 and all(slot.shape[:1] == result[:1] for slot in operation.outputs) else None
     return alike if is_whole and name in rules and rules[name]() else None
-
-
-def _is_counted(random_bits: Operation) -> bool:
-    """Whether each number is a function of its position, as under JAX's default settings."""
-    (key,), settings = random_bits.inputs, jax.config
-    is_threefry = str(key.dtype) == "key<fry>" and settings.jax_threefry_partitionable  # type: ignore[attr-defined]
-    return bool(is_threefry and not key.shape and random_bits.params["bit_width"] <= 32)
 
 
 def _of_gather(operation: Operation, d: int) -> Sequence[int | None] | None:

@@ -147,7 +147,7 @@ class _Keeper(keras_state.Keeper):
         return self._from_whole(variable, value, sharding) if sharding is not None and is_numbers else None
 
     def on_host(self, variable: keras.Variable) -> np.ndarray | None:
-        if (sharding := sharding_of(variable)) is None or sharding.is_fully_replicated:
+        if not is_sharded(variable):
             return None
         whole: np.ndarray = padding.cropped(shards.whole(padding.stored_array(variable)), variable.shape)
         return np.require(whole, None, ["C", "W"])
@@ -207,6 +207,11 @@ def sharding_of(variable: keras.Variable) -> NamedSharding | None:
         if shards.is_joint(keeper.sharding):
             requests.joint_variables.add(variable)
     return keeper.sharding
+
+
+def is_sharded(variable: keras.Variable) -> bool:
+    """Whether no device holds all of the variable."""
+    return (sharding := sharding_of(variable)) is not None and not sharding.is_fully_replicated
 
 
 def is_joint(variable: keras.Variable) -> bool:

@@ -5,13 +5,13 @@ may ask for a variable, because the others stay to help until all have reached t
 """
 
 import contextlib
-import mmap
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from instep.base.adapters import keras_state
 from instep.base.errors import ClusterError
 from instep.base.frames import call_site, own_line
+from instep.base.host_arrays import is_in_a_file
 from instep.base.numbering import Numbering
 from instep.cluster import job
 from instep.state import context
@@ -106,10 +106,7 @@ def _dtype(variable: keras.Variable) -> Any:
 
 def _fingerprint(value: Any) -> int:
     """Of an array in a file, which no worker is to read whole, only some evenly spread entries count."""
-    base = value
-    while isinstance(base, np.ndarray):
-        base = base.base
-    if not isinstance(base, mmap.mmap) or value.size <= _SAMPLES:
+    if not is_in_a_file(value) or value.size <= _SAMPLES:
         return checksum(value)
     return checksum(value[np.unravel_index(np.linspace(0, value.size - 1, _SAMPLES).astype(int), value.shape)])
 
