@@ -22,8 +22,9 @@ def __getattr__(name: str) -> Any:
     value = _load(name)
     home = getattr(value, "__module__", None) or getattr(value, "__name__", "")
     if not home.removeprefix("instep.").startswith(_WITHOUT_KERAS):
-        # These add to other classes: the old spellings, and the layers that a saved model may name.
-        for addition in ("compat.aliases", "layers"):
+        # These add to other classes: the old spellings, the layers that a saved model may name, and the planner's
+        # account of a step that has run out of memory.
+        for addition in ("compat.aliases", "layers", "tools.planning.hook"):
             importlib.import_module(f"instep.{addition}")
     globals()[name] = value
     return value

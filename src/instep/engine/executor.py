@@ -69,6 +69,11 @@ class Executor:
             _hold_back(min(outputs, key=lambda array: array.size))
         return results
 
+    def wait(self, results: Sequence[Any]) -> None:
+        """Return when the run with these results has ended, or raise its error."""
+        held = (keras_state.held(variable) for variable, _, _ in self._written[:1])
+        jax.block_until_ready([results, *(getattr(own, "array", own) for own in held)])
+
     def state(self) -> tuple[list[Any], list[Any]]:
         """The values of the written variables, whose memory the program takes, and of those that it only reads."""
         return self._load_all(self._written, to_write=True), self._load_all(self._read, to_write=False)

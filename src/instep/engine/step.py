@@ -10,6 +10,7 @@ from instep.base.adapters import jax_tracing, keras_state
 from instep.base.errors import InputError
 from instep.cluster import job
 from instep.cluster.process_group import ProcessGroup
+from instep.engine import shortage
 from instep.engine.agreement import CallAgreement, note_origin
 from instep.engine.executor import Executor
 from instep.engine.graph import Graph
@@ -59,6 +60,7 @@ class Step:
         self.name, self.signature, self.recording = name, signature, Recording()
         self._function, self._given = function, group
         self._programs: tuple[int, ...] = ()
+        self._has_run = False
 
     @property
     def group(self) -> ReplicaGroup | None:
@@ -164,9 +166,17 @@ class Step:
         """
         if self._agreement and not (is_agreed and self._programs):
             self._programs = self._agreement.meet(steps)
-        placed = [self.place(steps[0])]
-        placed += [self.place(values, (steps[0], placed[0])) for values in steps[1:]]
-        arrays = self.executor(placed, self._programs)
+        try:
+            placed = [self.place(steps[0])]
+            placed += [self.place(values, (steps[0], placed[0])) for values in steps[1:]]
+            arrays = self.executor(placed, self._programs)
+            if not self._has_run and isinstance(self.executor, Executor):
+                self.executor.wait(arrays)  # A CPU's error would show only in a result, and Keras's logs swallow it.
+        except Exception as error:
+            if (better := shortage.explained(error, self)) is None:
+                raise
+            raise better from None
+        self._has_run = True
         for position, to_local in self._to_local.items():
             arrays[position] = to_local(arrays[position], self._where.mesh)  # type: ignore[union-attr]
         for result, argument in self._passed_on.items():

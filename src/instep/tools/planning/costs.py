@@ -113,6 +113,7 @@ class Costs:
     def _count_state(self, tensor: int, group: int, shards_weights: bool) -> tuple[int, int]:
         cuts, weights = self.cuts(tensor), self.blueprint.weights
         shardable = {weight.slot for weight in weights if weight.is_shardable}
+        shardable.update(slot for slot, like in self.blueprint.state.items() if like is slot)
 
         def piece(slot: Slot, like: Slot | None, pieces: int) -> int:
             if like not in shardable or like is None or like.shape != slot.shape:

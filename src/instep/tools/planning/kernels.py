@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field
 
 from instep.base.adapters.jaxprs import Operation, Slot
+from instep.engine.kernels.products import is_large
 from instep.engine.replicas.traced import JOIN
 from instep.tools.planning import machines
 from instep.tools.planning.attention import ATTENTION
@@ -98,6 +99,14 @@ def fuse(flow: Flow, platform: str) -> tuple[list[Kernel], dict[Slot, Slot]]:
         for kernel in hard[slot] | soft[slot]:
             kernel.reads.append(slot)
     return kernels[::-1], shown
+
+
+def copied_by(operation: Operation) -> list[Slot]:
+    """Where oneDNN does not compute a product, the CPU first transposes a left operand that is summed over its rows."""
+    if operation.name != "dot_general":
+        return []
+    (lhs, rhs), numbers = operation.inputs, operation.params["dimension_numbers"]
+    return [] if len(lhs.shape) - 1 in numbers[0][0] or is_large(lhs.shape, rhs.shape, numbers) else [lhs]
 
 
 def work_of(operation: Operation) -> tuple[str, float] | None:

@@ -8,7 +8,7 @@ from instep.base.adapters.jaxprs import Slot
 from instep.engine.passes.buffers import BUCKET_BYTES
 from instep.tools.planning import machines
 from instep.tools.planning.flow import Flow, size_of
-from instep.tools.planning.kernels import Kernel, flops_of
+from instep.tools.planning.kernels import Kernel, copied_by, flops_of
 from instep.tools.planning.schedule import Buffer, Task, lifetimes, ordered
 
 _TAKES = ("gather", "slice", "dynamic_slice")
@@ -45,7 +45,7 @@ class Program:
     def __init__(
         self, flow: Flow, kernels: Sequence[Kernel], shown: dict[Slot, Slot], form: Form, platform: str
     ) -> None:
-        self._flow, self._shown, self._form = flow, shown, form
+        self._flow, self._shown, self._form, self._platform = flow, shown, form, platform
         self._tasks: list[Task] = []
         self._parts: list[tuple[Buffer, Slot]] = []  # a replica's part of each sum that no row waits for
         self.messages: list[Message] = []
@@ -89,6 +89,10 @@ class Program:
             self._gather(index, kernel)
         wholes = self._gathered if has_rows else {}
         reads = [wholes.get(slot) or self._buffers[slot] for slot in dict.fromkeys(kernel.reads)]
+        for slot in copied_by(root) if self._platform == "cpu" else ():
+            if (source := self._buffers.get(self._shown.get(slot, slot))) in reads and source is not None:
+                reads[reads.index(source)] = copy = self._buffer(slot)
+                self._add(Task([source], [copy], has_rows), flow.repeats[root])
         writes = []
         for slot in root.outputs:
             is_total = has_rows and slot not in flow.rows
@@ -113,9 +117,9 @@ class Program:
         stored = (self._buffers.get(self._shown.get(slot, slot)) for slot in slots)
         return [buffer for buffer in stored if buffer is not None and buffer.has_rows]
 
-    def _add(self, task: Task) -> None:
+    def _add(self, task: Task, times: int = 1) -> None:
         self._tasks.append(task)
-        self.moved += [Move(buffer, 1, task.in_turns) for buffer in (*task.reads, *task.writes)]
+        self.moved += [Move(buffer, times, task.in_turns) for buffer in (*task.reads, *task.writes)]
 
     def _part_of(self, total: Slot) -> Buffer:
         """What a kernel writes for a sum over rows. The replicas add up at least float32."""

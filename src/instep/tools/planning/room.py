@@ -13,10 +13,10 @@ from instep.cluster import job
 from instep.cluster.devices import Device, is_local
 from instep.cluster.resources import control_groups
 
+import jax
+
 _USED = 0.9  # The rest is for the error of an estimate.
-_COMPILER_BYTES = (
-    2**29
-)  # that a worker on the CPU holds for a compiled step and its trace, at most a quarter of its room
+_COMPILER_BYTES = 2**29  # that a worker on the CPU needs for its compiler, or else a third of its room
 
 
 def free_memory(devices: Sequence[Device]) -> int:
@@ -24,11 +24,26 @@ def free_memory(devices: Sequence[Device]) -> int:
     workers, own = job.workers(), list(filter(is_local, devices))
     hosts = workers.gather("the planner's look at memory", socket.gethostname())
     if devices[0].platform == "cpu":
-        room = host_room(hosts.count(socket.gethostname()))
-        room = (room - min(_COMPILER_BYTES, room / 4)) / len(own)
+        room = _beside_the_compiler(hosts.count(socket.gethostname())) / len(own)
     else:
         room = min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in (d.memory_stats() for d in own))
     return int(max(0, _USED * min(workers.gather("the planner's free memory", room))))
+
+
+def memory_for_a_step(devices: Sequence[Device]) -> int:
+    """The bytes on one of this worker's devices, with those that its arrays hold now. It asks no other worker."""
+    own = list(filter(is_local, devices))
+    if own[0].platform != "cpu":
+        return int(_USED * own[0].memory_stats()["bytes_limit"])
+    arrays = [array for array in jax.live_arrays() if own[0] in array.sharding.device_set]
+    held = sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+    room = _beside_the_compiler(job.workers().count if job.shared_memory() else 1)
+    return int(max(0, _USED * (room / len(own) + held)))
+
+
+def _beside_the_compiler(neighbours: int) -> float:
+    room = host_room(neighbours)
+    return room - min(_COMPILER_BYTES, room / 3)
 
 
 def host_room(neighbours: int, root: Path = Path("/")) -> float:

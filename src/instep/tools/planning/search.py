@@ -33,7 +33,8 @@ class Search:
         fixed: Mapping[str, Any],
     ) -> None:
         self._costs = [Costs(blueprint, machine) for blueprint in blueprints]
-        self._reach, self._batch_size, self._memory, self._fixed = reach, batch_size, memory, fixed
+        self._reach, self._batch_size, self.memory, self._fixed = reach, batch_size, memory, fixed
+        self.correction = 1.0  # of the temporaries, where a real step has shown what they come to
         self.notes: list[str] = []
         self._layouts = functools.cache(self._find_layouts)
         self.product = self._costs[0].product
@@ -45,11 +46,16 @@ class Search:
         found = sorted(self._settings(devices), key=_plainness)
         return [self.option(settings, devices) for settings in found]
 
-    def option(self, settings: Parallelism, devices: int) -> Option:
+    def option(self, settings: Parallelism, devices: int, batch_size: int | None = None) -> Option:
         """What these settings cost."""
-        first, *deeper = (costs.of(settings, devices, self._batch_size) for costs in self._costs)
+        first, *deeper = (costs.of(settings, devices, batch_size or self._batch_size) for costs in self._costs)
         cost: Cost = first.towards(deeper[0], self._reach) if deeper else first
-        sizes = cost.weight_bytes, cost.optimizer_bytes, max(cost.early_bytes, cost.late_bytes), cost.traffic_bytes
+        sizes = (
+            cost.weight_bytes,
+            cost.optimizer_bytes,
+            self.correction * max(cost.early_bytes, cost.late_bytes),
+            cost.traffic_bytes,
+        )
         weights, optimizer, temporaries, traffic = map(round, sizes)
         return Option(
             settings,
@@ -61,7 +67,7 @@ class Search:
             round(cost.collectives),
             float(cost.compute_seconds + cost.communication_seconds),
             float(cost.communication_seconds),
-            weights + optimizer + temporaries <= self._memory,
+            weights + optimizer + temporaries <= self.memory,
             self._layouts(settings.tensor),
         )
 

@@ -1,0 +1,123 @@
+"""Explain a step that has run out of memory, from its own graph. One worker does this alone, and measures nothing."""
+
+import bisect
+import dataclasses
+import itertools
+import math
+import re
+from collections.abc import Iterable
+
+from instep.base.adapters.jaxprs import Slot
+from instep.cluster.devices import Device
+from instep.engine.graph import sources_of
+from instep.engine.passes.dimensions import follow_rows
+from instep.engine.replicas.traced import JOIN
+from instep.engine.step import Step
+from instep.state.parallelism import Parallelism
+from instep.state.sharding.keras_objects import reference_of
+from instep.state.sharding.sharded_state import is_shardable
+from instep.tools.planning import machines
+from instep.tools.planning.blueprint import Blueprint, Weight, state_among
+from instep.tools.planning.options import Option
+from instep.tools.planning.report import size
+from instep.tools.planning.room import memory_for_a_step
+from instep.tools.planning.search import Search
+from instep.tools.planning.target import in_bytes
+
+import jax
+
+_LESS = 0.85  # of what has not fitted. A smaller saving may be an error of the estimate.
+
+
+def explain(step: Step, message: str) -> str:
+    """What one device has to hold, and a repair."""
+    group, blueprint = step.group, _blueprint(step)
+    devices = group.mesh.devices if group else jax.local_devices()[:1]
+    settings = group.parallelism if group else Parallelism()
+    fixed: dict[str, object] = {}
+    if group and (tensor := len(devices) // group.size) != settings.tensor:  # The user has laid out the mesh.
+        fixed["tensor"], settings = tensor, dataclasses.replace(settings, tensor=tensor)
+    if (batch := step.signature.batch) is None:
+        fixed["micro_batch"] = None
+    rows, machine = batch.rows if batch else blueprint.rows, _machine(devices[0])
+    search = Search([blueprint], 0, machine, rows, 0, fixed)
+    # XLA asks for all of a step's temporaries at once, so its message may show that the estimates are too low.
+    if asked := re.search(r"allocat\w+ (?:([\d.]+ ?[KMGT]iB)|(\d+) ?(?:B|bytes))", message):
+        estimate = search.option(settings, len(devices)).temporary_bytes
+        search.correction = max(1, in_bytes(asked[1] or max(int(asked[2]), 1024)) / estimate)
+    now = search.option(settings, len(devices))
+    search.memory = min(room := memory_for_a_step(devices), int(_LESS * now.total_bytes))
+    weights = _held(step, (weight.slot for weight in blueprint.weights))
+    lines = [
+        f"{step.name} ran out of memory. On one device, which can spare {size(room)}, it needs about:",
+        f"  weights      {size(weights):>10}",
+        f"  optimizer    {size(_held(step, blueprint.state)):>10}",
+        f"  activations  {size(now.temporary_bytes):>10}, with gradients and other temporaries",
+    ]
+    options = search.options(len(devices)) if group else []
+    return "\n".join([*lines, *_repairs(search, now, options, rows, "tensor" in fixed)])
+
+
+def _repairs(search: Search, now: Option, options: list[Option], rows: int, has_mesh: bool) -> list[str]:
+    def changes(option: Option) -> tuple[int, float]:
+        pairs = zip(*(dataclasses.astuple(own.parallelism) for own in (option, now)), strict=True)
+        return sum(new != old for new, old in pairs), option.step_seconds
+
+    if best := min((option for option in options if option.fits), key=changes, default=None):
+        others = str(dataclasses.replace(best.parallelism, tensor=1))
+        line = f"instep.MeshStrategy(...{others})" if has_mesh else f"instep.create_strategy({best.arguments})"
+        return [f"It would fit, in about {size(best.total_bytes)}, with the same numbers under {line}."]
+    lines = ["No setting of the strategy fits on these devices."] * bool(options)
+    if most := bisect.bisect(
+        range(1, rows), False, key=lambda n: not search.option(now.parallelism, now.devices, n).fits
+    ):
+        lines.append(f"A batch of {most} rows would fit, in place of {rows}.")
+    if not options:
+        lines.append(
+            "In a strategy's scope, and on its distributed batches, micro_batch= and remat= would save memory."
+        )
+    elif needed := search.devices_needed(now.devices):
+        best = min((option for option in search.options(needed) if option.fits), key=changes)
+        lines.append(f"It would fit on {needed} devices, under instep.create_strategy({best.arguments}).")
+    return lines
+
+
+def _blueprint(step: Step) -> Blueprint:
+    """In plain JAX, the state is among the arguments."""
+    graph = step.recording.graph
+    updated = [graph.arguments[position] for position in step.updates.values()]
+    batch = list(itertools.compress(graph.arguments, step.signature.stacked))
+    if not batch and (plain := [slot for slot in graph.arguments if slot.shape and slot not in updated]):
+        batch = [slot for slot in plain if slot.shape[0] == plain[-1].shape[0]]
+    batch = [slot for slot in batch if slot.shape]
+    joined = [operation.outputs[0] for operation in graph.operations if operation.name == JOIN]
+    rows = follow_rows(graph.operations, batch)
+    used = sources_of(graph.operations, lambda operation: not rows.keys().isdisjoint(operation.inputs))
+    weights = [
+        Weight(variable.path, slot, variable.trainable, is_shardable(variable))
+        for slot, variable in graph.variables.items()
+        if slot in used and reference_of(variable) is None
+    ]
+    weights += [
+        Weight("", slot, True, slot in updated) for slot in graph.arguments if slot in used and slot not in batch
+    ]
+    state = state_among(graph.variables, weights) | {slot: slot for slot in updated if slot not in used}
+    return Blueprint(graph, batch, max((slot.shape[0] for slot in joined or batch), default=1), weights, state)
+
+
+def _held(step: Step, slots: Iterable[Slot]) -> int:
+    """The bytes of these inputs on one device, as they really lie."""
+    shardings = step.partitioner.graph.shardings
+
+    def pieces(slot: Slot) -> int:
+        axes = jax.tree.leaves(tuple(shardings[slot].spec)) if slot in shardings else []
+        return math.prod(shardings[slot].mesh.shape[axis] for axis in axes)
+
+    return sum(slot.nbytes // pieces(slot) for slot in slots)
+
+
+def _machine(device: Device) -> machines.Machine:
+    """Its rates only rank the settings that fit."""
+    known = machines.accelerator_of(device.device_kind)
+    name = next((name for name, own in machines.ACCELERATORS.items() if own is known), "l4")
+    return dataclasses.replace(machines.published(name, None, None), platform=device.platform)
