@@ -7,6 +7,7 @@ from typing import Any
 from instep.base.adapters.jax_tracing import on_device
 from instep.base.adapters.jaxprs import Slot
 from instep.engine.graph import Graph, replay
+from instep.engine.passes.fences import is_fence
 from instep.engine.passes.partitioner import Partitioner
 from instep.engine.passes.scheduling import Stage, stages
 from instep.state.replica_group import ReplicaGroup
@@ -50,7 +51,7 @@ class OneProgram:
         step.__name__ = step.__qualname__ = name
         shardings = options = None
         if group is not None:
-            mesh, options = group.mesh, group.mesh.compiler_options
+            mesh, options = group.mesh, compiler_options(graph, group)
             spread = [partitioner.results_are_stacked and partitioner.is_spread(slot) for slot in graph.outputs]
             own = [graph.targets.get(n, mesh.by_rows if s else mesh.replicated) for n, s in enumerate(spread)]
             shardings = (own[:count], None if group.strategy is None and group.given_mesh else own[count:])
@@ -85,7 +86,7 @@ class Staged:
                 functools.partial(
                     replay if stage.is_outside else partitioner.call, stage.operations, stage.inputs, stage.outputs
                 ),
-                compiler_options=None if stage.is_outside else group.mesh.compiler_options,
+                compiler_options=None if stage.is_outside else compiler_options(partitioner.graph, group),
             )
             for stage in self.stages
         ]
@@ -112,6 +113,23 @@ class Staged:
         if to_home:
             return on_device(value, self._group.home)
         return value if self._partitioner.is_spread(slot) else self._group.mesh.replicate(value)
+
+
+def compiler_options(graph: Graph, group: ReplicaGroup) -> dict[str, Any]:
+    """The CPU compiler drops barriers before it orders the work, so where they matter it is told not to.
+
+    No small loop may then be compiled as one kernel, since a barrier in that aborts the process.
+    """
+    options = group.mesh.compiler_options
+    if group.mesh.platform != "cpu":
+        return options
+    draws = (op.outputs[0].nbytes for op in graph.operations if op.name == "random_bits")
+    has_barriers = (
+        group.parallelism.micro_batch or any(map(is_fence, graph.operations)) or max(draws, default=0) > 2**16
+    )
+    if has_barriers or not all(sharding.is_fully_replicated for sharding in graph.shardings.values()):
+        options["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
+    return options
 
 
 def _unpadded(value: jax.Array, slot: Slot, graph: Graph) -> Any:

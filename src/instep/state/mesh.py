@@ -124,16 +124,8 @@ class DeviceMesh:
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        """For a step. By default XLA orders a CPU's work to offer the most at once, which takes far more memory.
-
-        It would also drop barriers before it orders the work.
-        """
-        if self.platform != "cpu":
-            return {}
-        return {
-            "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-            "xla_disable_hlo_passes": "cse_barrier_expander",
-        }
+        """For a step. By default XLA orders a CPU's work to offer the most at once, which takes far more memory."""
+        return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if self.platform == "cpu" else {}
 
     def replicate(self, value: Any) -> jax.Array:
         """`value` on every replica. Unless it is sharded over the workers, none waits for another."""

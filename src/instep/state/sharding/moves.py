@@ -43,13 +43,20 @@ def move(value: Any, sharding: NamedSharding) -> jax.Array:
 def store(value: Any, sharding: NamedSharding) -> Any:
     """As `move`, but of any size, and in the form that a variable holds. `value` may have that form too."""
     array, shape = (value.array, value.shape) if isinstance(value, padding.Padded) else (value, np.shape(value))
-    if array is value and padding.stored_shape(shape, sharding) == shape:
+    is_on_mesh = getattr(getattr(array, "sharding", None), "mesh", None) == sharding.mesh
+    if (
+        array is value
+        and padding.stored_shape(shape, sharding) == shape
+        and (lies_as(value, sharding) or not is_on_mesh)
+    ):
         return move(value, sharding)
-    if isinstance(array, jax.Array) and getattr(array.sharding, "mesh", None) == sharding.mesh:
+    if is_on_mesh:
+        # XLA has no good way between some cuts on several axes, and would say so for each weight.
+        via_whole = len(sharding.mesh.axis_names) > 1 and array.sharding.spec != sharding.spec
         if not sharding.is_fully_addressable:
             requests.require_all(f"lay out an array of shape {shape}")
         with jax_tracing.use_trace(jax_tracing.EAGER), jax_arrays.in_lockstep():
-            return padding.as_held(_repadding(shape, sharding)(array), shape)
+            return padding.as_held(_repadding(shape, sharding, via_whole)(array), shape)
     whole = padding.cropped(shards.whole(array) if isinstance(array, jax.Array) else np.asarray(array), shape)
     if not sharding.is_fully_addressable:
         (whole,) = requests.chiefs(f"lay out an array of shape {shape}", [whole])
@@ -64,5 +71,9 @@ def to_one_worker(value: jax.Array) -> jax.Array:
 
 
 @functools.lru_cache(256)
-def _repadding(shape: tuple[int, ...], sharding: NamedSharding) -> Any:
-    return jax.jit(lambda value: padding.with_padding(padding.cropped(value, shape), sharding), out_shardings=sharding)
+def _repadding(shape: tuple[int, ...], sharding: NamedSharding, via_whole: bool = False) -> Any:
+    def lay_out(value: jax.Array) -> Any:
+        value = move(value, NamedSharding(sharding.mesh, jax.P())) if via_whole else value
+        return padding.with_padding(padding.cropped(value, shape), sharding)
+
+    return jax.jit(lay_out, out_shardings=sharding)
