@@ -22,7 +22,7 @@ _NO_WEIGHTS = re.compile(r"(\.attn\.(masked_)?bias|\.inv_freq)$|^(score|classifi
 _Hook = Callable[[np.ndarray, list[int]], np.ndarray]
 
 
-class _Unrounded(np.ndarray):
+class _Unrounded(np.memmap):
     """Mistral's converter would round each tensor to float16, and copy the whole of it to do so."""
 
     def astype(self, *args: Any, **kwargs: Any) -> Any:
