@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 
 import instep
+from tools.lm.parts import END, START, TEMPLATE, needs_keras_hub, sentences, tokenizer_of, write_lines, write_model
 
 import numpy as np
 import pytest
-from tools.lm.parts import END, START, TEMPLATE, needs_keras_hub, sentences, tokenizer_of, write_lines, write_model
 
 pytestmark = needs_keras_hub
 
@@ -62,7 +62,9 @@ def test_only_answers_are_learned():
 
 
 def test_answers_are_found_under_a_template_that_writes_the_last_one_otherwise():
-    template = TEMPLATE.replace("{{ m.content }}", "{% generation %}{{ '~' * loop.last + m.content }}{% endgeneration %}")
+    template = TEMPLATE.replace(
+        "{{ m.content }}", "{% generation %}{{ '~' * loop.last + m.content }}{% endgeneration %}"
+    )
     template = template.replace("'~' * loop.last", "'~' * (loop.last and m.role == 'assistant')")
     chat = [{"role": role, "content": "cat"} for role in ("user", "assistant") * 2]
     assert prepared(write_lines("a.jsonl", [{"messages": chat}]), template=template)[0][0][1] == f"cat{END}~cat{END}"
@@ -97,7 +99,10 @@ def test_a_folder_and_what_is_left_out_of_it():
     Path("data/c.png").write_bytes(b"\x89PNG")
     found, said, _ = prepared("data")
     assert [text for text, _ in found] == [f"cat{END}", f"dog{END}"]
-    assert "data/c.png are left out" in said and "1 empty text(s) are left out, the first at data/deep/a.jsonl.gz, line 3" in said
+    assert (
+        "data/c.png are left out" in said
+        and "1 empty text(s) are left out, the first at data/deep/a.jsonl.gz, line 3" in said
+    )
 
 
 def test_pieces_of_a_long_text_learn_each_token_once():

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import instep
 from instep import testing
+from tools.lm.parts import WORDS, continued, logits_of, needs_keras_hub, tensors_of, write_model
 
 import keras
 import numpy as np
 import pytest
 from helpers import mirrored
 from safetensors.numpy import load_file, save_file
-from tools.lm.parts import WORDS, continued, logits_of, needs_keras_hub, tensors_of, write_model
 
 pytestmark = needs_keras_hub
 IDS = np.random.default_rng(0).integers(1, WORDS, size=(2, 9))

@@ -8,9 +8,6 @@ import subprocess
 import time
 from pathlib import Path
 
-import numpy as np
-import pytest
-from helpers import INSTEP, run
 from tools.lm.parts import (
     TEMPLATE,
     continued,
@@ -23,6 +20,10 @@ from tools.lm.parts import (
     write_model,
 )
 from tools.zoo.parts import command
+
+import numpy as np
+import pytest
+from helpers import INSTEP, run
 
 pytestmark = needs_keras_hub
 TRAIN = "train lm --pretrained model --data data.jsonl --learning-rate 0.01"
@@ -75,7 +76,7 @@ def test_predict_gives_the_likeliest_tokens_in_the_order_of_the_prompts():
 
 def killed_after_a_checkpoint(line):
     with subprocess.Popen([*INSTEP, *line.split()], stdout=subprocess.DEVNULL, start_new_session=True) as job:
-        while not any(Path("run/checkpoints").glob("step-*/checkpoint.json")):
+        while len(list(Path("run/checkpoints").glob("step-*/checkpoint.json"))) < 2:
             assert job.poll() is None
             time.sleep(0.005)
         os.killpg(job.pid, signal.SIGKILL)

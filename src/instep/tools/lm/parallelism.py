@@ -1,38 +1,81 @@
-"""Choose how a run divides its model and its steps."""
+"""Choose how a run divides its model and its steps. The flags fix some of that, and the planner finds the rest."""
 
+import dataclasses
+import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from instep.base.checks import in_words
 from instep.base.errors import InputError
 from instep.cluster.process_group import ProcessGroup
+from instep.state.dtensor.mesh import job_devices
+from instep.state.parallelism import Parallelism
 from instep.tools.hub.families import Architecture
-from instep.tools.hub.source import Source
 from instep.tools.lm.config import Config
+from instep.tools.planning import report
+from instep.tools.planning.planner import plan
+from instep.tools.zoo.config import flag
 
-import jax
+_FILE = "plan.json"
 
 
 class Choice(NamedTuple):
     """`settings` are options of `create_strategy`."""
 
     settings: dict[str, Any]
-    least_seconds: float | None  # of a step, at the devices' peak FLOPs
+    devices: int
+    device_bytes: int  # as estimated
+    step_flops: float
+    peak_flops: float  # of one device
 
     def describe(self) -> str:
         """A line for the user."""
-        return f"Parallelism: {self.settings}"
+        flags = [flag(name) if value is True else f"{flag(name)} {value}" for name, value in self.settings.items()]
+        how = f"with {' '.join(flags)}" if flags else "with nothing sharded"
+        return f"Running on {self.devices} device(s) {how}, in about {report.size(self.device_bytes)} on each."
 
 
 def check(config: Config, architecture: Architecture) -> None:
-    """Refuse flags that do not go with the model."""
-    for heads, kind in ((architecture.heads, "attention"), (architecture.key_value_heads, "key and value")):
-        if heads % (tensor := config.tensor or 1):
-            sizes = [str(n) for n in range(1, heads + 1) if not architecture.key_value_heads % n]
-            raise InputError(
-                f"--tensor is {tensor}, and the {heads} {kind} heads of {config.pretrained} are {heads // tensor} x "
-                f"{tensor} + {heads % tensor}. Each device takes whole heads, so use one of: {', '.join(sizes)}."
-            )
+    """Refuse flags that do not go with the model or the devices, before the data is read."""
+    heads, tensor = architecture.heads, config.tensor or 1
+    if heads % tensor:
+        sizes = in_words([str(n) for n in range(1, heads + 1) if not heads % n], "or")
+        raise InputError(
+            f"--tensor is {tensor}, and the {heads} attention heads of {config.pretrained} are {heads // tensor} x "
+            f"{tensor} + {heads % tensor}. Each device takes whole heads, so use {sizes}."
+        )
+    dataclasses.replace(Parallelism("parameters"), **config.parallelism).mesh_of(job_devices(None))
 
 
-def choose(config: Config, source: Source, length: int, workers: ProcessGroup) -> Choice:
-    """The same on all workers."""
-    return Choice({"shard": "parameters" if jax.device_count() > 1 else "none"} | config.parallelism, None)
+def choose(config: Config, length: int, workers: ProcessGroup, resumes: bool, say: Callable[[str], None]) -> Choice:
+    """A run that resumes on the same devices keeps its plan, since another would round otherwise."""
+    path, devices = config.model_folder / _FILE, job_devices(None)
+    occasion = {"devices": len(devices), "kind": devices[0].device_kind, "workers": workers.count}
+    occasion["flags"] = config.parallelism
+    try:
+        saved = json.loads(path.read_bytes()) if resumes and workers.is_chief else {}
+        kept = Choice(**saved["choice"]) if saved["for"] == occasion else None
+    except (OSError, ValueError, KeyError, TypeError):
+        kept = None
+    if shared := workers.gather("the saved plan", kept and list(kept))[0]:
+        return Choice(*shared)
+    choice = _planned(config, length, say)
+    if workers.is_chief:
+        path.write_text(json.dumps({"for": occasion, "choice": choice._asdict()}, indent=2))
+    return choice
+
+
+def _planned(config: Config, length: int, say: Callable[[str], None]) -> Choice:
+    model: dict[str, Any] = {"sequence_length": length, "dtype": config.dtype, "lora_rank": config.lora_rank}
+    found = plan(config.pretrained, config.batch_size, **model, **config.parallelism)
+    best = found.recommended or min(found.options, key=lambda option: option.total_bytes)
+    if not best.fits:
+        more = f"{found.devices_needed} devices, " * bool(found.devices_needed)
+        text = (
+            f"A step needs about {report.size(best.total_bytes)} on each device, which has {report.size(found.memory)} "
+            f"free. Use {more}--lora-rank or a shorter --sequence-length"
+        )
+        if not config.parallelism:
+            raise InputError(f"{text}. To try it anyway, give --shard parameters.")
+        say(f"{text} if it fails, or leave out {in_words(list(map(flag, config.parallelism)), 'and')}.")
+    return Choice(best.settings, found.devices, best.total_bytes, found.model_flops, found.peak_flops)

@@ -100,14 +100,15 @@ class _Job:
             f"{held_out['documents']:,} document(s) are held out."
         )
         backup = self._backup()
-        choice = parallelism.choose(config, self.source, self.length, self.workers)
+        choice = parallelism.choose(config, self.length, self.workers, self.resumes, self.say)
         self.bar.print(choice.describe())
         strategy = create_strategy(**choice.settings)
         keras.utils.set_random_seed(config.seed)
         with strategy.scope():
             backbone, weights = load_backbone(self.source, self.architecture, **self.changes)
             model = compiled(backbone, config.lora_rank, self._optimizer())
-        tracker = Tracker(config, self.steps, self.batches, choice.least_seconds, self.bar)
+        least_seconds = choice.step_flops / (choice.devices * (config.peak_flops or choice.peak_flops))
+        tracker = Tracker(config, self.steps, self.batches, least_seconds, self.bar)
         callbacks = [tracker, backup]
         if config.eval_every:
             callbacks.append(Scoring(tracker, self.held_out, self.batches, config.eval_every))

@@ -24,20 +24,20 @@ class History:
     scores: list[dict[str, float]] = field(default_factory=list)
     tokens: int = 0
     timed_steps: int = 0
-    timed_tokens: int = 0
+    timed_tokens: float = 0
     seconds: float = 0.0
+    first_seconds: float = 0.0  # which count only in a run of one step
 
 
 class Tracker(Watcher):
     """Runs on every worker, and the chief prints. `least_seconds` is a step's time at the devices' peak FLOPs."""
 
-    def __init__(self, config: Config, steps: int, batches: int, least_seconds: float | None, bar: Bar) -> None:
+    def __init__(self, config: Config, steps: int, batches: int, least_seconds: float, bar: Bar) -> None:
         super().__init__()
         self.history, self.bar = History(), bar
         self._config, self._steps, self._batches, self._least_seconds = config, steps, batches, least_seconds
-        self._epoch, self._began = 0, time.perf_counter()
+        self._epoch, self._began = 0, 0.0
         self._clock: float | None = None  # at the latest step
-        self._first_rate: float | None = None  # for a run of one step
 
     def get_state(self) -> dict[str, Any]:
         return dataclasses.asdict(self.history)
@@ -46,7 +46,7 @@ class Tracker(Watcher):
         self.history = History(**copy.deepcopy(state))
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch = epoch
+        self._epoch, self._began = epoch, time.perf_counter()
 
     def after_step(self, batch: int, logs: Any) -> None:
         history, now, step = self.history, time.perf_counter(), self._epoch * self._batches + batch + 1
@@ -58,7 +58,7 @@ class Tracker(Watcher):
         history.losses.append(loss)
         history.tokens += tokens
         if self._clock is None:
-            self._first_rate = tokens / (now - self._began)
+            history.first_seconds = now - self._began
         else:
             history.timed_steps, history.timed_tokens = history.timed_steps + 1, history.timed_tokens + tokens
             history.seconds += now - self._clock
@@ -70,13 +70,13 @@ class Tracker(Watcher):
             self.bar.print(f"Step {step}/{self._steps}: {', '.join(figures)}")
         self.bar.draw("Training", step, self._steps, [f"loss {loss:.3f}", *self._pace()])
 
-    def speed(self) -> dict[str, float | None]:
+    def speed(self) -> dict[str, float]:
         """Padding counts as no tokens. Its FLOPs count, since the devices compute them."""
         history = self.history
-        if not history.timed_steps:
-            return {"tokens_per_second": self._first_rate, "peak_flops_share": None}
-        share = self._least_seconds and self._least_seconds * history.timed_steps / history.seconds
-        return {"tokens_per_second": history.timed_tokens / history.seconds, "peak_flops_share": share}
+        steps, tokens, seconds = history.timed_steps, history.timed_tokens, history.seconds
+        if not steps:
+            steps, tokens, seconds = 1, history.tokens / len(history.losses), history.first_seconds
+        return {"tokens_per_second": tokens / seconds, "peak_flops_share": self._least_seconds * steps / seconds}
 
     def score(self, model: keras.Model, held_out: Batches, step: int) -> None:
         """Add the model's held-out loss, unless the step has one."""
@@ -94,8 +94,8 @@ class Tracker(Watcher):
         if not history.timed_steps:
             return []
         left = (self._steps - len(history.losses)) * history.seconds / history.timed_steps
-        share = [f"{speed['peak_flops_share']:.1%} of peak FLOPs"] if speed["peak_flops_share"] else []
-        return [f"{speed['tokens_per_second']:,.0f} tokens/s", *share, f"{clock(left)} left"]
+        share = f"{speed['peak_flops_share']:.1%} of peak FLOPs"
+        return [f"{speed['tokens_per_second']:,.0f} tokens/s", share, f"{clock(left)} left"]
 
 
 class Scoring(keras.callbacks.Callback):
