@@ -23,7 +23,7 @@ import numpy as np
 LEAVE, COLLECT = "instep_leave_parts", "instep_collect_sums"
 SUMMING = "instep shared memory"  # in a profiler's trace
 _LEAST_BYTES = 2**15  # Less travels as fast as a ticket.
-_MOST_REPLICAS = 8  # Each reads every other's parts, whereas a ring's work does not grow with their number.
+MOST_REPLICAS = 8  # Each reads every other's parts, whereas a ring's work does not grow with their number.
 _FIELDS = len(Ticket._fields)
 _Arrays = Sequence[jax.Array]
 
@@ -31,7 +31,7 @@ _Arrays = Sequence[jax.Array]
 def sum_parts(parts: _Arrays, mesh: DeviceMesh, stock: Callable[..., _Arrays]) -> _Arrays:
     """Inside `jax.shard_map`, each part's sum over the replicas. `stock(*parts)` computes the same anywhere."""
     is_shared = mesh.platform == "cpu" and mesh.spans_workers and job.shared_memory() is not None
-    is_worthwhile = 4 * sum(part.size for part in parts) >= _LEAST_BYTES and mesh.replicas <= _MOST_REPLICAS
+    is_worthwhile = 4 * sum(part.size for part in parts) >= _LEAST_BYTES and mesh.replicas <= MOST_REPLICAS
     if is_shared and is_worthwhile and not mesh.model_axes and all(part.dtype == "float32" for part in parts):
         return on_cpu_or(functools.partial(_through_memory, mesh), stock, parts)
     return stock(*parts)

@@ -24,6 +24,8 @@ from instep.tools.planning.schedule import Buffer
 
 import numpy as np
 
+_WITH_GAPS = 1.08  # XLA gives each temporary one place in one block of memory, which leaves gaps.
+
 
 @dataclass(frozen=True)
 class Cost:
@@ -78,7 +80,8 @@ class Costs:
         sizes = table.sizes(step, share, tensor, group)
         profile = np.bincount(table.firsts, sizes[: len(table.firsts)], table.length)
         profile = (profile - np.bincount(table.ends, sizes[: len(table.firsts)], table.length)).cumsum()
-        batch = rows * sum(slot.nbytes / max(slot.shape[0], 1) for slot in self.blueprint.batch)
+        profile *= _WITH_GAPS
+        outside = rows * sum(slot.nbytes / max(slot.shape[0], 1) for slot in self.blueprint.batch)
         moving = (machine.byte_seconds, machine.operand_seconds) @ (table.moved @ sizes) @ np.array([1, turns])
         without_rows, with_rows = step.work_seconds(tensor)
         compute = moving + with_rows * share * turns + without_rows / group
@@ -94,10 +97,12 @@ class Costs:
         count, size = np.sum(step.exchanges(tensor) * [(1, 1), (turns, turns * share)], axis=0)
         messages.append((machines.TENSOR_SUM, size, count, tensor, 1))
         messages = [message for message in messages if message[3] > 1]
+        if tensor == 1 and replicas > 1 and machine.sums_in_shared_memory:
+            outside += sum(arrays @ sizes for (kind, _), (_, arrays) in table.messages.items() if kind == machines.SUM)
         return Cost(
             *self._state_bytes(tensor, group, settings.shard == "parameters"),
-            batch + profile[: table.middle + 1].max(),
-            batch + profile[table.middle :].max(),
+            outside + profile[: table.middle + 1].max(),
+            outside + profile[table.middle :].max(),
             sum(machines.sent(kind, size, members) for kind, size, _, members, _ in messages),
             sum(message[2] for message in messages),
             compute,

@@ -21,7 +21,7 @@ _ARITHMETIC = {
 # XLA fuses these too, but does not compute one twice.
 _FUNCTIONS = {
     *("exp", "exp2", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc", "erf_inv", "sin", "cos", "pow"),
-    *("div", "rem", "sqrt", "rsqrt", "gather"),
+    *("div", "rem", "sqrt", "rsqrt", "gather", "random_bits"),
 }
 _CHEAP_FUNCTIONS = {"div", "sqrt", "rsqrt", "gather"}  # to compute
 _REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or", "argmax", "argmin"}
@@ -36,7 +36,7 @@ class Kernel:
     root: Operation
     operations: list[Operation] = field(default_factory=list)
     reads: list[Slot] = field(default_factory=list)
-    follows: list[Slot] = field(default_factory=list)  # what a barrier makes it wait for
+    barriers: dict[Operation, None] = field(default_factory=dict)  # that it waits for
 
     @property
     def is_elementwise(self) -> bool:
@@ -52,6 +52,7 @@ def fuse(flow: Flow, platform: str) -> tuple[list[Kernel], dict[Slot, Slot]]:
     soft: dict[Slot, dict[Kernel, None]] = collections.defaultdict(dict)
     looped = [slot for loop in set(flow.loops.values()) for slot in (*loop.inputs, *loop.outputs)]
     fenced = {shown.get(slot, slot) for barrier in set(barriers.values()) for slot in barrier.inputs}
+    fenced |= _masks(flow) if platform == "cpu" else set()
     kept = {shown.get(slot, slot) for slot in (*flow.graph.outputs, *looped, *fenced)}
     spread = {op.outputs[0] for op in flow.operations if op.name in ("broadcast_in_dim", "iota")} - shown.keys()
     kernels = []
@@ -91,8 +92,7 @@ def fuse(flow: Flow, platform: str) -> tuple[list[Kernel], dict[Slot, Slot]]:
             users[own] = None
         for kernel in users:
             kernel.operations.append(operation)
-            for barrier in (barriers[slot] for slot in operation.inputs if slot in barriers):
-                kernel.follows += [shown.get(slot, slot) for slot in barrier.inputs]
+            kernel.barriers.update((barriers[slot], None) for slot in operation.inputs if slot in barriers)
         for slot in inputs:
             (soft if is_fusible or name in _REDUCTIONS else hard)[slot].update(users)
     for slot in flow.graph.inputs:
@@ -118,10 +118,10 @@ def work_of(operation: Operation) -> tuple[str, float] | None:
         return None
     if name in _ARITHMETIC or name in _CHEAP_FUNCTIONS:
         return machines.ARITHMETIC, size * (3 if name in _CHEAP_FUNCTIONS else 1)
-    if name in _FUNCTIONS:
-        return machines.FUNCTION, size
     if name in ("random_bits", "threefry2x32"):
         return machines.RANDOM, size
+    if name in _FUNCTIONS:
+        return machines.FUNCTION, size
     if name.startswith("scatter"):
         return machines.REDUCTION, size_of(operation.inputs[2])
     return machines.REDUCTION, max(map(size_of, operation.inputs), default=0)
@@ -145,6 +145,16 @@ def flops_of(operation: Operation, kind: str = "depth") -> float:
             / math.prod(params["lhs_dilation"])
         )
     return float(depth * size_of(operation.outputs[0]))
+
+
+def _masks(flow: Flow) -> set[Slot]:
+    """A CPU keeps a dropout's mask, and not the numbers from which it comes."""
+    drawn, masks = set[Slot](), set[Slot]()
+    for operation in flow.operations:
+        is_drawn = operation.name == "random_bits" or not drawn.isdisjoint(operation.inputs)
+        if is_drawn and flow.learned.isdisjoint(operation.outputs):
+            (masks if operation.name == "lt" else drawn).update(operation.outputs)
+    return masks
 
 
 def _views(flow: Flow) -> tuple[dict[Slot, Slot], dict[Slot, Operation]]:

@@ -39,6 +39,7 @@ class Machine:
     devices_per_host: int
     scratch_seconds: float = 0.0  # to fault in a byte of the memory that a step allocates
     widest_head: int = 0  # that attention's fused kernel takes
+    sums_in_shared_memory: bool = False  # where each replica keeps one more copy of its parts
 
     def collective_seconds(self, kind: str, size: float, count: float, members: int, stride: int) -> float:
         """For `count` collectives on `size` bytes in all, among `members` devices that lie `stride` apart."""

@@ -16,6 +16,7 @@ from instep.cluster import job, program_cache, progress
 from instep.cluster.devices import Device, worker_of
 from instep.cluster.heap import allocator_settings
 from instep.engine.kernels.rewriting import with_kernels
+from instep.engine.kernels.sums import MOST_REPLICAS
 from instep.engine.passes.buffers import gather_in_buffers, sum_in_buffers
 from instep.state.dtensor.mesh import job_devices
 from instep.state.mesh import DeviceMesh
@@ -72,6 +73,7 @@ def measure(devices: Sequence[Device]) -> Machine:
         len(first_host),
         rates["scratch"],
         known.widest_head if known else 128 * (float(getattr(devices[0], "compute_capability", 0)) >= 8),
+        devices[0].platform == "cpu" and job.shared_memory() is not None and len(devices) <= MOST_REPLICAS,
     )
 
 

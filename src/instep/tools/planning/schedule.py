@@ -66,6 +66,23 @@ def _depth_first(needed: Sequence[Task], last: list[Task], needs: Mapping[Task, 
     return _post_order(longest_first(last), lambda task: longest_first(needs[task]))
 
 
+def with_loop(order: Sequence[Task]) -> tuple[list[Task], range]:
+    """What the turns need comes before them all, and the rest after."""
+    needed: set[Buffer] = set()
+    early: set[Task] = set()
+    for task in reversed(order):
+        if task.in_turns or not needed.isdisjoint(task.writes):
+            needed.update(task.reads, task.follows)
+            early.add(task)
+    made: set[Buffer] = set()
+    before, inside, after = list[Task](), list[Task](), list[Task]()
+    for task in order:
+        is_inside = task in early and (task.in_turns or not made.isdisjoint(task.reads))
+        made.update(task.writes if is_inside else ())
+        (inside if is_inside else before if task in early else after).append(task)
+    return [*before, *inside, *after], range(len(before), len(before) + len(inside))
+
+
 def lifetimes(order: Sequence[Task], loop: range) -> dict[Buffer, tuple[int, int]]:
     """Each temporary's first and last task. What a turn of the `loop` reads from outside lasts through all turns."""
     spans: dict[Buffer, tuple[int, int]] = {}
