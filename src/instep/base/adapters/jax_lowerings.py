@@ -34,19 +34,24 @@ def custom_lowering(original: core.Primitive, on_cpu: Callable[..., Any]) -> cor
     return lowered
 
 
-def on_cpu_or(on_cpu: Callable[..., Any], stock: Callable[..., Any], arrays: Sequence[Any]) -> list[Any]:
-    """The results of one of two functions, which are like `arrays`. The choice is as in `custom_lowering`."""
-    return _EITHER.bind(*arrays, on_cpu=on_cpu, stock=stock)  # type: ignore[no-any-return]
+def on_cpu_or(
+    on_cpu: Callable[..., Any], stock: Callable[..., Any], arrays: Sequence[Any], shapes: Sequence[Sequence[int]]
+) -> list[Any]:
+    """The results of one of two functions of `arrays`, which have `shapes` and those arrays' type.
+
+    The choice is as in `custom_lowering`.
+    """
+    return _EITHER.bind(*arrays, on_cpu=on_cpu, stock=stock, shapes=tuple(map(tuple, shapes)))  # type: ignore[no-any-return]
 
 
-def _lower_either(ctx: Any, *arrays: Any, on_cpu: Any, stock: Any) -> Any:
+def _lower_either(ctx: Any, *arrays: Any, on_cpu: Any, stock: Any, shapes: Any) -> Any:
     is_own = tuple(ctx.module_context.platforms) == ("cpu",) and not ctx.module_context.lowering_parameters.for_export
     return mlir.lower_fun(on_cpu if is_own else stock, multiple_results=True)(ctx, *arrays)
 
 
 _EITHER = core.Primitive("either")
 _EITHER.multiple_results = True
-_EITHER.def_abstract_eval(lambda *avals, **_: avals)
+_EITHER.def_abstract_eval(lambda *avals, shapes, **_: [avals[0].update(shape=shape) for shape in shapes])
 mlir.register_lowering(_EITHER, _lower_either)
 
 

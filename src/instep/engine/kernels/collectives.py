@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from instep.base.adapters.jax_lowerings import on_cpu_or
 from instep.state.mesh import DeviceMesh
 
 import jax
@@ -64,10 +65,17 @@ def scatter_sum(mesh: DeviceMesh, parts: jax.Array) -> jax.Array:
 
 def all_gather(mesh: DeviceMesh, part: jax.Array) -> jax.Array:
     """Inside `map_devices`, every replica's `part`, stacked."""
-    if mesh.platform == "cpu" and part.dtype == "bfloat16":  # XLA would send it as float32.
-        bits = jax.lax.all_gather(jax.lax.bitcast_convert_type(part, "uint16"), mesh.data_axes)
-        return jax.lax.bitcast_convert_type(bits, part.dtype)
-    return jax.lax.all_gather(part, mesh.data_axes)  # type: ignore[no-any-return]
+
+    def stock(own: jax.Array) -> list[jax.Array]:
+        return [jax.lax.all_gather(own, mesh.data_axes)]
+
+    def as_bits(own: jax.Array) -> list[jax.Array]:
+        """XLA's CPU compiler would send it as float32."""
+        return [jax.lax.bitcast_convert_type(stock(jax.lax.bitcast_convert_type(own, "uint16"))[0], own.dtype)]
+
+    return (
+        on_cpu_or(as_bits, stock, [part], [(mesh.replicas, *part.shape)]) if part.dtype == "bfloat16" else stock(part)
+    )[0]
 
 
 def _swaps(mesh: DeviceMesh) -> bool:

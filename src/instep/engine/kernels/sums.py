@@ -33,7 +33,7 @@ def sum_parts(parts: _Arrays, mesh: DeviceMesh, stock: Callable[..., _Arrays]) -
     is_shared = mesh.platform == "cpu" and mesh.spans_workers and job.shared_memory() is not None
     is_worthwhile = 4 * sum(part.size for part in parts) >= _LEAST_BYTES and mesh.replicas <= MOST_REPLICAS
     if is_shared and is_worthwhile and not mesh.model_axes and all(part.dtype == "float32" for part in parts):
-        return on_cpu_or(functools.partial(_through_memory, mesh), stock, parts)
+        return on_cpu_or(functools.partial(_through_memory, mesh), stock, parts, [part.shape for part in parts])
     return stock(*parts)
 
 

@@ -79,12 +79,17 @@ def _in_slices(graph: Graph, batch: Sequence[Slot], at_once: int, learned: set[S
 
 def _refuse_interaction(graph: Graph, slicing: Slicing, learned: set[Slot], earlier: Sequence[Operation]) -> None:
     """Each such place would need one more pass over the batch, or all rows' activations at once."""
-    needed = set(earlier)
+    needed, mixing = set(earlier), set(slicing.mixing)
+    once = prune(
+        [op for op in graph.operations if op not in slicing.splits], graph.outputs[: len(graph.written)], False
+    )
+    kept = {slot for operation in once for slot in operation.inputs}  # in variables, as moving statistics are
     culprit = next((op for op in slicing.mixing if op in needed and not learned.isdisjoint(op.inputs)), None)
     pooled: dict[Slot, Operation] = {}  # the values that follow from a sum over activations, and that sum
     for operation in (own for own in graph.operations if not own.is_backward and culprit is None):
         split, origin = slicing.splits.get(operation), next(filter(None, map(pooled.get, operation.inputs)), None)
-        if split is not None and PART in split.outputs and not learned.isdisjoint(operation.inputs):
+        is_sum = operation in mixing or (split is not None and PART in split.outputs)
+        if is_sum and not (kept.isdisjoint(operation.outputs) and learned.isdisjoint(operation.inputs)):
             origin = origin or operation
         elif split is not None and origin is not None:
             weights = (slot for slot in operation.inputs if slot in learned and slot not in pooled)
@@ -92,8 +97,8 @@ def _refuse_interaction(graph: Graph, slicing: Slicing, learned: set[Slot], earl
         pooled.update(dict.fromkeys(operation.outputs if origin else (), origin))  # type: ignore[arg-type]
     if culprit is not None:
         raise InputError(
-            f"micro_batch cannot run this step in slices, because its rows interact{place_of(culprit)}: a "
-            f"{culprit.name} there needs the whole batch at once, as batch normalisation does. Leave micro_batch out, "
+            f"micro_batch cannot run this step in slices, because its rows interact{place_of(culprit)} "
+            f"({culprit.name}), as in batch normalisation or a contrastive loss. Leave micro_batch out, "
             "and save memory with remat=True or shard=; or use a layer that treats each row by itself, such as "
             "LayerNormalization or GroupNormalization."
         )

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from instep.base.adapters.jaxprs import Operation, Slot, body_of
 from instep.engine.kernels import threefry
 from instep.engine.passes.dimensions import Dimensions, follow
 from instep.engine.passes.loops import linear_operands
+from instep.engine.passes.row_numbers import OwnRows, own_rows
 from instep.engine.passes.splits import PART, REDUCTIONS, Split, on_blocks, splits
 from instep.engine.replicas.backend import accumulator
 
@@ -42,13 +43,16 @@ class Slicing:
         rows: Dimensions,
         count: int,
         is_body: bool = False,
+        zeros: Collection[Slot] = (),
     ) -> None:
         self._operations, self._count, self._is_body = operations, count, is_body
+        self._zeros = zeros  # inputs that are taken to be
         self.rows = dict(rows)  # and PART
         self.splits: dict[Operation, Split] = {}
         self.mixing: list[Operation] = []  # those that need all rows at once
         self.makers = {slot: operation for operation in operations for slot in operation.outputs}
         self._bodies: dict[Operation, list[_Body]] = {}
+        self._renumbering: dict[Operation, OwnRows] = {}
         self._inside: set[Slot] = set()  # without rows, and yet made from something that a slice makes
         self._uses = collections.Counter([*outputs, *(slot for op in operations for slot in op.inputs)])
         for operation in operations:
@@ -61,6 +65,8 @@ class Slicing:
     def is_zero(self, slot: Slot) -> bool:
         """Whether it is known to be."""
         maker = self.makers.get(slot)
+        if slot in self._zeros:
+            return True
         if maker is not None and maker.name in ("broadcast_in_dim", "convert_element_type"):
             return self.is_zero(maker.inputs[0])
         return slot.value is not None and not slot.shape and jnp.issubdtype(slot.dtype, jnp.number) and not slot.value
@@ -145,10 +151,12 @@ class Slicing:
             return Split(tuple(known), tuple(known))
         if operation.name in _CALLS:
             return None if operation.has_effects else self._of_call(operation, list(known))
-        for split in splits(operation):
+        renumbering = {own.split: own for own in own_rows(operation, self.makers)}
+        for split in (*renumbering, *splits(operation)):
             if all(d in (None, own) for d, own in zip(known, split.operands, strict=True)) and self._fits(
                 operation, split
             ):
+                self._renumbering.update({operation: renumbering[split]} if split in renumbering else {})
                 is_onto_something = split.outputs == (PART,) and split.operands[0] is None
                 return None if is_onto_something and not self.is_zero(operation.inputs[0]) else split
         return None
@@ -189,19 +197,22 @@ class Slicing:
             ]
         bodies = self._bodies[call] = [_Body(jaxpr, list(positions), self._count) for jaxpr, positions in own]
         results: list[int | None] = [None] * len(call.outputs)
-        while before != (before := (list(known), list(results))):
+        # A total that starts at zero shows itself in the first round, in which all such values count as zeros.
+        zeros = [n for n in range(constants, constants + carried) if known[n] is None and self.is_zero(call.inputs[n])]
+        while before != (before := (list(known), list(results), zeros)):
             if 0 in known[stacked:] or (call.name == "cond" and known[0] is not None):
                 return None
             for number, body in enumerate(bodies):
                 is_condition = call.name == "while" and number == 1
                 inner = [d - 1 if n >= stacked and d not in (None, PART) else d for n, d in enumerate(known)]
-                if (found := body.analyse(inner, [None] if is_condition else results)) is None:
+                if (found := body.analyse(inner, [None] if is_condition else results, zeros)) is None:
                     return None
                 if is_condition and found != [None]:
                     return None
                 results = results if is_condition else found
                 for position, dimension in body.blocks_wanted():
                     known[position] = dimension + (position >= stacked)
+            zeros = []
             for index in range(carried):
                 forms = {known[constants + index], results[index]} - {None}
                 known[constants + index] = results[index] = next(iter(forms), None)
@@ -230,6 +241,8 @@ class Slicing:
             return [jax.lax.broadcast_in_dim(numbers, shape, [dimension])]
         if name == "random_bits" and split.operands == (None,):
             return [self._random_bits(values[0], params["shape"], dimension, ids).astype(operation.outputs[0].dtype)]
+        if operation in self._renumbering:
+            return operation.apply(*self._renumbering[operation].renumbered(values))
         results = on_blocks(operation, split, values, lambda size: size // self._count * len(ids))
         return [results[0].astype(operation.outputs[0].dtype)] if dimension == PART and self._is_body else results
 
@@ -277,16 +290,25 @@ class _Body:
         self._inputs, self._operations, self._outputs = body_of(jaxpr)
         self._positions, self._count = positions, count
 
-    def analyse(self, known: Sequence[int | None], results: Sequence[int | None]) -> list[int | None] | None:
+    def analyse(
+        self, known: Sequence[int | None], results: Sequence[int | None], zeros: Collection[int]
+    ) -> list[int | None] | None:
         """The forms of its results, which are at least `results`. None if it needs all rows at once."""
         self._forms = [(slot, known[position]) for slot, position in zip(self._inputs, self._positions, strict=True)]
         rows = {slot: dimension for slot, dimension in self._forms if dimension is not None}
-        self._slicing = slicing = Slicing(self._operations, self._outputs, rows, self._count, is_body=True)
+        self._slicing = slicing = Slicing(
+            self._operations,
+            self._outputs,
+            rows,
+            self._count,
+            True,
+            {slot for slot, n in zip(self._inputs, self._positions, strict=True) if n in zeros},
+        )
         pairs = list(zip(self._outputs, results, strict=True))
         self._results = [(slot, slicing.rows.get(slot, wanted)) for slot, wanted in pairs]
         self._work = slicing.work_for(self._results)
         agrees = all(wanted in (None, own) for (_, wanted), (_, own) in zip(pairs, self._results, strict=True))
-        return [dimension for _, dimension in self._results] if agrees and not slicing.mixing else None
+        return [dimension for _, dimension in self._results] if agrees and (zeros or not slicing.mixing) else None
 
     def blocks_wanted(self) -> list[tuple[int, int]]:
         """The position and the dimension of each input without rows of which it needs a block alone."""

@@ -48,7 +48,7 @@ def splits(operation: Operation) -> Iterator[Split]:
     if name in REDUCTIONS:
         yield from (Split((d,), (PART,)) for d in operation.params["axes"])
     if name == "scatter-add" and not operation.params["dimension_numbers"].operand_batching_dims:
-        yield from (Split((None, j, d), (PART,)) for j, d in enumerate(_scattered(operation)))
+        yield from (Split((None, j, d), (PART,)) for j, d in enumerate(scattered(operation)))
     for dimension in range(len(outputs[0].shape)):
         if (operands := _operands(operation, dimension)) is not None:
             yield Split(tuple(operands), (dimension,) * len(outputs))
@@ -137,7 +137,7 @@ def _of_scatter(operation: Operation, d: int) -> Sequence[int | None] | None:
     numbers, (table, _, updates) = operation.params["dimension_numbers"], operation.inputs
     if d in numbers.operand_batching_dims:
         index = int(numbers.scatter_indices_batching_dims[list(numbers.operand_batching_dims).index(d)])
-        return [d, index, _scattered(operation)[index]]
+        return [d, index, scattered(operation)[index]]
     absent = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     if d in absent or d in numbers.scatter_dims_to_operand_dims:
         return None
@@ -145,7 +145,7 @@ def _of_scatter(operation: Operation, d: int) -> Sequence[int | None] | None:
     return [d, None, window] if updates.shape[window] == table.shape[d] else None
 
 
-def _scattered(scatter: Operation) -> list[int]:
+def scattered(scatter: Operation) -> list[int]:
     """The dimensions of the updates that run over the indices."""
     return [
         d

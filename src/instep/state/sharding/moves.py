@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from instep.base.adapters import jax_arrays, jax_tracing
+from instep.state.mesh import axes_of
 from instep.state.sharding import padding, requests, shards
 
 import jax
@@ -52,7 +53,7 @@ def store(value: Any, sharding: NamedSharding) -> Any:
         return move(value, sharding)
     if is_on_mesh:
         # XLA has no good way between some cuts on several axes, and would say so for each weight.
-        via_whole = len(sharding.mesh.axis_names) > 1 and array.sharding.spec != sharding.spec
+        via_whole = len(sharding.mesh.axis_names) > 1 and axes_of(array.sharding) != axes_of(sharding)
         if not sharding.is_fully_addressable:
             requests.require_all(f"lay out an array of shape {shape}")
         with jax_tracing.use_trace(jax_tracing.EAGER), jax_arrays.in_lockstep():

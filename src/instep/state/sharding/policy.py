@@ -222,7 +222,9 @@ def is_joint(variable: keras.Variable) -> bool:
 def needs_other_workers(variable: keras.Variable) -> bool:
     """Whether this worker holds only a part of the variable."""
     sharding = sharding_of(variable)
-    return sharding is not None and jax_arrays.needs_other_workers(sharding, variable.shape)
+    return sharding is not None and jax_arrays.needs_other_workers(
+        sharding, padding.stored_shape(variable.shape, sharding)
+    )
 
 
 def offer(variable: keras.Variable, policy: ShardingPolicy) -> bool:
