@@ -107,6 +107,13 @@ def test_a_mesh_strategy_shards_what_its_rules_have_cut(shard, kernel):
     assert piece_shapes(model.optimizer.variables[2]) == {(4, 3)}
 
 
+def test_many_small_weights_in_one_bucket_leave_xla_nothing_to_complain_of(capfd):
+    with mirrored(2, shard="parameters").scope():
+        model = mlp(*[2] * 30)
+    assert model.predict(normal(3, 2), verbose=0).shape == (3, 2)
+    assert "stuck" not in capfd.readouterr().err
+
+
 def test_heads_that_tensor_does_not_divide_are_refused_before_training():
     with mirrored(4, tensor=4).scope():
         model = transformer(heads=6)

@@ -64,17 +64,19 @@ def scatter_sum(mesh: DeviceMesh, parts: jax.Array) -> jax.Array:
 
 
 def all_gather(mesh: DeviceMesh, part: jax.Array) -> jax.Array:
-    """Inside `map_devices`, every replica's `part`, stacked."""
+    """Inside `map_devices`, every replica's `part`, one below the other."""
 
     def stock(own: jax.Array) -> list[jax.Array]:
-        return [jax.lax.all_gather(own, mesh.data_axes)]
+        return [jax.lax.all_gather(own, mesh.data_axes, tiled=True)]
 
     def as_bits(own: jax.Array) -> list[jax.Array]:
         """XLA's CPU compiler would send it as float32."""
         return [jax.lax.bitcast_convert_type(stock(jax.lax.bitcast_convert_type(own, "uint16"))[0], own.dtype)]
 
     return (
-        on_cpu_or(as_bits, stock, [part], [(mesh.replicas, *part.shape)]) if part.dtype == "bfloat16" else stock(part)
+        on_cpu_or(as_bits, stock, [part], [(mesh.replicas * len(part), *part.shape[1:])])
+        if part.dtype == "bfloat16"
+        else stock(part)
     )[0]
 
 

@@ -46,7 +46,9 @@ def gather_in_buffers(
     """The whole array of which each is a shard along its dimension."""
     wholes, mesh = {}, mesh.shard_group
     for members in _buckets(dict(enumerate(shards)), bucketing, mesh.replicas):
-        buffer = collectives.all_gather(mesh, collectives.join(mesh, [shards[index].ravel() for index in members]))
+        # XLA would move a later reshape through `join` one part at a time, and after 50 report that it is stuck.
+        own = collectives.join(mesh, [shards[index].reshape(1, -1) for index in members])
+        buffer = collectives.all_gather(mesh, own)
         for index, pieces in zip(members, _cut(buffer, [shards[index].shape for index in members]), strict=True):
             d, shape = dimensions[index], shards[index].shape
             wholes[index] = jnp.moveaxis(pieces, 0, d).reshape(*shape[:d], len(pieces) * shape[d], *shape[d + 1 :])
