@@ -110,9 +110,9 @@ def _trace_somehow(model: keras.Model, is_copy: bool, inputs: Any, batch: Any, r
         return _trace(model, with_rows(batch, rows))
     outputs = model(inputs)
     if is_compiled and (is_copy or loss is not None):
-        guess = (inputs,) if loss is None else (inputs, labels_for(outputs, loss))
+        guess = keras.utils.pack_x_y_sample_weight(inputs, None if loss is None else labels_for(outputs, loss))
         try:
-            return _trace(model if is_copy else _Trainer(model, loss), with_rows(batch or guess, rows))
+            return _trace(model if is_copy else _Trainer(model, loss), with_rows(guess if batch is None else batch, rows))
         except Exception as error:  # It is the user's code, on a guess.
             notes.append(f"The model's own step failed on guessed labels ({type(error).__name__}). Give batch=(x, y).")
     notes.append("The loss is taken to be a cross-entropy.")
