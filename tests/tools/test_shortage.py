@@ -42,6 +42,21 @@ def test_the_error_of_fit_gives_the_parts_and_a_setting_that_does_fit():
 
 
 @pytest.mark.every_count
+def test_it_is_explained_where_even_the_optimizer_has_no_room():
+    body = """
+        instep.set_logical_cpus(4)
+        with instep.create_strategy().scope():
+            model = keras.Sequential([keras.Input((4096,)), keras.layers.Dense(2**14, kernel_initializer="zeros")])
+            model.compile("adam", "mse")
+        model(x := np.zeros((4, 4096), "float32"))
+        limit(400 * 2**20)
+        model.fit(x, np.zeros((4, 2**14)), verbose=0)
+    """
+    text = run([sys.executable, script(PROGRAM, body)], code=1).stderr
+    assert re.search(r"weights +256.1 MiB\n +optimizer +512.1 MiB.*It would fit.*create_strategy\(", text, re.S)
+
+
+@pytest.mark.every_count
 def test_each_worker_explains_it_alone():
     text = launch(2, script(PROGRAM, FIT.replace("256", "512").partition("        strategy =")[0])).stdout
     assert text.count("create_strategy(micro_batch=") == 2

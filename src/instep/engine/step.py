@@ -173,9 +173,7 @@ class Step:
             if not self._has_run and isinstance(self.executor, Executor):
                 self.executor.wait(arrays)  # A CPU's error would show only in a result, and Keras's logs swallow it.
         except Exception as error:
-            if (better := shortage.explained(error, self)) is None:
-                raise
-            raise better from None
+            shortage.raise_explained(error, self)
         self._has_run = True
         for position, to_local in self._to_local.items():
             arrays[position] = to_local(arrays[position], self._where.mesh)  # type: ignore[union-attr]

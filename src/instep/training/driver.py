@@ -13,6 +13,7 @@ from instep.base.adapters import keras_state, keras_trainer
 from instep.base.frames import call_site
 from instep.cluster import progress
 from instep.data.keras_input import for_a_step, rows_in
+from instep.engine import shortage
 from instep.state.replica_group import ReplicaGroup
 from instep.state.sharding import requests
 from instep.state.sharding.keras_objects import adopt
@@ -123,7 +124,10 @@ class ModelDriver:
             rows_in(batch)
         # Such a model need have no `call`. Its parts are built when its step first uses them.
         if not has_tensorflow_steps(self._model):
-            stock()
+            try:
+                stock()
+            except Exception as error:
+                shortage.raise_explained(error, shortage.Unbuilt(self._model, batch, self.group))
         elif self._call.backup and batch is not None:
             self._call.backup.build = functools.partial(self._build_by_a_step, batch)
 

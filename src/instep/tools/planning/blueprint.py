@@ -52,7 +52,8 @@ class Blueprint:
 def state_among(variables: dict[Slot, keras.Variable], weights: Sequence[Weight]) -> dict[Slot, Slot | None]:
     """The variables that are none of the weights, each with the weight that it belongs to."""
     slots, own = {id(variable): slot for slot, variable in variables.items()}, {weight.slot for weight in weights}
-    return {slot: slots.get(id(reference_of(v))) for slot, v in variables.items() if slot not in own}
+    references = {slot: reference_of(variable) for slot, variable in variables.items() if slot not in own}
+    return {slot: slots.get(id(getattr(weight, "stands_for", weight))) for slot, weight in references.items()}
 
 
 def draw_up(source: Any, rows: int, input_shape: Any, batch: Any, machine: Machine) -> Blueprint:
@@ -98,6 +99,12 @@ class _Trainer(keras.Model):
         self.model, self.built = model, True
         optimizer = getattr(model, "optimizer", None) or keras.optimizers.Adam()
         self.compile(type(optimizer).from_config(optimizer.get_config()), loss, auto_scale_loss=False)
+        # State for the weights themselves would be sharded as they are, and so would take memory.
+        stand_ins = [keras.Variable("zeros", weight.shape, weight.dtype) for weight in model.trainable_variables]
+        for stand_in, weight in zip(stand_ins, model.trainable_variables, strict=True):
+            keras_state.rename(stand_in, weight.path)
+            stand_in.stands_for = weight
+        self.optimizer.build(stand_ins)
 
     def call(self, x: Any, training: bool = False) -> Any:
         return self.model(x, training=training)
@@ -112,7 +119,9 @@ def _trace_somehow(model: keras.Model, is_copy: bool, inputs: Any, batch: Any, r
     if is_compiled and (is_copy or loss is not None):
         guess = keras.utils.pack_x_y_sample_weight(inputs, None if loss is None else labels_for(outputs, loss))
         try:
-            return _trace(model if is_copy else _Trainer(model, loss), with_rows(guess if batch is None else batch, rows))
+            return _trace(
+                model if is_copy else _Trainer(model, loss), with_rows(guess if batch is None else batch, rows)
+            )
         except Exception as error:  # It is the user's code, on a guess.
             notes.append(f"The model's own step failed on guessed labels ({type(error).__name__}). Give batch=(x, y).")
     notes.append("The loss is taken to be a cross-entropy.")

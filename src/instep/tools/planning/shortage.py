@@ -9,15 +9,17 @@ from collections.abc import Iterable
 
 from instep.base.adapters.jaxprs import Slot
 from instep.cluster.devices import Device
+from instep.data.keras_input import rows_in
 from instep.engine.graph import sources_of
 from instep.engine.passes.dimensions import follow_rows
 from instep.engine.replicas.traced import JOIN
+from instep.engine.shortage import Unbuilt
 from instep.engine.step import Step
 from instep.state.parallelism import Parallelism
 from instep.state.sharding.keras_objects import reference_of
 from instep.state.sharding.sharded_state import is_shardable
 from instep.tools.planning import machines
-from instep.tools.planning.blueprint import Blueprint, Weight, state_among
+from instep.tools.planning.blueprint import Blueprint, Weight, draw_up, state_among
 from instep.tools.planning.options import Option
 from instep.tools.planning.report import size
 from instep.tools.planning.room import memory_for_a_step
@@ -26,32 +28,39 @@ from instep.tools.planning.target import in_bytes
 
 import jax
 
+_ASKED = re.compile(r"allocat\w+ (?:([\d.]+ ?[KMGT]iB)|(\d+) ?(?:B|bytes))")
 _LESS = 0.85  # of what has not fitted. A smaller saving may be an error of the estimate.
 
 
-def explain(step: Step, message: str) -> str:
+def explain(step: Step | Unbuilt, message: str) -> str:
     """What one device has to hold, and a repair."""
-    group, blueprint = step.group, _blueprint(step)
+    group, fixed = step.group, dict[str, object]()
     devices = group.mesh.devices if group else jax.local_devices()[:1]
+    machine = _machine(devices[0])
+    if isinstance(step, Step):
+        name, blueprint, batch = step.name, _blueprint(step), step.signature.batch
+        rows = batch.rows if batch else blueprint.rows
+        fixed.update({} if batch else {"micro_batch": None})
+    else:
+        name, rows = "Training", rows_in(step.batch)
+        blueprint = draw_up(step.model, rows, None, step.batch, machine)
     settings = group.parallelism if group else Parallelism()
-    fixed: dict[str, object] = {}
     if group and (tensor := len(devices) // group.size) != settings.tensor:  # The user has laid out the mesh.
         fixed["tensor"], settings = tensor, dataclasses.replace(settings, tensor=tensor)
-    if (batch := step.signature.batch) is None:
-        fixed["micro_batch"] = None
-    rows, machine = batch.rows if batch else blueprint.rows, _machine(devices[0])
     search = Search([blueprint], 0, machine, rows, 0, fixed)
     # XLA asks for all of a step's temporaries at once, so its message may show that the estimates are too low.
-    if asked := re.search(r"allocat\w+ (?:([\d.]+ ?[KMGT]iB)|(\d+) ?(?:B|bytes))", message):
+    if isinstance(step, Step) and (asked := _ASKED.search(message)):
         estimate = search.option(settings, len(devices)).temporary_bytes
         search.correction = max(1, in_bytes(asked[1] or max(int(asked[2]), 1024)) / estimate)
     now = search.option(settings, len(devices))
     search.memory = min(room := memory_for_a_step(devices), int(_LESS * now.total_bytes))
-    weights = _held(step, (weight.slot for weight in blueprint.weights))
+    weights, state = now.weight_bytes, now.optimizer_bytes
+    if isinstance(step, Step):
+        weights, state = _held(step, (weight.slot for weight in blueprint.weights)), _held(step, blueprint.state)
     lines = [
-        f"{step.name} ran out of memory. On one device, which can spare {size(room)}, it needs about:",
+        f"{name} ran out of memory. On one device, which can spare {size(room)}, it needs about:",
         f"  weights      {size(weights):>10}",
-        f"  optimizer    {size(_held(step, blueprint.state)):>10}",
+        f"  optimizer    {size(state):>10}",
         f"  activations  {size(now.temporary_bytes):>10}, with gradients and other temporaries",
     ]
     options = search.options(len(devices)) if group else []
