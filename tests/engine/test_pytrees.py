@@ -69,6 +69,17 @@ def test_optax_trains_with_its_state_sharded(monkeypatch, shard, weight, moment,
     assert_same(scores, errors(jax.device_get(params), *BATCHES[0]))
 
 
+def test_optax_takes_the_layouts_that_tensor_finds_and_runs_in_slices():
+    strategy = mirrored(4, shard="optimizer", tensor=2, micro_batch=1, remat=True)
+    (params, state), losses = train(instep.function(step), strategy.distribute_dataset(BATCHES), start())
+    assert_trained(((params, state), losses))
+    assert [piece_shapes(own) for own in (params["w1"], params["w2"], state[2][0].nu["w1"])] == [
+        {(4, 6)},
+        {(6, 2)},
+        {(2, 6)},
+    ]
+
+
 @testing.generate(testing.combine(strategy=[named.one_device, named.central_storage, named.multi_worker_2x1]))
 def test_optax_trains_on_each_kind_of_strategy(strategy):
     assert_trained(train(instep.function(step), strategy.distribute_dataset(BATCHES), start()))

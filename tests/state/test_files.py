@@ -81,6 +81,11 @@ def test_two_workers_save_and_load_padded_and_tensor_parallel_weights():
         strategy = instep.create_strategy(shard="parameters", tensor=2)
         x, y = np.linspace(0, 1, 35).reshape(5, 7), np.ones((5, 5))
         with strategy.scope():
+            saved, read = (keras.Sequential([keras.Input((7,)), keras.layers.Dense(5)]) for _ in range(2))
+            saved.save_weights("untrained.weights.h5")
+            read.compile("sgd", "mse")
+            early = keras.callbacks.LambdaCallback(on_train_begin=lambda _: strategy.is_chief and read.get_weights())
+            read.fit(x, y, verbose=0, callbacks=[early])
             model = keras.saving.load_model("start.keras")
         alone = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: strategy.is_chief and model.get_weights())
         model.fit(x, y, epochs=2, verbose=0, callbacks=[alone, keras.callbacks.ModelCheckpoint("end.keras")])

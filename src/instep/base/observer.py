@@ -67,6 +67,10 @@ class Observer:
         A variable comes again with its `owner`, if it has one. An optimizer comes with its `settings`.
         """
 
+    def parallelism(self, options: T) -> T:
+        """A strategy is made with these options."""
+        return options
+
     def checkpoint_folder(self, path: Path) -> Path:
         """A folder of checkpoints is opened."""
         return path

@@ -119,14 +119,15 @@ class Step:
         graph = with_layouts(self.recording.graph)
         self._provisional = [v for v in graph.variables.values() if policy_of(v).is_provisional(v)]
         self._where, self._show = self._find_mesh(), show
-        if self.group is not None:
-            graph = self._with_less_memory(graph, self.group)
         given = {slot: own for slot, own in zip(graph.arguments, self.signature.shardings, strict=True) if own}
-        partitioner = self._partition(dataclasses.replace(graph, shardings={**graph.shardings, **given}), self.results)
+        graph = traced = dataclasses.replace(graph, shardings={**graph.shardings, **given})
+        partitioner = self._partition(graph, self.results)
         self.updates = find_updates(partitioner, self.signature.paths, self.results.paths)
+        self.trained = trained_among(partitioner.graph, self.updates)
         if self.updates and self.group is not None and self.group.policy is not None:
             sharded = with_sharded_state(partitioner, self.updates, self.group.policy)
             graph = dataclasses.replace(graph, shardings=sharded.shardings, targets=sharded.targets)
+        if (graph := self._with_less_memory(graph)) is not traced:
             partitioner = self._partition(graph, self.results)
         self.partitioner, graph = partitioner, partitioner.graph
         self._shardings = list(map(graph.shardings.get, graph.arguments))
@@ -135,7 +136,6 @@ class Step:
         self._passed_on = {
             n: joined[slot] for n, slot in enumerate(graph.results) if slot in joined and not self._given
         }
-        self.trained = trained_among(graph, self.updates)
         whole = [
             n for n, is_stacked in enumerate(self.results.stacked) if not (is_stacked or n + count in graph.targets)
         ]
@@ -199,7 +199,9 @@ class Step:
                 placed.append(as_argument(value, self._where.mesh) if sharding is None else move(value, sharding))
         return placed
 
-    def _with_less_memory(self, graph: Graph, group: ReplicaGroup) -> Graph:
+    def _with_less_memory(self, graph: Graph) -> Graph:
+        if (group := self.group) is None:
+            return graph
         options = group.parallelism
         batches = list(itertools.compress(graph.arguments, self.signature.stacked))
         if options.remat:

@@ -10,7 +10,9 @@ from instep.base.adapters.jax_tracing import is_traced
 from instep.base.adapters.jaxprs import Slot
 from instep.base.errors import InputError
 from instep.engine.graph import Graph, sources_of
+from instep.engine.passes.dimensions import carry_back
 from instep.engine.passes.partitioner import Partitioner
+from instep.engine.passes.tensor import tensor_cuts
 from instep.state.sharding.policy import ShardingPolicy
 
 import jax
@@ -58,11 +60,26 @@ def with_sharded_state(partitioner: Partitioner, updates: dict[int, int], policy
     graph = partitioner.graph
     shardings, targets = dict(graph.shardings), dict(graph.targets)
     weights = sources_of(graph.operations, partitioner.needs_replicas)
+    cuts = _tensor_cuts(partitioner, updates, weights, policy.tensor) if policy.tensor > 1 else {}
     for new, old in updates.items():
         slot = graph.arguments[old]
-        if sharding := shardings.get(slot) or policy.sharding_for_argument(slot.shape, slot.dtype, slot in weights):
+        sharding = shardings.get(slot) or policy.sharding_for_argument(
+            slot.shape, slot.dtype, slot in weights, cuts.get(slot)
+        )
+        if sharding is not None:
             shardings[slot] = targets[len(graph.written) + new] = sharding
     return dataclasses.replace(graph, shardings=shardings, targets=targets)
+
+
+def _tensor_cuts(partitioner: Partitioner, updates: dict[int, int], used: set[Slot], pieces: int) -> dict[Slot, int]:
+    """A weight is cut as its use suggests, and whatever leads to its new value is cut alike."""
+    graph = partitioner.graph
+    state = {graph.arguments[old]: graph.results[new] for new, old in updates.items()}
+    data = [slot for slot in graph.arguments if partitioner.is_spread(slot)]
+    found = tensor_cuts(graph.operations, data, [slot for slot in state if slot in used], pieces)
+    cuts = {own: d for slot, d in found.items() if d is not None for own in (slot, state[slot])}
+    rest = list(itertools.filterfalse(partitioner.needs_replicas, graph.operations))
+    return carry_back(rest, cuts, lambda slot, _: slot not in found)
 
 
 def trained_among(graph: Graph, updates: dict[int, int]) -> list[int]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from instep.base.checks import in_words, whole_number
 from instep.base.errors import InputError
+from instep.base.frames import warn
 from instep.cluster.devices import Device
 from instep.state.mesh import AXIS, DeviceMesh
 
@@ -66,6 +67,11 @@ class Parallelism:
         grid = DeviceMesh.of(devices).jax_mesh.devices.reshape(list(axes.values()))
         mesh = Mesh(grid, tuple(axes), axis_types=(AxisType.Auto,) * len(axes))
         return DeviceMesh(mesh, list(sizes), list(sizes)[-1:])
+
+    def warn_of_eager(self, what: str) -> None:
+        """Say which options do nothing for a step that is not compiled."""
+        if idle := [name for name in ("micro_batch", "remat") if getattr(self, name)]:
+            warn(f"{what} is not compiled, so it runs without {in_words(idle, 'and')}, and takes more memory.")
 
     def __str__(self) -> str:
         """Those that are set, each after a comma."""

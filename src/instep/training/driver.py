@@ -173,7 +173,11 @@ class ModelDriver:
 
     def write(self, path: str, write: Callable[[], None]) -> None:
         optimizer = getattr(self._model, "optimizer", None)
-        is_sharded = any(map(needs_other_workers, [*self._model.weights, *getattr(optimizer, "variables", ())]))
+        variables = [*self._model.weights, *getattr(optimizer, "variables", ())]
+        if (is_sharded := any(map(needs_other_workers, variables))) and not requests.is_serving():
+            requests.require_all("save a model")
+            for variable in variables:  # The chief could not make a first value by itself.
+                keras_state.computed(variable)
         write_once = requests.write_once if is_sharded else self._call.group.workers.write_once
         with progress.slow_work():
             write_once(path if "://" in path else os.path.abspath(path), write)

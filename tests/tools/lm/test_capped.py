@@ -9,9 +9,10 @@ import sys
 import time
 from pathlib import Path
 
+from tools.lm.parts import needs_keras_hub, sentences, write_lines
+
 import pytest
 from helpers import INSTEP, run
-from tools.lm.parts import needs_keras_hub, sentences, write_lines
 
 pytestmark = [
     needs_keras_hub,
@@ -30,7 +31,9 @@ def capped():
 
 def test_it_trains_is_killed_resumes_on_three_workers_exports_and_generates():
     write_lines("data.jsonl", [{"text": text} for text in sentences(60)])
-    whole = subprocess.run([*TRAIN, "--workers=4", "--shard=none", "--tensor=1"], capture_output=True, preexec_fn=capped)
+    whole = subprocess.run(
+        [*TRAIN, "--workers=4", "--shard=none", "--tensor=1"], capture_output=True, preexec_fn=capped
+    )
     assert whole.returncode and b"memory" in whole.stderr.lower(), whole.stderr.decode()
     with subprocess.Popen([*TRAIN, "--workers=4", "--model-dir=run"], preexec_fn=capped, start_new_session=True) as job:
         while len(list(Path("run/checkpoints").glob("step-*/checkpoint.json"))) < 2:

@@ -40,6 +40,15 @@ if strategy.is_chief:
 """
 
 
+@pytest.mark.every_count
+def test_one_device_runs_without_the_options_that_need_several():
+    options = 'create_strategy(shard="parameters", tensor=2, micro_batch=1, remat=True)'
+    assert "create_strategy()" in FIT
+    assert run(
+        [*INSTEP, "verify", "--replicas", 4, script(FIT.replace("create_strategy()", options))]
+    ).stdout.startswith("SAME")
+
+
 def contents():
     return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
 

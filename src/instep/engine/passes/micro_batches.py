@@ -111,7 +111,7 @@ class _Loop:
         self._slicing, self._count, self._at_once = slicing, count, at_once
         self._results: list[Form] = [(slot, slicing.rows.get(slot)) for slot in results]
         self._work = slicing.work_for(self._results)
-        self.inputs = list(dict.fromkeys(slot for slot, _ in self._work.given if slot.value is None))
+        self.inputs = list(dict.fromkeys(slot for slot, _ in self._work.given))
 
     def run(self, *values: Any) -> list[Any]:
         turns, left = divmod(self._count, self._at_once)
@@ -136,7 +136,7 @@ class _Loop:
             own = jnp.moveaxis(own.reshape(*before, size, length, each, *after), dimension + 1, 0)
             return own.reshape(length, *before, size * each, *after)
 
-        forms = [form for form in self._work.given if _has_rows(form) and form[0] in wholes]
+        forms = [form for form in self._work.given if _has_rows(form)]
 
         def turn(state: list[Any], items: Any) -> tuple[list[Any], list[Any]]:
             given: dict[Form, Any] = {(slot, None): value for slot, value in wholes.items()}

@@ -74,8 +74,10 @@ class Mapped(OnMesh):
         own = self._by_rules(variable)
         return self._state.in_shards(variable.shape, own) if self._state and self._state.take(variable) else own
 
-    def sharding_for_argument(self, shape: Sequence[int], dtype: Any, is_weight: bool) -> NamedSharding | None:
-        return self._state.sharding_for_argument(shape, dtype, is_weight) if self._state else None
+    def sharding_for_argument(
+        self, shape: Sequence[int], dtype: Any, is_weight: bool, cut: int | None = None
+    ) -> NamedSharding | None:
+        return self._state.sharding_for_argument(shape, dtype, is_weight, cut) if self._state else None
 
     def _by_rules(self, variable: keras.Variable) -> NamedSharding:
         for rule, layout in self._rules.match(self._names(variable)).items():

@@ -50,8 +50,13 @@ class ShardingPolicy:
         """The sharding of an optimizer's state for the variable."""
         return sharding_of(variable)
 
-    def sharding_for_argument(self, shape: Sequence[int], dtype: Any, is_weight: bool) -> NamedSharding | None:
-        """That of an array which a compiled function takes and returns anew: a weight, or an optimizer's state."""
+    def sharding_for_argument(
+        self, shape: Sequence[int], dtype: Any, is_weight: bool, cut: int | None = None
+    ) -> NamedSharding | None:
+        """That of an array which a compiled function takes and returns anew: a weight, or an optimizer's state.
+
+        `cut` is the dimension that suits the tensor axis.
+        """
         return None
 
     def first_value(self, variable: keras.Variable, initialize: Callable[[], Any]) -> Any:
@@ -117,7 +122,11 @@ class Uninitialized(keras_state.Held):
         return jax.ShapeDtypeStruct(variable.shape, jax.dtypes.canonicalize_dtype(keras_state.own_dtype(variable)))
 
     def compute(self) -> None:
-        keras_state.hold(variable := self._variable(), self._make(variable))
+        variable: Any = self._variable()
+        if is_joint(variable) and requests.is_serving():
+            requests.compute(variable)
+        else:
+            keras_state.hold(variable, self._make(variable))
 
 
 class _Keeper(keras_state.Keeper):

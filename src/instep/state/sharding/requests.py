@@ -111,6 +111,16 @@ def _fingerprint(value: Any) -> int:
     return checksum(value[np.unravel_index(np.linspace(0, value.size - 1, _SAMPLES).astype(int), value.shape)])
 
 
+def is_serving() -> bool:
+    """Whether this is inside `serving`."""
+    return bool(_serving)
+
+
+def compute(variable: keras.Variable) -> None:
+    """Inside `serving`, have all workers give the variable its first value."""
+    _round(["compute", joint_variables.add(variable)])
+
+
 def write_once(path: str, write: Callable[[], None]) -> None:
     """As `ProcessGroup.write_once`, for a file that holds sharded variables."""
     if not _serving:
@@ -152,6 +162,16 @@ def serving() -> Iterator[None]:
         _serving -= 1
 
 
+@contextlib.contextmanager
+def _not_serving() -> Iterator[None]:
+    global _serving
+    depth, _serving = _serving, 0
+    try:
+        yield
+    finally:
+        _serving = depth
+
+
 def wait_for_all() -> None:
     """Inside `serving`, help the others until they have come this far."""
     if _serving:
@@ -168,9 +188,12 @@ def _round(wish: list[Any], value: Any = None) -> tuple[list[list[Any]], dict[in
     """Say what this worker wants, and help with what each does. Return all wishes, and this worker's reading."""
     workers, found = job.workers(), {}
     wishes = workers.gather(_PLACE, wish)
-    for action, number in sorted({(w[0], w[1]) for w in wishes if w[0] in ("read", "assign")}, reverse=True):
+    for action, number in sorted({(w[0], w[1]) for w in wishes if w[0] in ("read", "assign", "compute")}, reverse=True):
         variable = joint_variables[number]
-        array = padding.stored_array(variable)
+        with _not_serving():
+            array = padding.stored_array(variable)  # It computes a first value.
+        if action == "compute":
+            continue
         if action == "read":
             whole = shards.join(workers, _PLACE, array)
             found.update({number: whole} if wish == [action, number] else {})

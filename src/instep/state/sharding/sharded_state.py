@@ -67,7 +67,7 @@ class ShardedState(ShardingPolicy):
     def sharding_for_slots(self, variable: keras.Variable) -> NamedSharding | None:
         return self._sharding(variable, self._shard != "none")
 
-    def in_shards(self, shape: Sequence[int], blocks: NamedSharding) -> NamedSharding:
+    def in_shards(self, shape: Sequence[int], blocks: NamedSharding, pads: bool = True) -> NamedSharding:
         """`blocks`, each cut further by the shard group. Where it can be, that is along another dimension."""
         axes = [*axes_of(blocks), *[()] * (len(shape) - len(blocks.spec))]
         if any(set(own) & set(self._mesh.data_axes) for own in axes):
@@ -76,19 +76,25 @@ class ShardedState(ShardingPolicy):
         within = [
             0 if size % (n := self._mesh.size_of(own)) else size // n for own, size in zip(axes, shape, strict=True)
         ]
-        dimension = dimension_for(free, self._mesh.replicas)
+        dimension = dimension_for(free, self._mesh.replicas, pads)
         dimension = dimension_for(within, self._mesh.replicas, pads=False) if dimension is None else dimension
         if dimension is None:
             return blocks
         cut = {axis: d for d, own in enumerate(axes) for axis in own}
         return NamedSharding(blocks.mesh, self._mesh.spec(dimension, cut))
 
-    def sharding_for_argument(self, shape: Sequence[int], dtype: Any, is_weight: bool) -> NamedSharding | None:
-        if self._shard == "none" or not jnp.issubdtype(dtype, jnp.inexact) or (is_weight and not self.shards_weights):
+    def sharding_for_argument(
+        self, shape: Sequence[int], dtype: Any, is_weight: bool, cut: int | None = None
+    ) -> NamedSharding | None:
+        is_sharded = self.shards_weights if is_weight else self._shard != "none"
+        shape, replicas, mesh = tuple(shape), self._mesh.replicas, self._mesh.jax_mesh
+        if cut is not None and not shape[cut] % self.tensor:
+            blocks = NamedSharding(mesh, self._mesh.spec(None, {str(self._tensor_axis): cut}))
+            return self.in_shards(shape, blocks, pads=False) if is_sharded else blocks
+        if not (is_sharded and jnp.issubdtype(dtype, jnp.inexact)):
             return None
-        shape, replicas = tuple(shape), self._mesh.replicas
         if (dimension := dimension_for(shape, replicas, pads=False)) is not None:
-            return NamedSharding(self._mesh.jax_mesh, self._mesh.spec(dimension))
+            return NamedSharding(mesh, self._mesh.spec(dimension))
         if replicas > 1 and (size := math.prod(shape) * dtype.itemsize) > _WORTH_A_WARNING:
             longest = shape.index(max(shape))
             counts = [str(n) for n in range(2, 2 * replicas + 1) if any(not own % n for own in shape)][-3:]

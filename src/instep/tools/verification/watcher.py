@@ -9,6 +9,7 @@ from typing import Any
 from instep.base.errors import InputError
 from instep.base.observer import Observer, StepName
 from instep.state.replica_group import ReplicaGroup
+from instep.tools.verification.checker import Checker
 from instep.tools.verification.draws import Draws
 from instep.tools.verification.side import Side
 from instep.tools.verification.steps import Steps
@@ -106,6 +107,10 @@ class Watcher(Guard):
             # The difference is by request, and must hide no other.
             self._wants_own_statistics |= thing.batch_statistics == "replica"
             self._steps.group, thing.batch_statistics = thing, "global"
+
+    def parallelism(self, options: Any) -> Any:
+        """One device runs the plain step, so that the options are checked too."""
+        return type(options)() if isinstance(self._side, Checker) else options
 
     def _note_statistics(self) -> None:
         if self._wants_own_statistics and any(own.trainable and not own.synchronized for own in self._normalisations):

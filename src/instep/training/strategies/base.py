@@ -65,7 +65,10 @@ class Strategy(abc.ABC):
                 f'batch_statistics is {batch_statistics!r}. Use "global" for the numbers of one device, or "replica" '
                 "to normalise each replica's rows by themselves."
             )
-        self._batch_statistics, self._parallelism = batch_statistics, parallelism or Parallelism()
+        self._batch_statistics, self._parallelism = (
+            batch_statistics,
+            observer.current.parallelism(parallelism or Parallelism()),
+        )
         self._home, self._bucketing, self._cluster_resolver = home, bucketing or Bucketing(), cluster_resolver
         self._workers = ProcessGroup()
         if not self._yields_to_others:
@@ -108,6 +111,7 @@ class Strategy(abc.ABC):
         """
         if keras_state.current_scope() is None:
             progress.count_steps(1)
+            self._parallelism.warn_of_eager("strategy.run outside instep.function")
         return observer.current.step("run", self._group, functools.partial(threads.run, self._group, fn), args, kwargs)
 
     def reduce(self, reduce_op: ReduceOp | str, value: Any, axis: Axes | None = None) -> Any:
