@@ -1,4 +1,4 @@
-"""The partitioning mode of a step that computes on the global batch. `GlobalBatch.call` lists its passes."""
+"""The partitioning mode of a step that computes on the global batch."""
 
 import dataclasses
 import functools
