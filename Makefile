@@ -5,7 +5,7 @@ PYTEST := $(VENV)/bin/pytest -q -n 2 --dist loadgroup
 # These compare with one device, and are compiled as a user's program is.
 SAME_NUMBERS := tests/test_same_numbers.py tests/engine/test_global_batch.py tests/engine/test_meshes.py
 
-.PHONY: train test test-all test-gpu test-foreign lint docs benchmark
+.PHONY: train test test-all test-gpu test-foreign test-lm lint docs benchmark
 
 # Train the digits recipe on two workers.
 train: $(VENV)/.installed
@@ -29,6 +29,10 @@ test-gpu: $(VENV)/.installed
 test-foreign: $(FOREIGN)/.installed
 	$(FOREIGN)/bin/pytest -q tests/training/test_foreign_data.py
 
+# Language models beside transformers, and under a memory cap. It downloads three small models from Hugging Face.
+test-lm: $(VENV)/.installed $(FOREIGN)/.installed
+	TRANSFORMERS_PYTHON=$(abspath $(FOREIGN))/bin/python $(VENV)/bin/pytest -q --every-count tests/tools/lm
+
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
@@ -51,5 +55,5 @@ $(VENV)/.installed: pyproject.toml
 
 $(FOREIGN)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(FOREIGN)
-	$(FOREIGN)/bin/python -m pip install --quiet --editable . pytest "tensorflow==2.22.*" torch==2.13.0
+	$(FOREIGN)/bin/python -m pip install --quiet --editable . pytest "tensorflow==2.22.*" torch==2.13.0 "transformers==5.*"
 	touch $@

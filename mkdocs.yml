@@ -52,6 +52,7 @@ nav:
       - Ray: ray.md
   - Runners:
       - Training recipes: train.md
+      - Language models: lm.md
       - Image data: images.md
       - Predicting: predict.md
       - Estimators: estimators.md

@@ -1,6 +1,6 @@
 """Fine-tune DistilBERT with sharded state, to tell which of Python's modules a docstring comes from.
 
-pip install keras-hub
+pip install ".[lm]"
 instep launch --workers 2 examples/fine_tune_text.py
 
 It downloads 270 MB of weights from Hugging Face. The text comes with Python.

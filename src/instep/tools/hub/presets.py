@@ -70,11 +70,14 @@ def _make_generate_function(stock: _Stock, model: keras.Model) -> Any:
     if model.run_eagerly or not any(map(sharding_of, model.weights)):
         return stock(model)
     if not hasattr(model.generate_function, "is_sharded"):
-        step = function(model.generate_step)
+        # Behind a weak reference, the tokenizer's vocabulary is not compared at each call.
+        method = weakref.WeakMethod(model.generate_step)
+        step = function(lambda inputs, stops, _: method()(inputs, stops))  # type: ignore[misc]
 
         def generate(inputs: Any, stop_token_ids: Any = None) -> Any:
             stops = None if stop_token_ids is None else tuple(map(int, stop_token_ids))
-            return step(keras.tree.map_structure(keras.ops.convert_to_tensor, inputs), stops)
+            which = tuple(weight.path for weight in model.weights)  # LoRA may have added some.
+            return step(keras.tree.map_structure(keras.ops.convert_to_tensor, inputs), stops, which)
 
         vars(generate)["is_sharded"], model.generate_function = True, generate
     return model.generate_function
