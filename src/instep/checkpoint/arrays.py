@@ -6,13 +6,14 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from instep.base.adapters import orbax_hosts
 from instep.cluster.devices import worker_of
+from instep.state.options import Bucketing
 from instep.state.sharding import padding, shards
 
 import jax
@@ -20,6 +21,7 @@ import numpy as np
 
 _PACK = "pack"
 _LARGEST_PACKED = 2**21  # bytes
+_IN_FLIGHT = 2**26  # bytes
 _IN_PLACE = {"file_io_locking": {"mode": "non_atomic"}, "file_io_concurrency": {"limit": 128}}
 
 Index = dict[str, dict[str, Any]]  # by name: "shape", "dtype", and either "offset" in the pack or "key" in the tree
@@ -71,11 +73,21 @@ def start_writing(folder: Path, tree: dict[str, Any], merges: bool) -> Callable[
             raise _as_os_error(error) from error
 
     is_shared = any(map(is_shared_work, tree.values()))
-    handler, started = _handler(merges), []  # A thread could not import Orbax once the program has ended.
+    handler, started = (
+        _handler(merges, _limit(map(_shard_bytes, tree.values()))),
+        [],
+    )  # A thread could not import Orbax once the program has ended.
     if is_shared:
         with ThreadPoolExecutor(1) as thread:  # A notebook's thread has an event loop already.
             started = thread.submit(start).result()
     return write
+
+
+def is_worth_waiting_for(tree: Mapping[str, Any]) -> bool:
+    """Whether training should wait for the writing. On a CPU it would otherwise hold its shards twice."""
+    shared = [array for array in tree.values() if is_shared_work(array)]
+    is_on_cpu = any(device.platform == "cpu" for array in shared[:1] for device in array.sharding.device_set)
+    return is_on_cpu and sum(_shard_bytes(own) * len(own.addressable_shards) for own in shared) > 2 * _IN_FLIGHT
 
 
 def own_files(folder: Path) -> list[Path]:
@@ -114,7 +126,9 @@ def read(folder: Path, index: Index, wanted: Mapping[str, Any]) -> dict[str, Any
     if not arguments:
         return {}
     request = orbax.args.PyTreeRestore(dict.fromkeys(arguments, 0), restore_args=arguments, partial_restore=True)
-    tree = _handler(True).restore(_path(folder), args=request)
+    sizes = (_bytes(index[name]) for name in wanted)
+    pack = max((own.get("offset", 0) for own in index.values()), default=0) + _LARGEST_PACKED
+    tree = _handler(True, 2 * _limit([*sizes, pack])).restore(_path(folder), args=request)
 
     def take(entry: dict[str, Any], sharding: Any) -> Any:
         if "key" in entry:
@@ -125,12 +139,23 @@ def read(folder: Path, index: Index, wanted: Mapping[str, Any]) -> dict[str, Any
     return {name: take(index[name], sharding) for name, sharding in wanted.items()}
 
 
+def in_batches(names: Sequence[str], index: Index) -> list[list[str]]:
+    """The names in runs that are worth a `read` each. Those in the pack share one."""
+    packed, others = ([name for name in names if ("key" in index[name]) is own] for own in (False, True))
+    runs = Bucketing(bytes_per_pack=4 * _IN_FLIGHT).split([_bytes(index[name]) for name in others])
+    return [packed, *([others[position] for position in run] for run in runs)]
+
+
+def _bytes(entry: Mapping[str, Any]) -> int:
+    return int(math.prod(entry["shape"]) * jax.numpy.dtype(entry["dtype"]).itemsize)
+
+
 def find(tree: Mapping[str, Any], entry: Mapping[str, Any]) -> Any:
     """The array of an entry of the index, which may be a view of the pack."""
     if "key" in entry:
         return tree[entry["key"]]
     dtype, start = jax.numpy.dtype(entry["dtype"]), entry["offset"]
-    return tree[_PACK][start : start + math.prod(entry["shape"]) * dtype.itemsize].view(dtype).reshape(entry["shape"])
+    return tree[_PACK][start : start + _bytes(entry)].view(dtype).reshape(entry["shape"])
 
 
 @functools.cache
@@ -147,8 +172,17 @@ def _path(folder: Path) -> Any:
     return epath.Path(folder)
 
 
+def _shard_bytes(array: Any) -> int:
+    return int(array.addressable_shards[0].data.nbytes if isinstance(array, jax.Array) else array.nbytes)
+
+
+def _limit(sizes: Iterable[int]) -> int:
+    """The bytes that Orbax may have in flight, each of which TensorStore copies. The largest array must fit."""
+    return _IN_FLIGHT * (1 + max(sizes, default=0) // _IN_FLIGHT)
+
+
 @functools.cache
-def _handler(merges: bool) -> Any:
+def _handler(merges: bool, limit: int = _IN_FLIGHT) -> Any:
     """A handler has none of the barriers of Orbax's checkpointers, at which a lost worker would keep all waiting.
 
     OCDBT lets several workers write few files, but costs time, and needs locks and renaming. Without it each file is
@@ -164,7 +198,12 @@ def _handler(merges: bool) -> Any:
         (jax.Array, next(kinds)(use_replica_parallel=False, array_metadata_store=None)),
     )
     return orbax.PyTreeCheckpointHandler(
-        use_ocdbt=merges, use_zarr3=True, use_compression=False, type_handler_registry=registry
+        use_ocdbt=merges,
+        use_zarr3=True,
+        use_compression=False,
+        type_handler_registry=registry,
+        save_concurrent_gb=limit / 1e9,
+        restore_concurrent_gb=limit / 1e9,
     )
 
 

@@ -72,4 +72,4 @@ def _parts(array: Any) -> list[Any]:
 
 @jax.jit
 def _scan(parts: list[jax.Array]) -> jax.Array:
-    return jnp.stack([jnp.max(jnp.isinf(part) * INFINITE + jnp.isnan(part) * NAN, initial=0) for part in parts])
+    return jnp.stack([jnp.where(jnp.isnan(part).any(), NAN, jnp.isinf(part).any() * INFINITE) for part in parts])

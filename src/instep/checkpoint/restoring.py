@@ -63,11 +63,16 @@ class Restoration:
         """Then set everything else. A later call undoes what has changed since."""
         stale = {name: own for name, own in self._variables.items() if not all(map(self._is_set, own))}
         wanted = {name: sharding_of(own[0]) if len(own) == 1 else None for name, own in stale.items()}
-        found = arrays.read(self._path / "arrays", self._index, wanted)
+        # Sharded variables are set a few at a time, so that the state is never there twice.
+        sharded = [name for name, sharding in wanted.items() if sharding is not None]
+        found = arrays.read(self._path / "arrays", self._index, {n: None for n in wanted if wanted[n] is None})
         self._state.update({name: make() for name, make in self._makers.items()})
-        for name, variables in stale.items():
-            for variable in variables:
-                self._set(variable, found[name])
+        for names in (list(found), *arrays.in_batches(sharded, self._index)):
+            found = found or arrays.read(self._path / "arrays", self._index, {name: wanted[name] for name in names})
+            for name in names:
+                value = found.pop(name)
+                for variable in stale[name]:
+                    self._set(variable, value)
         for finish in self._finishers:
             finish()
         if with_random:

@@ -16,7 +16,7 @@ from instep.base.errors import ClusterError, InputError
 from instep.checkpoint import arrays, divergence, manifest, sharing
 from instep.checkpoint.capture import Capture
 from instep.checkpoint.folder import FULL, UNFINISHED, Folder, explained
-from instep.cluster import progress
+from instep.cluster import heap, progress
 from instep.cluster.process_group import ProcessGroup, exit_now
 
 ATTEMPTS = 3  # at one save, in a folder that someone deletes
@@ -66,6 +66,9 @@ def start(folder: Folder, workers: ProcessGroup, step: int, keep: int | None, ca
     folder.pending = thread.submit(work)
     thread.shutdown(wait=False)
     _unfinished.add(folder)
+    if arrays.is_worth_waiting_for(tree):
+        folder.pending.exception()  # Whoever waits next raises it.
+        heap.tidy()
 
 
 class _Save:

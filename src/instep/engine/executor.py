@@ -131,9 +131,10 @@ class Executor:
 
 def _copy(value: Any) -> jax.Array:
     """`device_put` compiles nothing, but it keeps a weak type, and makes the workers meet."""
-    if isinstance(value, jax.Array) and value.is_fully_addressable and not value.weak_type:
-        return jax.device_put(value, may_alias=False)  # type: ignore[no-any-return]
-    return jnp.array(value, value.dtype)
+    is_plain = isinstance(value, jax.Array) and value.is_fully_addressable and not value.weak_type
+    copy: jax.Array = jax.device_put(value, may_alias=False) if is_plain else jnp.array(value, value.dtype)
+    # The original can go only once the copy is made, and all variables might be copied before any is.
+    return copy.block_until_ready() if copy.nbytes >= 2**20 else copy
 
 
 def _hold_back(output: jax.Array) -> None:
