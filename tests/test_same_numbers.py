@@ -18,7 +18,7 @@ TESTS = Path(__file__).parent
 USUAL_WORKERS = {"inputs": 2, "models": 2, "callbacks": 3}
 
 
-SHARDINGS = list(itertools.product(["optimizer", "parameters", "mesh"], [3, 4]))
+SHARDINGS = [*itertools.product(["optimizer", "parameters", "mesh"], [3, 4]), ("tensor", 4)]
 
 
 def cases(counts, usual):
@@ -77,7 +77,7 @@ def test_workers_match_stock_keras(played, group, name, workers):
 
 
 @pytest.mark.parametrize(
-    ("group", "name", "sharding"), list(cases(SHARDINGS, lambda group, n: group == "models" and SHARDINGS[n % 6]))
+    ("group", "name", "sharding"), list(cases(SHARDINGS, lambda group, n: group == "models" and SHARDINGS[n % 7]))
 )
 def test_sharded_state_matches_stock_keras(played, tmp_path, group, name, sharding):
     result = Stage(spread(*sharding), tmp_path).play(scenarios_in(group)[name])
@@ -86,7 +86,7 @@ def test_sharded_state_matches_stock_keras(played, tmp_path, group, name, shardi
 
 @pytest.mark.parametrize(
     ("group", "name", "kind"),
-    list(cases(["optimizer", "parameters", "mesh"], lambda group, _: group == "callbacks" and "parameters")),
+    list(cases(["optimizer", "parameters", "mesh", "tensor"], lambda group, _: group == "callbacks" and "parameters")),
 )
 def test_state_sharded_over_two_workers_matches_stock_keras(played, group, name, kind):
     results = played(group, name, 2, kind)

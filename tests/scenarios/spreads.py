@@ -30,4 +30,5 @@ def spread(kind, devices=None):
     if kind == "mesh":
         count = devices or dtensor.num_global_devices()
         return _TensorParallel(dtensor.create_mesh({"batch": 2 if count == 4 else 1, "model": -1}, devices=names))
-    return instep.MirroredStrategy(names, shard=kind) if names else instep.create_strategy(shard=kind)
+    options = {"shard": "parameters", "tensor": 2, "remat": True} if kind == "tensor" else {"shard": kind}
+    return instep.MirroredStrategy(names, **options) if names else instep.create_strategy(**options)

@@ -119,7 +119,7 @@ def on_two_shapes_of_mesh():
             r"\(3, 4\).*\(2 devices\).*\['unsharded', 'x'\], or 3",
         ),
         (lambda: dtensor.relayout(values(4), layout("x", U)), r"\(4,\).*2 dimension.*\['x'\]"),
-        (lambda: dtensor.DVariable(values(3), "v", layout=layout("x")), r"v has shape \(3,\)"),
+        (lambda: dtensor.DVariable(values(3), "v", layout=layout("x", U)), r"v has shape \(3,\)"),
         (lambda: dtensor.DVariable(values(3)), "needs a layout"),
         (lambda: dtensor.fetch_layout(jnp.ones(2)), "lies on no mesh"),
         (lambda: dtensor.check_layout(on_two_meshes()[0], layout(U, U)), "Change it with"),

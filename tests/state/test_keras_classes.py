@@ -138,7 +138,6 @@ def test_a_model_with_layouts_fits_and_opens_in_stock_keras():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"kernel_layout": (U, "x")}, r"d/kernel has shape \(2, 3\); axis \"x\" \(2 devices\).*\['x', 'unsharded'\]"),
         ({"bias_layout": (U, U)}, r"d/bias has shape \(3,\).*\['unsharded'\]"),
         ({"kernal_layout": (U, U)}, "no weight for kernal_layout. It takes: kernel_layout, bias_layout"),
     ],

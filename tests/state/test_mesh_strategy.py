@@ -153,10 +153,6 @@ def test_a_model_moves_between_strategies_with_its_optimizer():
             r'(?s)"d1.kernal" matches no weight; the nearest is d1.kernel.*/bias .*\(4,\)',
         ),
         ({"d1_kernel": (None, "model"), "d1_k": (None, None)}, r'disagree about .*d1.kernel.*"d1.k" gives'),
-        (
-            {"d1_kernel": ("model", None)},
-            r"kernel, which .* has shape \(3, 4\); axis \"model\" \(2 devices\).*\['unsharded', 'model'\]",
-        ),
         ({"d1_bias": (None, "model")}, r"bias, which .* has shape \(4,\).*\['model'\]"),
         ({"d1_kernel": (None, "modle")}, r'rule "d1.kernel".*"modle", which the mesh lacks'),
     ],

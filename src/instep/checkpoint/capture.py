@@ -35,6 +35,7 @@ class Capture:
         self.plain: set[str] = set()  # the names of those that are no variables
         self._settings, self._depth = settings, 0  # in objects with a state of their own
         self._names: dict[int, str] = {}  # of the variables
+        self._read: list[keras.Variable] = []
         self._followers: list[tuple[dict[str, Any], list[keras.Variable]]] = []
         self.nodes = {"state": {name: self._node(value, name) for name, value in state.items()}}
         self.nodes["random"] = randomness.get_state()
@@ -48,6 +49,11 @@ class Capture:
         return Roles(
             self.weights, {name: sizes[name] for name in self.plain}, sum(map(sizes.__getitem__, self.weights))
         )
+
+    def keep(self) -> None:
+        """Have the arrays outlast the next step."""
+        for variable in self._read:
+            padding.lend(variable)
 
     def _node(self, value: Any, path: str) -> Any:
         if isinstance(value, np.ndarray | np.generic | jax.Array):
@@ -132,6 +138,7 @@ class Capture:
                     keeper.settle()
                 name = self._names[id(variable)] = f"{path}/{index}/{variable.name}"
                 array = self.arrays[name] = padding.stored_array(own := stored(variable))
+                self._read.append(own)
                 if array.shape != own.shape and shards.is_joint(array.sharding):
                     self.shapes[name] = own.shape
                 elif array.shape != own.shape:

@@ -85,7 +85,7 @@ class Restoration:
     def _set(self, variable: keras.Variable, value: Any) -> None:
         target = stored(variable)
         if isinstance(value, jax.Array):
-            keras_state.hold(target, padding.as_held(value, target.shape))
+            keras_state.hold(target, padding.Stored(value, target.shape))
         elif target is not variable and value.shape != target.shape:
             fit_rows(variable, value)
         else:

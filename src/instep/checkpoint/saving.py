@@ -44,6 +44,8 @@ def try_out(folder: Folder, workers: ProcessGroup) -> bool:
 def start(folder: Folder, workers: ProcessGroup, step: int, keep: int | None, capture: Capture, is_posix: bool) -> None:
     """Copy the state, and return while it is being written."""
     index, tree = arrays.snapshot(capture.arrays, capture.shapes, workers.is_chief)
+    if not (waits := arrays.is_worth_waiting_for(tree)):
+        capture.keep()
     with explained(f"Checkpoints cannot be saved in {folder.path}"):
         own = folder.stage(step) if workers.is_chief else None
     try:
@@ -66,7 +68,7 @@ def start(folder: Folder, workers: ProcessGroup, step: int, keep: int | None, ca
     folder.pending = thread.submit(work)
     thread.shutdown(wait=False)
     _unfinished.add(folder)
-    if arrays.is_worth_waiting_for(tree):
+    if waits:
         folder.pending.exception()  # Whoever waits next raises it.
         heap.tidy()
 

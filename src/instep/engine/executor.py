@@ -12,7 +12,7 @@ from instep.engine.residents import Resident, as_local, is_shared
 from instep.state.exchange import from_chief
 from instep.state.replica_group import ReplicaGroup
 from instep.state.sharding.checks import check_variables
-from instep.state.sharding.padding import Padded
+from instep.state.sharding.padding import Stored
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +62,7 @@ class Executor:
             if is_kept_apart:
                 keras_state.set_own_value(variable, as_local(value, None if self._is_staged else self._mesh))
             elif mesh is None and value.shape != variable.shape:
-                keras_state.hold(variable, Padded(value, variable.shape))
+                keras_state.hold(variable, Stored(value, variable.shape))
             else:
                 keras_state.hold(variable, Resident(value, mesh, None, self._is_joint, self._show))
         if self._may_deadlock and (outputs := [own for own in (*results, *written[:1]) if isinstance(own, jax.Array)]):
@@ -89,9 +89,9 @@ class Executor:
         ]
 
     def _load(self, variable: keras.Variable, mesh: Any, to_write: bool) -> Any:
-        if isinstance(held := keras_state.computed(variable), Padded):
+        if isinstance(held := keras_state.computed(variable), Stored) and mesh is None:
             if held.is_lent and to_write:
-                keras_state.hold(variable, held := Padded(_copy(held.array), held.shape))
+                keras_state.hold(variable, held := Stored(_copy(held.array), held.shape))
             return held.array
         value = keras_state.own_value(variable)
         if self._is_staged:

@@ -22,7 +22,8 @@ def with_layouts(graph: Graph) -> Graph:
         }
         pieces = max(policy_of(variable).tensor for variable in weights.values())
         cuts = tensor_cuts(graph.operations, graph.arguments, weights, pieces, known)
-        trained = {slot for slot, _ in graph.changes}
+        is_training = any(operation.is_backward for operation in graph.operations)
+        trained = {slot for slot, _ in graph.changes if is_training}
         for slot in waiting & {*cuts, *trained}:
             policy_of(variables[slot]).cut_for_tensor(variables[slot], cuts.get(slot))
     for variable in variables.values():

@@ -77,7 +77,7 @@ class ModelDriver:
         # Training needs every worker. Anything else may be the chief's own business, or any one worker's.
         workers = call.group.workers
         if kind != "train" and workers.count > 1 and not workers.all_came(f"{method} at {call_site()}"):
-            if call.group.given_mesh or any(map(sharding_of, model.weights)):
+            if call.group.mesh.model_axes or any(map(sharding_of, model.weights)):
                 raise requests.alone(f"{method} with a model")
             call.group = call.group.alone
             workers = call.group.workers

@@ -1,10 +1,14 @@
 """Merge the workers' output into whole, labelled lines, with one line left open for a progress bar."""
 
 import contextlib
+import itertools
+import re
 from typing import BinaryIO
 
 _ERASE = b"\r\x1b[K"
 _WITHOUT_WRAPPING = b"\x1b[?7l%s\x1b[?7h"
+# gloo says so for each new group of devices, and cannot be told not to.
+_CONNECTED = re.compile(rb"\[Gloo\] Rank .* connected peer ranks is : \d+")
 
 
 class Console:
@@ -48,7 +52,7 @@ class Relay:
             return
         if lines and self._drawing:
             self._console.show(b"")
-        for line in lines:
+        for line in itertools.filterfalse(_CONNECTED.fullmatch, lines):
             self._console.print(self._target, self._label + _visible(line))
         self._drawing = self._may_draw and bool(_visible(rest))
         if self._drawing:

@@ -57,7 +57,8 @@ class EachReplica(Partitioner):
             totals = {operation.outputs[0] for operation in step.operations if operation.name == SUM}
             step = with_gathers(step, shardings, group.bucketing, totals, self.needs_replicas)
         self._operations, self._outputs, self._sharded = step.operations, step.outputs, shardings.shards
-        self._rows = follow_rows(self.graph.operations, stacked) if self._mesh.platform == "cpu" else {}
+        has_fences = self._mesh.platform == "cpu" and any(map(is_fence, self.graph.operations))
+        self._rows = follow_rows(self.graph.operations, stacked) if has_fences else {}
         self._runs_on: dict[Operation, _Replicas] = {}
         self._assign_replicas()
 

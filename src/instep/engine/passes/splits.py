@@ -110,7 +110,7 @@ def _operands(operation: Operation, d: int) -> Sequence[int | None] | None:
         return alike
     if name in ALONG:
         axes = {axis % len(shapes[0]) for axis in jax.tree.leaves(params.get(ALONG[name], -1))}
-        return None if d in axes else alike
+        return None if d in axes or len(shapes[0]) != len(result) else alike
     if name.startswith(("reduce_window", "select_and_")):
         steps = (params[own][d] for own in ("window_dimensions", "window_strides", "base_dilation") if own in params)
         return alike if set(steps) == {1} and tuple(params["padding"][d]) == (0, 0) else None

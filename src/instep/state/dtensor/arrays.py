@@ -95,9 +95,13 @@ def first_value(fn: Callable[[], Any], layout: Layout, name: str) -> Any:
 def unpack(tensor: Any) -> list[jax.Array]:
     """The piece on each of this worker's devices, in the order of the mesh."""
     devices = fetch_layout(tensor).mesh.jax_mesh.local_devices
-    is_padded = isinstance(tensor, keras.Variable) and isinstance(keras_state.computed(tensor), padding.Padded)
+    if isinstance(tensor, keras.Variable) and not _is_in_a_step():
+        padding.lend(tensor)
+        array = padding.stored_array(tensor)
+    else:
+        array = _as_array(tensor)
     pieces = {}
-    for shard in (padding.stored_array(tensor) if is_padded else _as_array(tensor)).addressable_shards:
+    for shard in array.addressable_shards:
         sizes = [len(range(size)[index]) for size, index in zip(tensor.shape, shard.index, strict=True)]
         pieces[shard.device] = padding.cropped(shard.data, sizes)
     return [jax_tracing.on_device(pieces[device], device) for device in devices]

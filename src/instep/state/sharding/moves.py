@@ -43,7 +43,7 @@ def move(value: Any, sharding: NamedSharding) -> jax.Array:
 
 def store(value: Any, sharding: NamedSharding) -> Any:
     """As `move`, but of any size, and in the form that a variable holds. `value` may have that form too."""
-    array, shape = (value.array, value.shape) if isinstance(value, padding.Padded) else (value, np.shape(value))
+    array, shape = (value.array, value.shape) if isinstance(value, padding.Stored) else (value, np.shape(value))
     is_on_mesh = getattr(getattr(array, "sharding", None), "mesh", None) == sharding.mesh
     if (
         array is value
@@ -57,12 +57,12 @@ def store(value: Any, sharding: NamedSharding) -> Any:
         if not sharding.is_fully_addressable:
             requests.require_all(f"lay out an array of shape {shape}")
         with jax_tracing.use_trace(jax_tracing.EAGER), jax_arrays.in_lockstep():
-            return padding.as_held(_repadding(shape, sharding, via_whole)(array), shape)
+            return padding.Stored(_repadding(shape, sharding, via_whole)(array), shape)
     whole = padding.cropped(shards.whole(array) if isinstance(array, jax.Array) else np.asarray(array), shape)
     if not sharding.is_fully_addressable:
         (whole,) = requests.chiefs(f"lay out an array of shape {shape}", [whole])
     with jax_tracing.use_trace(jax_tracing.EAGER):
-        return padding.as_held(padding.cut(whole, sharding, jax.dtypes.canonicalize_dtype(whole.dtype)), shape)
+        return padding.Stored(padding.cut(whole, sharding, jax.dtypes.canonicalize_dtype(whole.dtype)), shape)
 
 
 def to_one_worker(value: jax.Array) -> jax.Array:

@@ -15,8 +15,8 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 
-class Padded(keras_state.Held):
-    """A value of `shape`, as the start of each dimension of `array`. Whoever reads it gets a whole copy."""
+class Stored(keras_state.Held):
+    """A value of `shape`, at the start of each dimension of `array`. With padding, a reader gets a whole copy."""
 
     __slots__ = ("array", "is_lent", "shape")
 
@@ -27,6 +27,9 @@ class Padded(keras_state.Held):
     def read(self) -> Any:
         if keras_state.wants_shapes_alone():
             return jnp.zeros(self.shape, self.array.dtype)
+        if self.array.shape == self.shape:
+            self.is_lent = True
+            return self.array
         with jax_tracing.use_trace(jax_tracing.EAGER):
             return jnp.asarray(cropped(shards.whole(self.array), self.shape))
 
@@ -56,17 +59,19 @@ def cropped(value: Any, shape: Sequence[int]) -> Any:
     return value if jnp.shape(value) == tuple(shape) else value[tuple(map(slice, shape))]
 
 
-def as_held(array: jax.Array, shape: Sequence[int]) -> Any:
-    """What a variable of `shape` holds for this stored array."""
-    return array if array.shape == tuple(shape) else Padded(array, shape)
-
-
 def stored_array(variable: keras.Variable) -> Any:
-    """The variable's shards as they lie, with any padding."""
-    if not isinstance(held := keras_state.computed(variable), Padded):
-        return keras_state.own_value(variable)
-    held.is_lent = True
-    return held.array
+    """The variable's shards as they lie, with any padding. Without `lend`, the next step may reuse their memory."""
+    held = keras_state.computed(variable)
+    is_own = isinstance(held, Stored) or (hasattr(held, "array") and not held.array.is_fully_replicated)
+    return held.array if is_own else keras_state.own_value(variable)
+
+
+def lend(variable: keras.Variable) -> None:
+    """Keep steps from reusing the memory of the variable's present value."""
+    if isinstance(held := keras_state.computed(variable), Stored):
+        held.is_lent = True
+    else:
+        keras_state.own_value(variable)
 
 
 def cut(value: Any, sharding: NamedSharding, dtype: Any = None) -> jax.Array:

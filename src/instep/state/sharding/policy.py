@@ -174,7 +174,7 @@ def initialized(variable: keras.Variable, deferred: DeferredInit) -> Any:
     sharding = sharding_of(variable)
     assert sharding is not None
     array = deferred.into(sharding, f"create {variable.name} of shape {variable.shape}")
-    return padding.as_held(array, variable.shape)
+    return padding.Stored(array, variable.shape)
 
 
 def later(variable: keras.Variable, initialize: Callable[[], Any]) -> Uninitialized:
@@ -246,7 +246,9 @@ def offer(variable: keras.Variable, policy: ShardingPolicy) -> bool:
 def reshard(variable: keras.Variable, policy: ShardingPolicy) -> None:
     """Put a variable that has a value under another policy."""
     held, was_sharded = keras_state.computed(variable), sharding_of(variable) is not None
-    value = held if isinstance(held, padding.Padded) else keras_state.own_value(variable)
+    value = (
+        held if isinstance(held, padding.Stored) and held.array.shape != held.shape else keras_state.own_value(variable)
+    )
     if not offer(variable, policy) and policy_of(variable) is not PLAIN:
         keras_state.set_keeper(variable, None)
     if policy.variable_class and policy_of(variable) is policy:
@@ -255,7 +257,7 @@ def reshard(variable: keras.Variable, policy: ShardingPolicy) -> None:
     if (sharding := sharding_of(variable)) is not None:
         keras_state.hold(variable, store(value, sharding))
     elif was_sharded:
-        keras_state.hold(variable, value.read() if isinstance(value, padding.Padded) else to_one_worker(value))
+        keras_state.hold(variable, value.read() if isinstance(value, padding.Stored) else to_one_worker(value))
 
 
 def refresh(variable: keras.Variable) -> None:

@@ -97,7 +97,7 @@ def assign(variable: keras.Variable, value: Any, sharding: NamedSharding) -> Any
 
 def in_shards(variable: keras.Variable, value: Any, sharding: NamedSharding) -> Any:
     """This worker's shards of a whole value, as the variable holds them."""
-    return padding.as_held(padding.cut(value, sharding, _dtype(variable)), variable.shape)
+    return padding.Stored(padding.cut(value, sharding, _dtype(variable)), variable.shape)
 
 
 def _dtype(variable: keras.Variable) -> Any:
