@@ -5,6 +5,7 @@ import re
 import instep
 from instep import testing
 from instep.engine.executables import OneProgram
+from instep.engine.passes import bucketing, buffers, gathering, sharded_loops
 from instep.testing import strategies as named
 
 import jax
@@ -97,3 +98,9 @@ def collectives(program):
     """Those of a compiled program, or of its text."""
     text = program if isinstance(program, str) else program.as_text()
     return re.findall(r" (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)\(", text)
+
+
+def use_small_buckets(monkeypatch, size):
+    """So that a tiny model is gathered as a large one is."""
+    for module in (bucketing, buffers, gathering, sharded_loops):
+        monkeypatch.setattr(module, "BUCKET_BYTES", size)

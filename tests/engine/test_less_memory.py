@@ -3,9 +3,8 @@
 import re
 
 import instep
-from engine.parts import compiled_programs, loop, twins
+from engine.parts import compiled_programs, loop, twins, use_small_buckets
 from engine.transformer import fitted, tokens, transformer
-from instep.engine.passes import buffers, gathering, sharded_loops
 
 import jax
 import jax.numpy as jnp
@@ -137,13 +136,6 @@ def test_each_option_saves_most_of_the_activations(monkeypatch):
     assert temporaries(monkeypatch, mirrored(2, micro_batch=128), make, *batch) < 0.5 * hidden
 
 
-@pytest.fixture
-def small_buckets(monkeypatch):
-    """So that a tiny model is gathered as a large one is."""
-    for module in (buffers, gathering, sharded_loops, instep.engine.passes.bucketing):
-        monkeypatch.setattr(module, "BUCKET_BYTES", 2**12)
-
-
 class Tower(layers.Layer):
     """Sixteen layers, each with a kernel of 64 x 64."""
 
@@ -166,7 +158,9 @@ class Tower(layers.Layer):
 
 
 @pytest.mark.parametrize(("how", "replicas"), [("scan", 4), ("scan", 3), ("keras.remat", 4), ("micro_batch", 4)])
-def test_sharded_weights_are_gathered_layer_by_layer(monkeypatch, small_buckets, how, replicas):
+def test_sharded_weights_are_gathered_layer_by_layer(monkeypatch, how, replicas):
+    use_small_buckets(monkeypatch, 2**12)
+
     def make():
         model = keras.Sequential([keras.Input((64,)), Tower(how)])
         model.compile(keras.optimizers.SGD(0.01), "mse")

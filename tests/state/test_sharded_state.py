@@ -4,7 +4,7 @@ import re
 
 import instep
 from instep import testing
-from instep.engine.passes import buffers, gathering
+from instep.engine.passes import gathering
 from instep.state.sharding import padding
 from instep.training.strategies import tpu
 from state.parts import bytes_on_a_device, mlp, piece_shapes
@@ -14,7 +14,7 @@ import jax
 import keras
 import numpy as np
 import pytest
-from engine.parts import collectives, compiled_programs
+from engine.parts import collectives, compiled_programs, use_small_buckets
 from engine.test_loops import loop, twins
 from engine.test_steps import programs  # noqa: F401
 from helpers import assert_same, mirrored
@@ -76,8 +76,7 @@ def test_a_small_step_needs_three_collectives(programs, shard):  # noqa: F811
 
 @pytest.fixture
 def small_buckets(monkeypatch):
-    for module in (buffers, gathering):
-        monkeypatch.setattr(module, "BUCKET_BYTES", 2**14)
+    use_small_buckets(monkeypatch, 2**14)
 
 
 def test_a_step_never_holds_all_the_weights_whole(monkeypatch, small_buckets):

@@ -32,10 +32,11 @@ def run_bucketed(
     work = _divide_all(with_partial_sums(operations, outputs, shardings), outputs, shardings)
     for phase in phases(list(work), lambda operation: [total for total, _ in work[operation].sums]):
         sums: Sums = []
+        sent: list[Slot] = []
         for operation in phase:
             run, own = work[operation]
             if sums and shardings.mesh.platform == "cpu" and is_fence(operation):
-                sums = _fence(operation, sums, shardings, bucketing)
+                sums, sent = _fence(operation, sums, sent, shardings, bucketing)
             elif run is not None:
                 run()
             sums += own
@@ -43,8 +44,14 @@ def run_bucketed(
             _add_up(sums, shardings, bucketing)
 
 
-def _fence(fence: Operation, sums: Sums, shardings: Shardings, bucketing: Bucketing) -> Sums:
-    """Send the sums that leave as shards if they are worth it, compute the others' parts, and return those."""
+def _fence(
+    fence: Operation, sums: Sums, sent: list[Slot], shardings: Shardings, bucketing: Bucketing
+) -> tuple[Sums, list[Slot]]:
+    """Send the sums that leave as shards if they are worth it, and compute the others' parts. Return both.
+
+    Those that were `sent` at the fence before wait for this one, by when their weights have been read for the last
+    time. XLA would otherwise copy each weight, for fear that its update comes first.
+    """
     leaving = [pair for pair in sums if pair[0] in shardings.shards]
     if sum(total.nbytes for total, _ in leaving) >= BUCKET_BYTES // 2:
         _add_up(leaving, shardings, bucketing)
@@ -53,8 +60,8 @@ def _fence(fence: Operation, sums: Sums, shardings: Shardings, bucketing: Bucket
         leaving = []
     parts = [(total, blocks.in_parts(total, shardings.mesh)) for total, blocks in sums]
     new = [own.operands[0] for (_, own), (_, blocks) in zip(parts, sums, strict=True) if own is not blocks]
-    run_after(fence, [*(total for total, _ in leaving), *new])
-    return parts
+    run_after(fence, [*sent, *(total for total, _ in leaving), *new])
+    return parts, [total for total, _ in leaving]
 
 
 def _divide_all(

@@ -14,7 +14,7 @@ import jax
 GATHER = "instep_gather"
 
 
-def after(earlier: Any, values: Sequence[jax.Array]) -> list[jax.Array]:
+def after(earlier: Any, values: Sequence[Any]) -> list[Any]:
     """`values`, which XLA may not use until it has computed `earlier`."""
     return list(jax.lax.optimization_barrier((values, earlier))[0])
 
@@ -30,7 +30,7 @@ def run_after(fence: Operation, slots: Iterable[Slot]) -> None:
     """Run the fence once these values have been computed."""
     slots, first = list(dict.fromkeys(slots)), fence.inputs[0]
     kept = first.value
-    first.value, values = jax.lax.optimization_barrier((kept, [slot.value for slot in slots]))
+    first.value, values = after(fence.inputs[-1].value, [kept, [slot.value for slot in slots]])
     for slot, value in zip(slots, values, strict=True):
         slot.value = value
     try:
