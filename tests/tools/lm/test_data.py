@@ -140,9 +140,11 @@ def test_a_tokenizers_own_truncation_is_off():
     "line, message",
     [
         (b'{"text": "cat"', "is not JSON"),
-        (b'["cat"]', "holds no JSON object"),
+        (b'"cat"', "holds no JSON object"),
+        (b"[", "begins a JSON list"),
+        (b'{"messages": [{"role": "Assistant", "content": "cat"}]}', 'message 1 has the role "Assistant"'),
         (b'{"body": "cat"}', r'has the keys \["body"\]'),
-        (b'{"prompt": "cat", "completion": null}', r'has the keys \["prompt"\]'),
+        (b'{"prompt": "cat", "completion": null}', 'has null as its "completion"'),
         (b'{"text": 3}', 'has a "text" that is not text'),
         (b'{"text": "a", "prompt": "b", "completion": "c"}', "has both"),
         (b'{"text": "caf\xe9"}', "is not UTF-8"),

@@ -23,7 +23,7 @@ from tools.zoo.parts import command
 
 import numpy as np
 import pytest
-from helpers import INSTEP, run
+from helpers import INSTEP
 
 pytestmark = needs_keras_hub
 TRAIN = "train lm --pretrained model --data data.jsonl --learning-rate 0.01"
@@ -74,8 +74,23 @@ def test_predict_gives_the_likeliest_tokens_in_the_order_of_the_prompts():
         assert row["completion"].removeprefix("'") == expected
 
 
+def test_a_finished_run_is_exported_again_or_goes_on():
+    write_model("model", n_layer=1)
+    write_lines("data.jsonl", [{"text": text} for text in sentences(30)])
+    line = f"{TRAIN} --model-dir run --batch-size 4 --eval-every 3 --train-epochs"
+    command(f"{line} 2")
+    first, weights = results(), Path("run/export/model.safetensors").read_bytes()
+    Path("run/export/model.safetensors").unlink()
+    assert "Step" not in command(f"{line} 2 --accept-data-change").output
+    assert results() == first and Path("run/export/model.safetensors").read_bytes() == weights
+    assert "follows the new schedule" in command(f"{line} 3").output
+    assert results()["losses"][:4] == first["losses"] and results()["tokens"] == 3 * first["data"]["train"]["tokens"]
+    assert [own["step"] for own in results()["scores"]] == [0, 3, 6]
+
+
 def killed_after_a_checkpoint(line):
-    with subprocess.Popen([*INSTEP, *line.split()], stdout=subprocess.DEVNULL, start_new_session=True) as job:
+    devices = {} if "--workers 2" in line else {"JAX_NUM_CPU_DEVICES": "4"}  # as this process has
+    with subprocess.Popen([*INSTEP, *line.split()], env=os.environ | devices, start_new_session=True) as job:
         while len(list(Path("run/checkpoints").glob("step-*/checkpoint.json"))) < 2:
             assert job.poll() is None
             time.sleep(0.005)
@@ -87,11 +102,11 @@ def killed_after_a_checkpoint(line):
 def test_a_killed_run_ends_as_an_unbroken_one(workers):
     write_model("model", resid_pdrop=0.1, attn_pdrop=0.2, n_layer=1)
     write_lines("data.jsonl", [{"text": text} for text in sentences(60)])
-    line = f"{TRAIN} --train-steps 90 --batch-size 4 --save-every 7"
+    line = f"{TRAIN} --train-steps 60 --batch-size 4 --save-every 7"
     killed_after_a_checkpoint(f"{line} --model-dir run --workers {workers}")
     assert "unfinished run" in command(f"{line} --model-dir run --seed 1", code=2).output
-    assert "resuming from step" in run([*INSTEP, *line.split(), "--model-dir", "run"]).stderr
-    run([*INSTEP, *line.split(), "--model-dir", "whole"])
+    assert "resuming from step" in command(f"{line} --model-dir run").output
+    command(f"{line} --model-dir whole")
     tolerance = {"rtol": 0, "atol": 0 if workers == 1 else 1e-3}
     for key in ("losses", "initial_perplexity", "perplexity", "tokens"):
         np.testing.assert_allclose(results()[key], results("whole")[key], **tolerance)

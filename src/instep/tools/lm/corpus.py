@@ -20,7 +20,7 @@ from instep.tools.lm.packing import Packer
 from instep.tools.lm.tokenizer import Tokenizer, Tokens
 
 FOLDER, TRAIN, HELD_OUT, _FACTS = "tokens", "train.bin", "held_out.bin", "facts.json"
-_FORMAT = 1
+_FORMAT = 2
 _USUAL_SHARE, _MOST_HELD_OUT_BYTES = 0.05, 2**21
 _DOCUMENTS_AT_ONCE = 256
 
@@ -82,6 +82,7 @@ class Corpus:
         facts = {
             "key": key,
             "identity": _digest(folder / TRAIN),
+            "held_out_identity": _digest(folder / HELD_OUT),
             "chats": bool(self._seen["chats"]),
             "train": train.counts,
             "held_out": held_out.counts,

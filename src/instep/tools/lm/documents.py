@@ -14,6 +14,7 @@ from instep.base.errors import InputError
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _TEXT = (".txt", ".text", ".md")
 _TABLES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
+_ANSWERERS = ("assistant", "gpt", "bot", "model", "ai")  # Under another name, an answer would not be learned.
 _FORMS = 'Give "text", or "prompt" and "completion", or "messages".'
 Messages = list[dict[str, Any]]
 
@@ -76,8 +77,10 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
             for number, line in enumerate(file, 1):
-                if "\0" in line or not is_unicode(line):
+                if not is_unicode(line):
                     raise InputError(f"{path}, line {number} is not UTF-8 text. Save the file as UTF-8.")
+                if "\0" in line:
+                    raise InputError(f"{path}, line {number} has a NUL byte. Remove it, or save the file as UTF-8.")
                 yield number, line.removesuffix("\n")
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} cannot be read: {error}. Put a sound file in its place.") from None
@@ -89,13 +92,15 @@ def objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         if not line.strip():
             continue
         place = f"{path}, line {number}"
+        if line.lstrip().startswith("["):
+            raise InputError(f"{place} begins a JSON list. Put an object on each line, as jq -c '.[]' does.")
         try:
             value = json.loads(line)
         except (ValueError, RecursionError) as error:
             cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
             raise InputError(f"{place} is not JSON ({cause}). Put one whole object on each line.") from None
         if not isinstance(value, dict):
-            raise InputError(f"{place} holds no JSON object. Put one on each line, with no list around them. {_FORMS}")
+            raise InputError(f"{place} holds no JSON object. Put one on each line. {_FORMS}")
         if "\\ud" in line.lower() and not is_unicode(json.dumps(value, ensure_ascii=False)):
             raise InputError(f"{place} has half of a character, as an escape from \\ud800 to \\udfff. Remove it.")
         yield place, value
@@ -109,15 +114,19 @@ def messages_of(place: str, key: str, value: Any) -> Messages:
         has_role = isinstance(message, dict) and isinstance(message.get("role"), str)
         if not has_role or not (isinstance(message.get("content"), str) or message.get("tool_calls")):
             raise InputError(f'{place}: message {number} needs a "role" and a "content", both of them text.')
+        if message["role"] != "assistant" and message["role"].strip().lower() in _ANSWERERS:
+            raise InputError(f'{place}: message {number} has the role "{message["role"]}". Call it "assistant".')
     return value
 
 
-def _parsed(place: str, value: dict[str, Any]) -> Document:
-    value = {key: own for key, own in value.items() if own is not None}
+def _parsed(place: str, given: dict[str, Any]) -> Document:
+    value = {key: own for key, own in given.items() if own is not None}
     forms = [key for key in ("text", "completion", "messages") if key in value]
     if len(forms) > 1:
         raise InputError(f'{place} has both "{forms[0]}" and "{forms[1]}", so it is unclear what to learn. Keep one.')
     if not forms or (forms == ["completion"] and "prompt" not in value):
+        if nulls := [key for key in ("text", "prompt", "completion", "messages") if given.get(key, "") is None]:
+            raise InputError(f'{place} has null as its "{nulls[0]}". Fill it in, or remove the line.')
         raise InputError(f"{place} has the keys {json.dumps(list(value)[:8], ensure_ascii=False)}. {_FORMS}")
     if forms == ["messages"] or isinstance(value.get("completion"), list):
         before = [] if "messages" in value else messages_of(place, "prompt", value["prompt"])

@@ -24,7 +24,7 @@ from instep.tools.zoo import results
 from instep.tools.zoo.bar import Bar
 from instep.tools.zoo.config import flag
 from instep.tools.zoo.resuming import ACCEPTING, Run
-from instep.training.backup_settings import terms_of
+from instep.training.backup_settings import BackupAndRestore, terms_of
 from instep.training.strategies.base import Strategy, workers_of
 from instep.training.strategies.factory import create_strategy
 
@@ -56,7 +56,7 @@ class _Job:
             Batches(config.model_folder / corpus.FOLDER / name, self.length, config.batch_size, identity, seed)
             for name, identity, seed in (
                 (corpus.TRAIN, self.facts["identity"], config.seed),
-                (corpus.HELD_OUT, self.facts["key"], None),
+                (corpus.HELD_OUT, self.facts["held_out_identity"], None),
             )
         )
         self.batches = len(self.train.dataset)
@@ -108,14 +108,16 @@ class _Job:
             backbone, weights = load_backbone(self.source, self.architecture, **self.changes)
             model = compiled(backbone, config.lora_rank, self._optimizer())
         least_seconds = choice.step_flops / (choice.devices * (config.peak_flops or choice.peak_flops))
-        tracker = Tracker(config, self.steps, self.batches, least_seconds, self.bar)
+        tracker = Tracker(config, self.steps, least_seconds, self.facts["held_out_identity"], self.bar)
+        terms_of(backup).after_save = tracker.after_save
         callbacks = [tracker, backup]
         if config.eval_every:
-            callbacks.append(Scoring(tracker, self.held_out, self.batches, config.eval_every))
+            callbacks.append(Scoring(tracker, self.held_out, config.eval_every))
         if self.held_out.rows and not self.resumes:
             tracker.score(model, self.held_out, 0)
         try:
-            epochs = math.ceil(self.steps / self.batches)
+            # Epochs that the checkpoint has counted may have been of other data. The backup stops at the last step.
+            epochs = math.ceil(self.steps / self.batches) + self.steps * config.accept_data_change
             model.fit(self.train.dataset, epochs=epochs, shuffle=False, verbose=0, callbacks=callbacks)
         except OtherData as error:
             raise OtherData(error.cause, f"To start afresh, give --no-resume. {ACCEPTING}") from None
@@ -138,7 +140,7 @@ class _Job:
         optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta", "scale"])
         return optimizer
 
-    def _backup(self) -> keras.callbacks.Callback:
+    def _backup(self) -> BackupAndRestore:
         config = self.config
         settings = {
             "the recipe": "lm",
@@ -153,6 +155,7 @@ class _Job:
         run = Run(config, settings, self.steps, self.batches)
         backup = run.backup(self.workers, config.save_every or math.ceil(self.steps / 4))
         terms_of(backup).seconds = None if config.save_every else _SECONDS_BETWEEN_SAVES
+        terms_of(backup).last_step = self.steps
         self.resumes = run.saved_steps is not None
         if self.resumes and run.saved_steps != self.steps:
             self.say(

@@ -20,6 +20,7 @@ import keras
 class History:
     """It is part of each checkpoint. The timed steps are all but each process's first, which compiles."""
 
+    held_out: str  # the identity of the rows that the scores are of
     losses: list[float] = field(default_factory=list)
     scores: list[dict[str, float]] = field(default_factory=list)
     tokens: int = 0
@@ -32,30 +33,31 @@ class History:
 class Tracker(Watcher):
     """Runs on every worker, and the chief prints. `least_seconds` is a step's time at the devices' peak FLOPs."""
 
-    def __init__(self, config: Config, steps: int, batches: int, least_seconds: float, bar: Bar) -> None:
+    def __init__(self, config: Config, steps: int, least_seconds: float, held_out: str, bar: Bar) -> None:
         super().__init__()
-        self.history, self.bar = History(), bar
-        self._config, self._steps, self._batches, self._least_seconds = config, steps, batches, least_seconds
-        self._epoch, self._began = 0, 0.0
+        self.history, self.bar = History(held_out), bar
+        self._config, self._steps, self._least_seconds = config, steps, least_seconds
+        self._began = 0.0
         self._clock: float | None = None  # at the latest step
 
     def get_state(self) -> dict[str, Any]:
         return dataclasses.asdict(self.history)
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self.history = History(**copy.deepcopy(state))
+        saved, own = History(**copy.deepcopy(state)), self.history.held_out
+        self.history = saved if saved.held_out == own else dataclasses.replace(saved, held_out=own, scores=[])
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch, self._began = epoch, time.perf_counter()
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._began = time.perf_counter()
+
+    def after_save(self, step: int) -> None:
+        """A checkpoint's time is no step's."""
+        self._clock = self._clock and time.perf_counter()
 
     def after_step(self, batch: int, logs: Any) -> None:
-        history, now, step = self.history, time.perf_counter(), self._epoch * self._batches + batch + 1
-        if step <= len(history.losses):  # A resumed run counts its last step again.
-            return
+        history, now, step = self.history, time.perf_counter(), len(self.history.losses) + 1
         loss, tokens = float(logs["nats"]) / max(float(logs["labels"]), 1), int(logs["tokens"])
-        if not math.isfinite(loss):
-            raise InputError(f"The loss is {loss} at step {step}. Give a lower --learning-rate, with --no-resume.")
-        history.losses.append(loss)
+        history.losses.append(_finite(loss, step))
         history.tokens += tokens
         if self._clock is None:
             history.first_seconds = now - self._began
@@ -84,7 +86,7 @@ class Tracker(Watcher):
             return
         started, sums = time.perf_counter(), _Sums(self.bar)
         model.evaluate(held_out.dataset, verbose=0, callbacks=[sums])
-        loss = sums.nats / sums.labels
+        loss = _finite(sums.nats / sums.labels, step)
         self.history.scores.append({"step": step, "loss": loss, "perplexity": math.exp(min(loss, 700))})
         self.bar.print(f"Held out at step {step}: loss {loss:.4f}, perplexity {math.exp(min(loss, 700)):.2f}")
         self._clock = self._clock and self._clock + time.perf_counter() - started
@@ -101,16 +103,19 @@ class Tracker(Watcher):
 class Scoring(keras.callbacks.Callback):
     """Scores every so many steps."""
 
-    def __init__(self, tracker: Tracker, held_out: Batches, batches: int, every: int) -> None:
+    def __init__(self, tracker: Tracker, held_out: Batches, every: int) -> None:
         super().__init__()
-        self._tracker, self._held_out, self._batches, self._every, self._epoch = tracker, held_out, batches, every, 0
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch = epoch
+        self._tracker, self._held_out, self._every = tracker, held_out, every
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if (step := self._epoch * self._batches + batch + 1) % self._every == 0:
+        if (step := int(self.model.optimizer.iterations)) % self._every == 0:
             self._tracker.score(self.model, self._held_out, step)
+
+
+def _finite(loss: float, step: int) -> float:
+    if not math.isfinite(loss):
+        raise InputError(f"The loss is {loss} at step {step}. Give a lower --learning-rate, with --no-resume.")
+    return loss
 
 
 class _Sums(Watcher):
