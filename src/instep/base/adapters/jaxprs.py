@@ -3,6 +3,7 @@
 import contextlib
 import math
 import operator
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,6 +59,12 @@ class Operation:
     @property
     def has_effects(self) -> bool:
         return bool(self.equation.effects)
+
+    @property
+    def place(self) -> str:
+        """Such as " in block/attention", for a message."""
+        names = [name for name in re.sub(r"\w*\(|\)", "", self.scope).split("/") if name and "->" not in name]
+        return f" in {'/'.join(names)}" if names else ""
 
     @property
     def loop_counts(self) -> tuple[int, int]:

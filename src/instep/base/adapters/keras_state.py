@@ -14,8 +14,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from instep.base.adapters import jax_tracing
-from instep.base.adapters.patching import wrap
-from instep.base.host_arrays import is_in_a_file
 
 import keras
 import numpy as np
@@ -25,7 +23,6 @@ from keras.src.backend.common.masking import set_keras_mask as set_mask
 from keras.src.backend.common.name_scope import current_path
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
-from keras.src.backend.common.variables import get_autocast_scope
 from keras.src.random.seed_generator import draw_seed
 
 __all__ = ["current_path", "draw_seed", "in_stateless_scope", "in_symbolic_scope", "mask_of", "set_mask"]
@@ -270,34 +267,6 @@ def install(is_watched: Callable[[], bool], create: Callable[[dict[str, Any]], A
             else:
                 hold(variable, keeper.first_value(variable, first))
 
-    stock_value = keras.Variable.value.fget
-
-    def value(variable: keras.Variable) -> Any:
-        """Keras would read it twice, and a read may gather it."""
-        if not isinstance(held(variable), Held) or in_stateless_scope():
-            return stock_value(variable)
-        return variable._maybe_autocast(variable._value)
-
-    def keeper_outside_scopes(variable: keras.Variable) -> Keeper | None:
-        is_plain = _thread.scope is None and not in_stateless_scope() and held(variable) is not None
-        return keeper_of(variable) if is_plain else None
-
-    def assign(stock: Any, variable: keras.Variable, value: Any) -> Any:
-        keeper = keeper_outside_scopes(variable) if isinstance(value, np.ndarray) else None
-        if keeper is None or value.shape != variable.shape or (kept := keeper.take(variable, value)) is None:
-            return stock(variable, np.array(value) if is_in_a_file(value) else value)  # JAX might keep using the file.
-        hold(variable, kept)
-        return value
-
-    def as_numpy(stock: Any, variable: keras.Variable, dtype: Any = None, **options: Any) -> Any:
-        keeper = keeper_outside_scopes(variable) if get_autocast_scope() is None else None
-        if keeper is None or (found := keeper.on_host(variable)) is None:
-            return stock(variable, dtype, **options)
-        return np.asarray(found, dtype)
-
-    wrap(keras.Variable, "assign", assign)
-    wrap(keras.Variable, "__array__", as_numpy)
-    keras.Variable.value = property(value)
     keras.Variable._value = property(read, write)
     keras.Variable.__new__ = staticmethod(new)
     keras.Variable.__init__ = init

@@ -17,7 +17,6 @@ from instep.engine.passes.loops import MICRO_BATCHES
 from instep.engine.passes.remat import learned_from
 from instep.engine.passes.slicing import Form, Slicing
 from instep.engine.passes.splits import PART, REDUCTIONS
-from instep.engine.passes.tensor import place_of
 from instep.engine.replicas.backend import accumulator
 from instep.engine.replicas.traced import CHOOSE, JOIN
 
@@ -97,7 +96,7 @@ def _refuse_interaction(graph: Graph, slicing: Slicing, learned: set[Slot], earl
         pooled.update(dict.fromkeys(operation.outputs if origin else (), origin))  # type: ignore[arg-type]
     if culprit is not None:
         raise InputError(
-            f"micro_batch cannot run this step in slices, because its rows interact{place_of(culprit)} "
+            f"micro_batch cannot run this step in slices, because its rows interact{culprit.place} "
             f"({culprit.name}), as in batch normalisation or a contrastive loss. Leave micro_batch out, "
             "and save memory with remat=True or shard=; or use a layer that treats each row by itself, such as "
             "LayerNormalization or GroupNormalization."

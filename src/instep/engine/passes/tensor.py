@@ -4,7 +4,6 @@ A layer whose input is whole is cut by its outputs. The next one then finds its 
 that the pair needs one sum. That gives an MLP and an attention block the layouts that people write by hand.
 """
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from instep.base.adapters.jaxprs import Operation, Slot, body_of
@@ -135,13 +134,7 @@ class _Walk:
     def _heads(self, operation: Operation, heads: int) -> InputError:
         counts = [str(n) for n in range(1, heads + 1) if not heads % n]
         return InputError(
-            f"tensor is {self._pieces}, which does not divide the {heads} attention heads{place_of(operation)}: "
+            f"tensor is {self._pieces}, which does not divide the {heads} attention heads{operation.place}: "
             f"{heads} = {self._pieces} x {heads // self._pieces} + {heads % self._pieces}. Use "
             f"tensor={in_words(counts, 'or')}, and shard= for the rest."
         )
-
-
-def place_of(operation: Operation) -> str:
-    """Such as " in block/attention", for a message."""
-    names = [name for name in re.sub(r"\w*\(|\)", "", operation.scope).split("/") if name and "->" not in name]
-    return f" in {'/'.join(names)}" if names else ""
