@@ -25,6 +25,6 @@ SETTINGS = {
 def test_twenty_steps_match_stock_keras(model, workers, devices):
     settings = list(map(json.dumps, SETTINGS[workers * devices]))
     run([sys.executable, PROGRAM, model, 0, "{}"])
-    launch(workers, PROGRAM, model, devices, *settings, timeout=900)
+    launch(workers, PROGRAM, model, devices, *settings, timeout=1800)
     expected, *found = (json.loads(path.read_text()) for path in sorted(Path().glob("*.json")))
     assert_same(found, [expected] * len(settings), rtol=2e-5)

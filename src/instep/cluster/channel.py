@@ -6,7 +6,7 @@ import math
 import os
 import selectors
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 from instep.cluster.wire import Wire
@@ -34,11 +34,11 @@ class Channel:
         os.register_at_fork(after_in_child=self._close)
         threading.Thread(target=self._receive, name="instep-channel", daemon=True).start()
 
-    def send(self, message: Message) -> None:
-        """Send to every other worker. One that has gone shows as GONE in its inbox."""
-        for link in self._links.values():
+    def send(self, message: Message, to: Container[int] | None = None) -> None:
+        """Send to every other worker, with the data only `to` some. One that has gone shows as GONE in its inbox."""
+        for rank, link in self._links.items():
             with contextlib.suppress(OSError):
-                link.send([message.kind, message.body], message.data)
+                link.send([message.kind, message.body], message.data if to is None or rank in to else b"")
 
     def peek(self, rank: int, timeout: float | None = None) -> Message | None:
         """Wait for a worker's next message and leave it in the inbox. None means that the time ran out."""

@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from instep.base.errors import ClusterError, PeerError
@@ -45,8 +45,10 @@ class ProcessGroup:
         """Every worker's JSON `value`, in rank order. All must be at the same `place` in the program."""
         return [value]
 
-    def exchange(self, place: str, value: Any, data: bytes) -> list[tuple[Any, bytes]]:
-        """As `gather`, with raw bytes beside each value."""
+    def exchange(
+        self, place: str, value: Any, data: bytes, to: Container[int] | None = None
+    ) -> list[tuple[Any, bytes]]:
+        """As `gather`, with raw bytes beside each value. Given `to`, only those ranks get the others' bytes."""
         return [(value, data)]
 
     @contextlib.contextmanager
@@ -100,8 +102,10 @@ class ConnectedGroup(ProcessGroup):
     def gather(self, place: str, value: Any = None) -> list[Any]:
         return [message.body["value"] for message in self._meet(place, value)]
 
-    def exchange(self, place: str, value: Any, data: bytes) -> list[tuple[Any, bytes]]:
-        return [(message.body["value"], message.data) for message in self._meet(place, value, data)]
+    def exchange(
+        self, place: str, value: Any, data: bytes, to: Container[int] | None = None
+    ) -> list[tuple[Any, bytes]]:
+        return [(message.body["value"], message.data) for message in self._meet(place, value, data, to)]
 
     def all_came(self, place: str, takes_turns: bool = False, kind: str | None = None) -> bool:
         if self.is_side_thread() and not takes_turns:
@@ -171,9 +175,11 @@ class ConnectedGroup(ProcessGroup):
                     print(f"instep: {error}", file=sys.stderr)
         exit_now()
 
-    def _meet(self, place: str, value: Any = None, data: bytes = b"") -> list[Message]:
+    def _meet(
+        self, place: str, value: Any = None, data: bytes = b"", to: Container[int] | None = None
+    ) -> list[Message]:
         while True:
-            messages = self._exchange(place, value, data)
+            messages = self._exchange(place, value, data, to=to)
             if any(message.body["optional"] for message in messages):
                 continue  # Someone is doing work alone, and comes here afterwards.
             for name, message in zip(self.names, messages, strict=True):
@@ -187,10 +193,12 @@ class ConnectedGroup(ProcessGroup):
                     )
             return messages
 
-    def _exchange(self, place: str, value: Any = None, data: bytes = b"", optional: bool = False) -> list[Message]:
+    def _exchange(
+        self, place: str, value: Any = None, data: bytes = b"", optional: bool = False, to: Container[int] | None = None
+    ) -> list[Message]:
         self._round += 1
         own = Message(_ROUND, {"round": self._round, "place": place, "value": value, "optional": optional}, data)
-        self._channel.send(own)
+        self._channel.send(own, to)
         messages = [own if rank == self.rank else self._take(rank) for rank in range(self.count)]
         for rank, message in enumerate(messages):
             if message.kind != _ROUND:

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from instep.base.host_arrays import is_typed_key
@@ -14,15 +14,20 @@ import numpy as np
 
 
 def share_arrays(
-    workers: ProcessGroup, place: str, arrays: Sequence[Any], note: Any = None
+    workers: ProcessGroup, place: str, arrays: Sequence[Any], note: Any = None, to: Container[int] | None = None
 ) -> list[tuple[list[Any], Any]]:
-    """Every worker's arrays of numbers and its JSON `note`, in rank order. This worker's stay as they are."""
+    """Every worker's arrays of numbers and its JSON `note`, in rank order. This worker's stay as they are.
+
+    Given `to`, any other rank gets an empty list.
+    """
     if workers.count == 1:
         return [(list(arrays), note)]
     signatures = [(array.dtype.name, array.shape) for array in arrays]
     offers = workers.exchange(
-        place, [signatures, note], b"".join(np.asarray(a, a.dtype.name).tobytes() for a in arrays)
+        place, [signatures, note], b"".join(np.asarray(a, a.dtype.name).tobytes() for a in arrays), to
     )
+    if to is not None and workers.rank not in to:
+        return []
     return [
         (list(arrays) if rank == workers.rank else _unpack(theirs, data), their_note)
         for rank, ((theirs, their_note), data) in enumerate(offers)

@@ -195,7 +195,7 @@ def _round(wish: list[Any], value: Any = None) -> tuple[list[list[Any]], dict[in
         if action == "compute":
             continue
         if action == "read":
-            whole = shards.join(workers, _PLACE, array)
+            whole = shards.join(workers, _PLACE, array, [r for r, own in enumerate(wishes) if own == [action, number]])
             found.update({number: whole} if wish == [action, number] else {})
             continue
         whole = value

@@ -1,5 +1,6 @@
 """Tell where the shards of an array lie, and join them."""
 
+from collections.abc import Container
 from typing import Any
 
 from instep.base.adapters import jax_arrays
@@ -32,12 +33,13 @@ def whole(array: jax.Array) -> np.ndarray:
     return result
 
 
-def join(workers: ProcessGroup, place: str, array: jax.Array) -> np.ndarray:
-    """The whole array. Every worker must call this."""
+def join(workers: ProcessGroup, place: str, array: jax.Array, readers: Container[int] | None = None) -> np.ndarray:
+    """The whole array, or for a rank that is not among the `readers` none of it. Every worker must call this."""
     own = [shard for shard in array.addressable_shards if shard.replica_id == 0]
     corners = [[index.start or 0 for index in shard.index] for shard in own]
-    result, shape = np.empty(array.shape, array.dtype), array.sharding.shard_shape(array.shape)
-    for pieces, theirs in share_arrays(workers, place, [_on_host(shard.data) for shard in own], corners):
+    offers = share_arrays(workers, place, [_on_host(shard.data) for shard in own], corners, readers)
+    result, shape = np.empty(array.shape if offers else 0, array.dtype), array.sharding.shard_shape(array.shape)
+    for pieces, theirs in offers:
         for corner, piece in zip(theirs, pieces, strict=True):
             result[tuple(slice(start, start + size) for start, size in zip(corner, shape, strict=True))] = piece
     return result
