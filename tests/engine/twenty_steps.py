@@ -43,9 +43,8 @@ for setting in settings:
         ids = random.integers(0, 101, (ROWS, LENGTH + 1), dtype="int32")
         x = {"token_ids": ids[:, :-1], "padding_mask": np.ones((ROWS, LENGTH), "int32")}
         model.reset_metrics()
-        losses.append(
-            float(model.train_on_batch(x, ids[:, 1:], (random.random((ROWS, LENGTH)) < 0.7).astype("float32")))
-        )
+        counted = (random.random((ROWS, LENGTH)) < 0.7).astype("float32")
+        losses.append(float(model.train_on_batch(x, ids[:, 1:], counted, return_dict=True)["loss"]))
     if strategy is None or strategy.is_chief:
         Path(f"{devices} {'-'.join(f'{key}={value}' for key, value in options.items())}.json").write_text(
             json.dumps(losses)
