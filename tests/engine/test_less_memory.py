@@ -101,6 +101,17 @@ def test_a_model_whose_rows_interact_is_refused_before_it_changes(stack, loss, p
     assert_same(model.get_weights(), before, rtol=0, atol=0)
 
 
+def test_a_step_that_cannot_use_the_options_says_so():
+    with mirrored(1, micro_batch=1).scope():
+        weight = instep.Variable(1.0)
+    step = instep.function(lambda x: weight.assign(instep.value_and_grad(lambda: (weight * x).sum(), [weight])()[1][0]))
+    with pytest.warns(
+        UserWarning, match="gets no batch from strategy.distribute_dataset, so it runs without micro_batch"
+    ):
+        step(np.ones(4, "float32"))
+    assert weight.numpy() == 4
+
+
 def test_frozen_batch_normalisation_does_not_mix_rows():
     def make():
         stack = [layers.Dense(4), layers.BatchNormalization(trainable=False), layers.Dense(2)]

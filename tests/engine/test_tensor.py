@@ -114,6 +114,24 @@ def test_many_small_weights_in_one_bucket_leave_xla_nothing_to_complain_of(capfd
     assert "stuck" not in capfd.readouterr().err
 
 
+class Fused(keras.layers.Dense):
+    """Attention with six heads from one kernel, beside a product of 3 x 3 matrices."""
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        query, key, value = jnp.moveaxis(super().call(x).reshape(*x.shape[:2], 3, 6, 1), 2, 0)
+        attended = jax.nn.dot_product_attention(query, key, value).reshape(x.shape)
+        matrices = super().call(x[:, 0])[:, :9].reshape(-1, 3, 3)
+        return attended + (matrices @ matrices).sum((1, 2))[:, None, None]
+
+
+def test_groups_of_three_that_are_no_heads_are_not_refused():
+    models = twins(mirrored(2, tensor=2), lambda: [keras.Sequential([keras.Input((2, 6)), Fused(18)])])
+    assert_same(*(own.predict(normal(6, 2, 6), verbose=0) for own in models))
+
+
 def test_heads_that_tensor_does_not_divide_are_refused_before_training():
     with mirrored(4, tensor=4).scope():
         model = transformer(heads=6)

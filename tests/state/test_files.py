@@ -60,6 +60,22 @@ def test_a_model_is_loaded_straight_from_its_file_into_shards(dtype, monkeypatch
         np.testing.assert_array_equal(own.numpy(), expected.numpy())
 
 
+class Keeping(keras.layers.Dense):
+    def load_own_variables(self, store):
+        super().load_own_variables(store)
+        self.kept = store["0"]
+
+
+def test_a_layer_that_keeps_what_it_loads_does_not_keep_the_file():
+    with mirrored(2, shard="parameters").scope():
+        model = keras.Sequential([keras.Input((4,)), Keeping(2, kernel_initializer="ones")])
+    model.save_weights("model.weights.h5")
+    model.load_weights("model.weights.h5")
+    model.set_weights([2 * value for value in model.get_weights()])
+    model.save_weights("model.weights.h5")
+    assert_same(model.layers[0].kept, np.ones((4, 2)))
+
+
 def test_an_archive_that_was_packed_again_and_a_file_in_parts_load_too():
     model, stock = twins(mirrored(3, shard="parameters"), lambda: compiled(7, 11, 5))
     stock.set_weights([value + 1 for value in stock.get_weights()])

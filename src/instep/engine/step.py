@@ -200,10 +200,13 @@ class Step:
         return placed
 
     def _with_less_memory(self, graph: Graph) -> Graph:
-        if (group := self.group) is None:
+        batches, group = list(itertools.compress(graph.arguments, self.signature.stacked)), self.group
+        if group is None or not batches:
+            owner = group or next(filter(None, (getattr(v, "_instep_group", None) for v in graph.written)), None)
+            if owner is not None and any(operation.is_backward for operation in graph.operations):
+                owner.parallelism.warn_if_idle(f"{self.name} gets no batch from strategy.distribute_dataset")
             return graph
         options = group.parallelism
-        batches = list(itertools.compress(graph.arguments, self.signature.stacked))
         if options.remat:
             graph = with_remat(graph, batches)
         if options.micro_batch:

@@ -68,10 +68,10 @@ class Parallelism:
         mesh = Mesh(grid, tuple(axes), axis_types=(AxisType.Auto,) * len(axes))
         return DeviceMesh(mesh, list(sizes), list(sizes)[-1:])
 
-    def warn_of_eager(self, what: str) -> None:
-        """Say which options do nothing for a step that is not compiled."""
+    def warn_if_idle(self, reason: str) -> None:
+        """Say which of the options that save activations do nothing for a step."""
         if idle := [name for name in ("micro_batch", "remat") if getattr(self, name)]:
-            warn(f"{what} is not compiled, so it runs without {in_words(idle, 'and')}, and takes more memory.")
+            warn(f"{reason}, so it runs without {in_words(idle, 'and')}, and takes more memory.")
 
     def __str__(self) -> str:
         """Those that are set, each after a comma."""

@@ -75,7 +75,7 @@ class ModelSteps:
 
     def _run_eagerly(self, data: Any) -> Any:
         mesh, scope = self._group.mesh, StateScope()
-        self._group.parallelism.warn_of_eager("A model with run_eagerly or without jit_compile")
+        self._group.parallelism.warn_if_idle("The model has run_eagerly, or lacks jit_compile")
 
         def joined(leaf: Any) -> Any:
             if not isinstance(leaf, HostPieces):

@@ -19,6 +19,7 @@ from keras.src.saving import saving_lib
 
 _HEADER = struct.Struct("<26x2H")  # of a member of a zip file, with the lengths of its name and its extra field
 _shapes: contextvars.ContextVar[set[tuple[int, ...]] | None] = contextvars.ContextVar("sharded_shapes", default=None)
+_only_assigns = contextvars.ContextVar("only_assigns", default=False)
 
 
 def install(
@@ -51,6 +52,17 @@ def install(
 
     wrap(saving_lib, "load_model", lambda stock, filepath, *args, **kwargs: load(stock, filepath, *args, **kwargs))
     wrap(saving_lib, "load_weights_only", lambda stock, model, *args, **kwargs: load(stock, model, *args, **kwargs))
+
+    def load_state(stock: Any, saveable: Any, *args: Any, **kwargs: Any) -> Any:
+        """Keras's own code only assigns what it reads. Any other might keep it, and so gets arrays of its own."""
+        is_stock = str(getattr(getattr(saveable, "load_own_variables", None), "__module__", "")).startswith("keras.")
+        token = _only_assigns.set(is_stock)
+        try:
+            return stock(saveable, *args, **kwargs)
+        finally:
+            _only_assigns.reset(token)
+
+    wrap(saving_lib, "_load_state", load_state)
     wrap(saving_lib, "_model_from_config", from_config)
     wrap(saving_lib, "is_memory_sufficient", fits_in_memory)
     wrap(saving_lib.H5IOStore, "_get_h5_file", _open)
@@ -71,7 +83,7 @@ def _open(stock: Any, store: Any, path: Any, mode: str | None = None) -> h5py.Fi
 def _read(stock: Any, store: Any, key: str) -> Any:
     """An array in the shape of a sharded variable stays in its file."""
     is_member = isinstance(store.io_file, _Member)
-    if not (shapes := _shapes.get()) or not (is_member or store.h5_file.driver == "sec2"):
+    if not (shapes := _shapes.get()) or not _only_assigns.get() or not (is_member or store.h5_file.driver == "sec2"):
         return stock(store, key)
     dataset = saving_lib.safe_get_h5_dataset(store._h5_entry_group, key)
     dtype = jnp.bfloat16 if dataset.attrs.get("dtype") == "bfloat16" else dataset.dtype

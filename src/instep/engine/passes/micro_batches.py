@@ -97,7 +97,8 @@ def _refuse_interaction(graph: Graph, slicing: Slicing, learned: set[Slot], earl
     if culprit is not None:
         raise InputError(
             f"micro_batch cannot run this step in slices, because its rows interact{culprit.place} "
-            f"({culprit.name}), as in batch normalisation or a contrastive loss. Leave micro_batch out, "
+            f"({culprit.name}), as in batch normalisation or a contrastive loss, or are joined or reordered there in a "
+            "way that cannot be followed. Leave micro_batch out, "
             "and save memory with remat=True or shard=; or use a layer that treats each row by itself, such as "
             "LayerNormalization or GroupNormalization."
         )

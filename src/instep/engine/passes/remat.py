@@ -27,8 +27,7 @@ _SLACK = 1.25  # A shorter block gathers fewer weights at once, which is worth t
 
 def with_remat(graph: Graph, batches: Iterable[Slot]) -> Graph:
     """Rows lead each of `batches`."""
-    batches = list(batches) or [slot for slot in graph.arguments if slot.shape]
-    rewrite = _Rewrite(graph, batches)
+    rewrite = _Rewrite(graph, list(batches))
     for is_backward, run in itertools.groupby(graph.operations, lambda operation: operation.is_backward):
         (rewrite.backward if is_backward else rewrite.forward)(list(run))
     return graph.with_operations(rewrite.operations, graph.outputs)

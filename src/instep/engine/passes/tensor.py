@@ -87,7 +87,7 @@ class _Walk:
                 if weight not in self.cuts:
                     wanted = [d for d in self._preferred(operation, position) if d in own]
                     self.cuts[weight] = next((own[d] for d in wanted if slot.shape[d] >= self._pieces), None)
-                    if wanted and len(slot.shape) > 2 and operation.name == "dot_general":
+                    if wanted and len(slot.shape) == 3 and operation.name == "dot_general":
                         self._note_misfit(operation.outputs[0], slot.shape[wanted[0]])
                 self._values.update((slot, d) for d, origin in own.items() if origin == self.cuts[weight])
 
@@ -117,12 +117,18 @@ class _Walk:
         ):
             return
         if misfits and operation.name == "dot_general" and not self._views.keys() & set(operation.inputs):
-            batch = [operation.inputs[0].shape[d] for d in operation.params["dimension_numbers"][1][0]]
+            batch = [
+                operation.inputs[0].shape[d] for d in operation.params["dimension_numbers"][1][0][1:]
+            ]  # after the rows
             if any(not size % misfits[0] for size in batch):
                 raise self._heads(operation, misfits[0])
         carry([operation], values)
         for output in operation.outputs:
-            if operation.name == "reshape" and output in values and len(output.shape) > len(operation.inputs[0].shape):
+            if (
+                operation.name == "reshape"
+                and output in values
+                and len(output.shape) == len(operation.inputs[0].shape) + 1
+            ):
                 self._note_misfit(output, output.shape[values[output]])
             if misfits and operation.name not in ("dot_general", "conv_general_dilated"):
                 self._misfits.setdefault(output, misfits[0])

@@ -111,7 +111,7 @@ class Strategy(abc.ABC):
         """
         if keras_state.current_scope() is None:
             progress.count_steps(1)
-            self._parallelism.warn_of_eager("strategy.run outside instep.function")
+            self._parallelism.warn_if_idle("strategy.run is outside instep.function")
         return observer.current.step("run", self._group, functools.partial(threads.run, self._group, fn), args, kwargs)
 
     def reduce(self, reduce_op: ReduceOp | str, value: Any, axis: Axes | None = None) -> Any:
