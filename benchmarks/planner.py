@@ -35,7 +35,7 @@ FURTHER = {
 }
 _ROTARY = {"num_attention_heads": 8, "num_key_value_heads": 4, "tie_word_embeddings": True}
 CONFIGS = {
-    "llama": {"model_type": "llama", "hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 8}
+    "llama": {"model_type": "llama", "hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 4}
     | {"vocab_size": 8000, **_ROTARY},
     "gpt2": {"model_type": "gpt2", "n_embd": 320, "n_head": 5, "n_layer": 4, "vocab_size": 20_001},
     "qwen with LoRA": {"model_type": "qwen2", "hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 4}
