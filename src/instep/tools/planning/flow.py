@@ -9,6 +9,7 @@ from instep.base.adapters.jaxprs import Operation, Slot, trace
 from instep.engine.graph import Graph, sources_of
 from instep.engine.passes.dimensions import Dimensions, carry, carry_back, follow_rows
 from instep.engine.passes.remat import learned_from
+from instep.engine.passes.scheduling import phases
 from instep.tools.planning.blueprint import Blueprint
 
 import jax
@@ -28,6 +29,17 @@ class Flow:
         self.learned = learned_from(dataclasses.replace(graph, operations=self.operations), blueprint.batch)
         self.rows = self._follow_rows()
         self.feeds_rows = sources_of(self.operations, self.has_rows)
+        found = phases(
+            self.operations, lambda own: [s for s in own.outputs if s not in self.rows and self.has_rows(own)]
+        )
+        self.phase = {operation: number for number, own in enumerate(found) for operation in own}
+        # What rows need of weights that have met a sum over rows, as in batch normalisation.
+        self.late: set[Slot] = set()
+        for operation in (own for own in self.operations if not self.has_rows(own)):
+            if any(slot in self.of_state for slot in operation.inputs):
+                late = [slot for slot in operation.outputs if slot in self.feeds_rows and slot not in self.of_state]
+                self.late.update(slot for slot in late if size_of(slot) > 1)
+                self.of_state |= self.late.intersection(late)
 
     def has_rows(self, operation: Operation) -> bool:
         """Whether it reads or makes any."""

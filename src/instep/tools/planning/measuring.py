@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import math
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -30,13 +29,13 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 _TRIES = 5
-_MOST_DRIFT = 0.15  # Beyond that, other work has disturbed one of two measurements.
+_MOST_DRIFT = 1.15  # Beyond that, other work has disturbed one of two measurements.
 _WIDTH = 512  # of the arrays
 _Turn = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def measure(devices: Sequence[Device]) -> Machine:
-    """All workers must call this. The chief keeps the figures, which hold as long as one product takes as long."""
+    """All workers must call this. The chief keeps the least disturbed figures, and one product is timed each time."""
     workers = job.workers()
     hosts = workers.gather("the planner's measurement", socket.gethostname())
     first_host = [device for device in devices if hosts[worker_of(device)] == hosts[0]]
@@ -49,7 +48,9 @@ def measure(devices: Sequence[Device]) -> Machine:
     with workers.joint_work(), progress.slow_work():
         # A step waits for its slowest worker.
         pace = max(workers.gather("the planner's first figure", probes.pace))
-        if rates is None or abs(math.log(pace / rates["pace"])) > _MOST_DRIFT:
+        if rates is not None and pace > _MOST_DRIFT * rates["pace"]:
+            rates = {name: rate * pace / rates["pace"] for name, rate in rates.items()}
+        elif rates is None or rates["pace"] > _MOST_DRIFT * pace:
             told = workers.gather("the planner's figures", probes.all(len(first_host)))
             rates = {name: max(theirs[name] for theirs in told) for name in told[0]} | {"pace": pace}
             if cache:
@@ -172,6 +173,14 @@ class _Probes:
             machines.GATHER: lambda x: gather_in_buffers([x[: len(x) // members]], [0], mesh, bucketing)[0],
             machines.TENSOR_SUM: summed,
         }
+
+        def after_work(form: Callable[[jax.Array], jax.Array], x: jax.Array, y: jax.Array) -> jax.Array:
+            """A collective takes longer to start in a step than straight after another, and waits for the slowest."""
+            x = _layer(x, y)
+            return x.at[:members, :8].set(form(x[:members, :8]))
+
+        between = max(members, 256), 384
+        alone = self._turn_seconds(_layer, *between, turns=6) if members > 1 else 0.0
         rows, found = -(-self._rows // 2 // members) * members, dict[str, float]()
         for kind, form in forms.items():
             if members == 1:
@@ -179,7 +188,7 @@ class _Probes:
                 continue
             own = summed if groups[1:] else form
             timed = machines.TENSOR_SUM if groups[1:] else kind
-            small = self._turn_seconds(lambda x, _, own=own: own(x), members, 8, turns=8)  # type: ignore[misc]
+            small = max(self._turn_seconds(functools.partial(after_work, own), *between, turns=6) - alone, 1e-6)
             large = self._turn_seconds(lambda x, _, own=own: own(x), rows)  # type: ignore[misc]
             found[kind] = max(large - small, large / 2) / machines.sent(timed, 4 * rows * _WIDTH, members)
             found[f"{kind} hop"] = small / machines.hops(timed, members)
@@ -189,7 +198,7 @@ class _Probes:
         self, turn: _Turn, rows: int, width: int = _WIDTH, dtype: str = "float32", turns: int = 3
     ) -> float:
         run = self._compiled(turn, rows, width, dtype)
-        empty, full = self._seconds(run, 0), self._seconds(run, turns)
+        empty, full = self._seconds(run, 0), self._seconds(run, turns, np.median)
         return max(full - empty, full / 10) / turns
 
     def _compiled(
@@ -216,7 +225,7 @@ class _Probes:
 
         return run
 
-    def _seconds(self, run: Callable[[int], jax.Array], turns: int) -> float:
+    def _seconds(self, run: Callable[[int], jax.Array], turns: int, pick: Any = min) -> float:
         times = []
         with jax_arrays.in_lockstep() if self._mesh.spans_workers else contextlib.nullcontext():
             run(0).block_until_ready()
@@ -225,4 +234,4 @@ class _Probes:
                 start = time.perf_counter()
                 run(turns).block_until_ready()
                 times.append(time.perf_counter() - start)
-        return min(times)
+        return float(pick(times))

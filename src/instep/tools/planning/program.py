@@ -52,6 +52,8 @@ class Program:
         self._buffers = {slot: self._buffer(slot, is_state=True) for slot in flow.graph.inputs}
         self._new_state = {shown.get(new, new): old for old, new in flow.graph.changes}
         self._parts: dict[Slot, Buffer] = {}  # a replica's part of each sum that has yet to be sent
+        self._awaited: list[Buffer] = []  # and of each that rows wait for
+        self._phases: set[int] = set()  # that have begun
         self._unfenced: list[Buffer] = []
         self._fences: dict[Operation, Buffer] = {}
         self._needs = list(map(self._shards_for, kernels))
@@ -92,6 +94,9 @@ class Program:
     def _add_kernel(self, index: int) -> None:
         flow, kernel = self._flow, self._kernels[index]
         root, has_rows = kernel.root, flow.has_rows(kernel.root)
+        if self._awaited and flow.phase[root] not in self._phases:
+            self._end_phase()
+        self._phases.add(flow.phase[root])
         for barrier in kernel.barriers:
             self._pass(barrier, index)
         if not self._gathered.keys() >= set(self._needs[index]):
@@ -132,7 +137,7 @@ class Program:
         part = Buffer(slot, result.size)
         if slot in flow.feeds_rows:
             self._tasks.append(Task([part], [result], in_turns=True))
-            self.messages += [Message(machines.SUM, [part], True)] * form.has_replicas
+            self._awaited += [part] * form.has_replicas
             return part
         total = part
         if form.has_turns and not (self._shards_each_turn and result.is_shard):
@@ -146,6 +151,15 @@ class Program:
         self._add(Task([], [zeros]))
         self._add(Task([part, zeros], [total], in_turns=True))
         return total
+
+    def _end_phase(self) -> None:
+        """The other sums that are ready leave too: the whole ones in the same buffer."""
+        whole = [] if self._form.has_turns else [total for total in self._parts if not self._buffers[total].is_shard]
+        parts = list(map(self._parts.pop, whole))
+        self._tasks += [Task([part], self._stored([part.like])) for part in parts]
+        self.messages.append(Message(machines.SUM, [*self._awaited, *parts], True))
+        self._awaited = []
+        self._send([] if self._form.has_turns else list(self._parts))
 
     def _send(self, totals: Sequence[Slot]) -> None:
         whole = [total for total in totals if not self._buffers[total].is_shard]
@@ -193,7 +207,8 @@ class Program:
         size = sum(slot.nbytes for slot in bucket)
         for needed in filter(None, itertools.islice(self._needs, index + 1, None)):
             size += (more := sum(slot.nbytes for slot in needed if slot not in bucket))
-            if size > BUCKET_BYTES and more > BUCKET_BYTES // 256:
+            is_ready = all(slot in self._buffers for slot in self._flow.late.intersection(needed))
+            if not is_ready or (size > BUCKET_BYTES and more > BUCKET_BYTES // 256):
                 break
             bucket.update(dict.fromkeys(needed))
         new = {slot: Buffer(slot, slot.nbytes) for slot in bucket if slot not in self._gathered}
