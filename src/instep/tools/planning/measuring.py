@@ -17,7 +17,6 @@ from instep.cluster.heap import allocator_settings
 from instep.engine.kernels.rewriting import with_kernels
 from instep.engine.kernels.sums import MOST_REPLICAS
 from instep.engine.passes.buffers import gather_in_buffers, sum_in_buffers
-from instep.state.dtensor.mesh import job_devices
 from instep.state.mesh import DeviceMesh
 from instep.state.options import Bucketing
 from instep.tools.planning import machines
@@ -76,14 +75,6 @@ def measure(devices: Sequence[Device]) -> Machine:
         known.widest_head if known else 128 * (float(getattr(devices[0], "compute_capability", 0)) >= 8),
         devices[0].platform == "cpu" and job.shared_memory() is not None and len(devices) <= MOST_REPLICAS,
     )
-
-
-def peak_flops(is_half: bool) -> float:
-    """Those of one of this job's devices, in 16 bits or in float32: as published, or else as measured."""
-    devices = job_devices(None)
-    if known := machines.accelerator_of(devices[0].device_kind):
-        return 1e12 * (known.half_tflops if is_half else known.single_tflops)
-    return measure(devices).peak_flops[machines.HALF if is_half else machines.SINGLE]
 
 
 def _layer(x: jax.Array, y: jax.Array) -> jax.Array:

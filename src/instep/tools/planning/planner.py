@@ -16,6 +16,8 @@ from instep.tools.planning.search import MOST_DEVICES, Search
 from instep.tools.planning.target import find_target
 from instep.training.strategies.base import Strategy
 
+_MOST_TRACED_ROWS = 2**16  # Costs grow in step with the rows, and the engine's passes make an array of their numbers.
+
 
 @dataclass(frozen=True, repr=False)
 class Plan:
@@ -133,12 +135,13 @@ def plan(
     if not published and (lora_rank is not None or dtype is not None):
         raise InputError("lora_rank and dtype are for a published model. Set them in the function that builds yours.")
     machine, count, limit, notes = find_target(devices, memory, accelerator, link, devices_per_host)
+    rows = min(batch_size, _MOST_TRACED_ROWS)
     with progress.slow_work():
         if published:
-            blueprints, reach, own = published.draw_up(batch_size, machine)
+            blueprints, reach, own = published.draw_up(rows, machine)
         else:
             shape = input_shape if sequence_length is None else (whole_number("sequence_length", sequence_length, 1),)
-            blueprints, reach, own = [draw_up(model, batch_size, shape, batch, machine)], 0, []
+            blueprints, reach, own = [draw_up(model, rows, shape, batch, machine)], 0, []
         search, first = Search(blueprints, reach, machine, batch_size, limit, fixed), blueprints[0]
         if not (options := search.options(count)):
             kept = ", ".join(f"{name}={fixed[name]}" for name in ("tensor", "shard_group") if name in fixed)
