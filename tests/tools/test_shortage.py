@@ -42,6 +42,18 @@ def test_the_error_of_fit_gives_the_parts_and_a_setting_that_does_fit():
 
 
 @pytest.mark.every_count
+def test_a_later_step_is_explained_too():
+    body = """
+        model, x = made(instep.create_strategy()), np.zeros((64, 2048, 16), "float32")
+        model.fit(x, x, batch_size=64, verbose=0)
+        limit(200 * 2**20)
+        model.fit(x, x, batch_size=64, epochs=3, verbose=0)
+    """
+    text = run([sys.executable, script(PROGRAM, body)], code=1).stderr
+    assert text.count("train_step ran out of memory") == 1
+
+
+@pytest.mark.every_count
 def test_it_is_explained_where_even_the_optimizer_has_no_room():
     body = """
         instep.set_logical_cpus(4)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -166,6 +167,7 @@ class Step:
         """
         if self._agreement and not (is_agreed and self._programs):
             self._programs = self._agreement.meet(steps)
+        shortage.latest = weakref.ref(self)
         try:
             placed = [self.place(steps[0])]
             placed += [self.place(values, (steps[0], placed[0])) for values in steps[1:]]

@@ -102,8 +102,12 @@ class ModelDriver:
                 if method.endswith("_on_batch"):
                     jax.tree.map(for_a_step, [arguments.get(name) for name in ("x", "y", "sample_weight")])
                 result = call.predictions.of(lambda: stock(**arguments))
+                # Keras leaves a failed step's values in its logs, and says nothing.
+                jax.block_until_ready(getattr(result, "history", result))
                 workers.gather(f"the end of {method}")
                 return result
+        except jax.errors.JaxRuntimeError as error:
+            shortage.raise_explained(error, shortage.latest())
         finally:
             if call.callbacks is not None:
                 call.callbacks.close()
