@@ -78,9 +78,9 @@ class Costs:
         share = min(rows, settings.micro_batch or rows) / self.blueprint.rows
         table = step.table(Form(settings.shard if group > 1 else "none", replicas > 1, turns > 1))
         sizes = table.sizes(step, share, tensor, group)
-        profile = np.bincount(table.firsts, sizes[: len(table.firsts)], table.length)
-        profile = (profile - np.bincount(table.ends, sizes[: len(table.firsts)], table.length)).cumsum()
-        profile *= _WITH_GAPS
+        taken = np.bincount(table.firsts, sizes[: len(table.firsts)], table.length)
+        freed = np.bincount(table.ends, sizes[: len(table.firsts)], table.length)
+        profile = _WITH_GAPS * (taken - freed).cumsum()
         outside = rows * sum(slot.nbytes / max(slot.shape[0], 1) for slot in self.blueprint.batch)
         moving = (machine.byte_seconds, machine.operand_seconds) @ (table.moved @ sizes) @ np.array([1, turns])
         without_rows, with_rows = step.work_seconds(tensor)
