@@ -63,9 +63,10 @@ def test_slices_equal_the_whole_batch(make, loss, replicas, rows):
     assert_same(*found)
 
 
-def test_a_loop_with_run_is_sliced_on_each_replica(monkeypatch):
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_loop_with_run_is_sliced_on_each_replica(monkeypatch, replicas):
     programs = compiled_programs(monkeypatch)
-    strategy = mirrored(2, micro_batch=2, remat=True, shard="parameters")
+    strategy = mirrored(replicas, micro_batch=2, remat=True, shard="parameters")
 
     def make():
         stack = [layers.Dense(5, "tanh"), layers.Dropout(0.3), layers.Dense(5, "tanh"), layers.Dense(2)]

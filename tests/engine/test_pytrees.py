@@ -80,6 +80,14 @@ def test_optax_takes_the_layouts_that_tensor_finds_and_runs_in_slices():
     ]
 
 
+def test_one_replica_takes_the_options_too(monkeypatch):
+    programs, strategy = compiled_programs(monkeypatch), mirrored(2, tensor=2, micro_batch=2)
+    (params, state), losses = train(instep.function(step), strategy.distribute_dataset(BATCHES), start())
+    assert_trained(((params, state), losses))
+    assert piece_shapes(params["w1"]) == {(4, 6)}
+    assert " while(" in programs[0].as_text()
+
+
 @testing.generate(testing.combine(strategy=[named.one_device, named.central_storage, named.multi_worker_2x1]))
 def test_optax_trains_on_each_kind_of_strategy(strategy):
     assert_trained(train(instep.function(step), strategy.distribute_dataset(BATCHES), start()))

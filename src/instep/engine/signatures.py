@@ -18,6 +18,7 @@ from instep.engine.replicas.values import (
     Spread,
     Stacked,
     as_given,
+    batch_of,
     is_on_each_replica,
     mark_on_each_replica,
     parts_of,
@@ -40,6 +41,7 @@ class _Array(NamedTuple):
     sharding: NamedSharding | None = None  # unless it is only a strategy's copies
     is_summed: bool = False  # a gradient that is a sum over the replicas
     is_on_each_replica: bool = False  # a result of `run`
+    group: ReplicaGroup | None = None  # whose batch it is, if that has one replica
 
 
 class _Blocks(NamedTuple):
@@ -94,7 +96,7 @@ class Signature:
     @property
     def group(self) -> ReplicaGroup | None:
         """That of the first value that a strategy made."""
-        return next((kind.group for kind in self.kinds if isinstance(kind, _Blocks)), None)
+        return next((kind.group for kind in self._arrays if kind.group is not None), None)
 
     @property
     def batch(self) -> context.Batch | None:
@@ -115,6 +117,11 @@ class Signature:
     def stacked(self) -> list[bool]:
         """For each array, whether it has a block on each replica."""
         return [isinstance(kind, _Blocks) for kind in self._arrays]
+
+    @property
+    def with_rows(self) -> list[bool]:
+        """For each array, whether it is stacked, or the batch of a single replica."""
+        return [kind.group is not None for kind in self._arrays]
 
     @property
     def shardings(self) -> list[NamedSharding | None]:
@@ -271,7 +278,13 @@ def _array_kind(value: Any) -> _Array:
         sharding = None
     weak_type = getattr(value, "weak_type", False)
     return _Array(
-        value.shape, dtype, weak_type, sharding and _plain(sharding), summed.is_summed(value), is_on_each_replica(value)
+        value.shape,
+        dtype,
+        weak_type,
+        sharding and _plain(sharding),
+        summed.is_summed(value),
+        is_on_each_replica(value),
+        batch_of(value),
     )
 
 

@@ -202,7 +202,7 @@ class Step:
         return placed
 
     def _with_less_memory(self, graph: Graph) -> Graph:
-        batches, group = list(itertools.compress(graph.arguments, self.signature.stacked)), self.group
+        batches, group = list(itertools.compress(graph.arguments, self.signature.with_rows)), self.group
         if group is None or not batches:
             owner = group or next(filter(None, (getattr(v, "_instep_group", None) for v in graph.written)), None)
             if owner is not None and any(operation.is_backward for operation in graph.operations):
@@ -227,7 +227,7 @@ class Step:
         recorder, group = self.recording.recorder, self._where
         assert recorder is not None
         if group is None or not recorder.uses_replicas or group.size == 1:
-            return GlobalBatch(graph, group, itertools.compress(graph.arguments, self.signature.stacked))
+            return GlobalBatch(graph, group, itertools.compress(graph.arguments, self.signature.with_rows))
         if any(operation.name == JOIN for operation in graph.operations):
             raise InputError(
                 f"{self.name} computes on a distributed batch as one array, and also calls strategy.run, reduce, "

@@ -68,6 +68,11 @@ class Parallelism:
         mesh = Mesh(grid, tuple(axes), axis_types=(AxisType.Auto,) * len(axes))
         return DeviceMesh(mesh, list(sizes), list(sizes)[-1:])
 
+    @property
+    def needs_rows(self) -> bool:
+        """Whether a step must know which of its arguments are a batch, even on one replica."""
+        return bool(self.micro_batch or self.remat or self.tensor > 1)
+
     def warn_if_idle(self, reason: str) -> None:
         """Say which of the options that save activations do nothing for a step."""
         if idle := [name for name in ("micro_batch", "remat") if getattr(self, name)]:

@@ -41,6 +41,8 @@ def with_micro_batches(graph: Graph, batches: Collection[Slot], replicas: int, m
         if operation.name in (JOIN, CHOOSE) and operation.outputs[0].shape and blocks.issuperset(operation.inputs):
             rows, at_once = operation.outputs[0].shape[0], most * (replicas if operation.name == JOIN else 1)
             kinds[rows, at_once, operation.params.get("groups")].append(operation.outputs[0])
+    for slot in batches if replicas == 1 and not kinds else ():  # One replica's batch may come as an ordinary array.
+        kinds[slot.shape[0], most, None].append(slot)
     for (rows, at_once, _), slots in kinds.items():
         if rows > at_once:
             graph = _in_slices(graph, slots, at_once, learned_from(graph, batches))

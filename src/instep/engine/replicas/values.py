@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 Shapes = tuple[tuple[int, ...], ...]  # one for each replica, on all workers
-_PIECES = "_instep_pieces"
+_PIECES, _BATCH_OF = "_instep_pieces", "_instep_batch_of"
 _NO_ARRAY = (
     "A PerReplica holds one value for each replica, so it is not an array. Pass it to strategy.run as an argument, "
     "combine them with strategy.reduce or strategy.gather, or list them with strategy.local_results. An "
@@ -192,6 +192,17 @@ def is_on_each_replica(value: Any) -> bool:
 def keep_pieces(array: jax.Array, batch: PerReplica) -> None:
     """Note that a compiled function has returned a distributed batch as it came, in the form of this array."""
     vars(array)[_PIECES] = batch
+
+
+def mark_batch(array: jax.Array, group: ReplicaGroup) -> jax.Array:
+    """Note that this ordinary array is a distributed batch, of a strategy that has one replica."""
+    vars(array)[_BATCH_OF] = group
+    return array
+
+
+def batch_of(value: Any) -> ReplicaGroup | None:
+    """The replica group that `mark_batch` got."""
+    return None if jax_tracing.is_traced(value) else getattr(value, _BATCH_OF, None)
 
 
 def as_given(value: Any) -> Any:

@@ -14,7 +14,7 @@ from instep.base.errors import ITERATION, InputError, OutOfRangeError
 from instep.base.host_arrays import check_values
 from instep.data.position import Cursor, Resumable, Source
 from instep.engine.replicas.eager import EagerBackend
-from instep.engine.replicas.values import HostPieces
+from instep.engine.replicas.values import HostPieces, mark_batch
 from instep.state import context
 from instep.state.replica_group import ReplicaGroup
 from instep.training.input.pieces import Pieces
@@ -140,7 +140,8 @@ class DistributedIterator(Resumable):
         if self._on_host or pieces[0].dtype.kind in "OUSM":
             return pieces[0]
         with jax.default_device(self._group.devices[0]):
-            return jnp.asarray(pieces[0])
+            array = jnp.asarray(pieces[0])
+        return mark_batch(array, self._group) if array.ndim and self._group.parallelism.needs_rows else array
 
 
 class DistributedDataset(Resumable):
