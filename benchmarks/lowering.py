@@ -4,7 +4,6 @@ import collections
 import contextlib
 import json
 import re
-import resource
 import tempfile
 import time
 from pathlib import Path
@@ -46,7 +45,8 @@ def main(size: str, layers: int | None) -> None:
     calls = ", ".join(f"{count} {name}" for name, count in sorted(counts.items()))
     print(f"Lowered in {time.perf_counter() - started:.0f} s, with {calls}")
     print(f"Its state takes {held / 2**30:.2f} GiB of a device")
-    print(f"This process took at most {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GiB")
+    kib = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])  # getrusage counts the parent.
+    print(f"This process took at most {kib / 2**20:.1f} GiB")
 
 
 def _lowered(plan: Any, folder: str, rows: int, layers: int) -> tuple[str, int]:

@@ -116,22 +116,21 @@ class _Walk:
             and values.get(operation.inputs[0]) in operation.params["dimension_numbers"].start_index_map
         ):
             return
-        if misfits and operation.name == "dot_general" and not self._views.keys() & set(operation.inputs):
-            batch = [
-                operation.inputs[0].shape[d] for d in operation.params["dimension_numbers"][1][0][1:]
-            ]  # after the rows
-            if any(not size % misfits[0] for size in batch):
-                raise self._heads(operation, misfits[0])
+        if misfits and self._attends(operation, misfits[0]):
+            raise self._heads(operation, misfits[0])
         carry([operation], values)
         for output in operation.outputs:
-            if (
-                operation.name == "reshape"
-                and output in values
-                and len(output.shape) == len(operation.inputs[0].shape) + 1
-            ):
+            splits_one = operation.name == "reshape" and len(output.shape) == len(operation.inputs[0].shape) + 1
+            if splits_one and output in values:
                 self._note_misfit(output, output.shape[values[output]])
             if misfits and operation.name not in ("dot_general", "conv_general_dilated"):
                 self._misfits.setdefault(output, misfits[0])
+
+    def _attends(self, operation: Operation, heads: int) -> bool:
+        """Whether it is a fused attention, or a product of activations for each row and head."""
+        if operation.name != "dot_general" or not self._views.keys().isdisjoint(operation.inputs):
+            return operation.name.startswith("dot_product_attention")
+        return any(not operation.inputs[0].shape[d] % heads for d in operation.params["dimension_numbers"][1][0][1:])
 
     def _note_misfit(self, slot: Slot, groups: int) -> None:
         if groups > 1 and groups % self._pieces:
