@@ -1,6 +1,7 @@
 """Hold the planner's memory, step time and choice against real steps on worker processes. See docs/plan.md."""
 
 import ctypes
+import dataclasses
 import json
 import re
 import runpy
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import instep
+from instep.state.parallelism import Parallelism
 
 import click
 import numpy as np
@@ -41,7 +43,7 @@ CONFIGS = {
     "qwen with LoRA": {"model_type": "qwen2", "hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 4}
     | {"vocab_size": 12_000, **_ROTARY},
 }
-LENGTH, STEPS = 256, 3
+LENGTH, STEPS = 256, 5
 
 
 @click.command()
@@ -59,10 +61,10 @@ def main(further: bool, models: tuple[str, ...], worker: str | None) -> None:
         if models and name not in models:
             continue
         plan = _launch(workers, name, rows, None)
-        options = {json.dumps(option["settings"], sort_keys=True): option for option in plan["options"]}
         chosen, seconds = plan["recommended"]["settings"], []
         for settings in [*listed, *[chosen] * (chosen not in listed)]:
-            option, found = options[json.dumps(settings, sort_keys=True)], _launch(workers, name, rows, settings)
+            found = _launch(workers, name, rows, settings)
+            option = found["planned"]
             pairs = [(option["total_bytes"], found["bytes"], 2**-20), (option["step_seconds"], found["seconds"], 1000)]
             figures = "".join(f"{a * unit:9.0f}{b * unit:9.0f}{a / b - 1:+9.0%}" for a, b, unit in pairs)
             print(f"{name + ', ' + option['name']:62}{figures}", flush=True)
@@ -87,7 +89,10 @@ def _as_a_worker(folder: str, name: str, rows: int, settings: dict[str, Any] | N
     else:
         with strategy.scope():
             model = build()
-        found = _measure(model, batch)
+        model.train_on_batch(*batch)
+        # The plan is made just before the steps, since a shared machine's speed drifts.
+        planned = instep.plan(source, rows, **options, **dataclasses.asdict(Parallelism(**settings))).options[0]
+        found = _measure(model, batch) | {"planned": planned.as_dict()}
     with tempfile.NamedTemporaryFile("w", prefix="worker-", dir=folder, delete=False) as file:
         json.dump(found, file)
 
@@ -131,7 +136,6 @@ def _measure(model: Any, batch: Any) -> dict[str, float]:
     import jax
 
     trim = ctypes.CDLL(None).malloc_trim
-    model.train_on_batch(*batch)
     trim(0)  # The compiler's memory is no part of a step's.
     Path("/proc/self/clear_refs").write_text("5")
     times = []

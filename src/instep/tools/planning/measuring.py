@@ -28,6 +28,7 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 _TRIES = 5
+_STEADY_SECONDS = 0.5  # for each of the figures that decide most of a step. A shared core's speed comes and goes.
 _MOST_DRIFT = 1.15  # Beyond that, other work has disturbed one of two measurements.
 _WIDTH = 512  # of the arrays
 _Turn = Callable[[jax.Array, jax.Array], jax.Array]
@@ -94,14 +95,14 @@ class _Probes:
     @functools.cached_property
     def pace(self) -> float:
         """The seconds of a dense layer on many rows."""
-        return self._turn_seconds(_layer, *self._layers[0], turns=1)
+        return self._turn_seconds(_layer, *self._layers[0], turns=1, lasting=_STEADY_SECONDS)
 
     def all(self, per_host: int) -> dict[str, float]:
         """Seconds for one unit of each."""
         rows, turn = self._rows, self._turn_seconds
         count = rows * _WIDTH
         kernel = turn(lambda x, y: x + y, 1, 8, turns=200)
-        byte = turn(lambda x, y: x + y, rows) / (12 * count)
+        byte = turn(lambda x, y: x + y, rows, lasting=_STEADY_SECONDS) / (12 * count)
 
         def extra(function: _Turn, units: float, moved: float = 12) -> float:
             return max(turn(function, rows) - byte * moved * count, 0.0) / (units * count)
@@ -129,7 +130,7 @@ class _Probes:
         """A dense layer's three products on many rows and on few tell the cost of a FLOP from that of an operand."""
         shapes = self._layers
         flops, operands = np.array([(6 * rows * n**2, 12 * (2 * rows + n) * n) for rows, n in shapes], float).T
-        seconds = [self.pace, self._turn_seconds(_layer, *shapes[1], turns=1)]
+        seconds = [self.pace, self._turn_seconds(_layer, *shapes[1], turns=1, lasting=_STEADY_SECONDS)]
         half = self._turn_seconds(_layer, *shapes[0], "bfloat16", turns=1)
         operand = float(np.linalg.solve(np.stack([flops, operands], 1), seconds)[1])
         operand = min(max(operand, byte / 2), min(seconds[0] / 2, half) / operands[0])
@@ -186,10 +187,10 @@ class _Probes:
         return found
 
     def _turn_seconds(
-        self, turn: _Turn, rows: int, width: int = _WIDTH, dtype: str = "float32", turns: int = 3
+        self, turn: _Turn, rows: int, width: int = _WIDTH, dtype: str = "float32", turns: int = 3, lasting: float = 0
     ) -> float:
         run = self._compiled(turn, rows, width, dtype)
-        empty, full = self._seconds(run, 0), self._seconds(run, turns, np.median)
+        empty, full = self._seconds(run, 0), self._seconds(run, turns, np.median, lasting)
         return max(full - empty, full / 10) / turns
 
     def _compiled(
@@ -216,12 +217,12 @@ class _Probes:
 
         return run
 
-    def _seconds(self, run: Callable[[int], jax.Array], turns: int, pick: Any = min) -> float:
-        times = []
+    def _seconds(self, run: Callable[[int], jax.Array], turns: int, pick: Any = min, lasting: float = 0) -> float:
+        times: list[float] = []
         with jax_arrays.in_lockstep() if self._mesh.spans_workers else contextlib.nullcontext():
             run(0).block_until_ready()
-            for _ in range(_TRIES):
-                job.workers().gather("a timing of the planner's")
+            end = time.monotonic() + lasting
+            while all(job.workers().gather("a timing of the planner's", time.monotonic() < end)) or len(times) < _TRIES:
                 start = time.perf_counter()
                 run(turns).block_until_ready()
                 times.append(time.perf_counter() - start)
