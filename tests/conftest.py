@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import gc
 import importlib.metadata
 import os
@@ -10,6 +11,7 @@ import instep
 from instep import testing
 from instep.testing import strategies as named
 
+import object_stores
 import pytest
 
 if "cuda" in os.environ.setdefault("JAX_PLATFORMS", "cpu"):
@@ -21,6 +23,7 @@ elif os.environ.get("QUICK_COMPILER"):
     if importlib.metadata.version("jax").startswith("0.10."):
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ.pop("TF_CONFIG", None)
+_nowhere = object_stores.seal(os.environ)
 if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["INSTEP_KEY"] = secrets.token_hex(32)  # The user's own is neither read nor made.
     os.environ["INSTEP_CACHE_DIR"] = (_programs := tempfile.TemporaryDirectory(prefix="instep-programs-")).name
@@ -67,3 +70,44 @@ def is_a_further_count(item):
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    if not object_stores.program("weed"):
+        pytest.skip("It needs SeaweedFS, which .ci/run installs.")
+    pytest.importorskip("s3fs", reason="It needs the extra s3.")
+    with contextlib.closing(object_stores.SeaweedFS()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gs_server():
+    pytest.importorskip("gcp_storage_emulator", reason="It needs gcp-storage-emulator, from the extra dev.")
+    with contextlib.closing(object_stores.GoogleEmulator()) as server:
+        yield server
+
+
+def place_in(server, monkeypatch):
+    place = object_stores.Place(server)
+    for name, value in place.environment.items():
+        monkeypatch.setenv(name, value)
+    with contextlib.closing(place.proxy):
+        yield place
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """An empty folder, `s3.url`, which this process and its children can use."""
+    yield from place_in(s3_server, monkeypatch)
+
+
+@pytest.fixture
+def gs(gs_server, monkeypatch):
+    yield from place_in(gs_server, monkeypatch)
+
+
+@pytest.fixture(params=["s3", "gs"])
+def bucket(request):
+    """Each of the two in turn."""
+    return request.getfixturevalue(request.param)

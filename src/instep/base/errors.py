@@ -12,6 +12,10 @@ class InputError(ValueError):
     """A setting, a file or a dataset cannot be used as given. The command line exits 2."""
 
 
+class BucketError(InputError):
+    """A bucket is missing, refuses the credentials, or has not answered for long. No object is thereby missing."""
+
+
 class OutOfRangeError(StopIteration):
     """`get_next` was called on an iterator that has ended."""
 

@@ -1,0 +1,1 @@
+"""Object storage. Its libraries load when a bucket is first used."""
