@@ -4,12 +4,14 @@ It has the strategies, datasets, variables, layouts and Keras. It has no gradien
 only `cast`.
 """
 
+import functools
 import types
 from typing import Any, NamedTuple, NoReturn
 
 import instep
 from instep import data as _data
 from instep import dtensor
+from instep.base.adapters import keras_stand_ins
 from instep.base.adapters.keras_legacy import add_reduction
 from instep.base.errors import InputError
 from instep.cluster.resources import usable_gpus
@@ -19,7 +21,7 @@ from instep.state.variables.creation import variable_creator_scope
 from instep.state.variables.settings import VariableAggregation, VariableSynchronization
 from instep.state.variables.variable import Variable
 
-import keras
+import keras as _keras
 import numpy as np
 
 __all__ = [
@@ -79,7 +81,7 @@ class PhysicalDevice(NamedTuple):
 
 def cast(x: Any, dtype: Any) -> Any:
     """`x` in another type. A NumPy array, as in a dataset, stays one."""
-    return np.asarray(x).astype(dtype) if isinstance(x, np.ndarray | np.generic) else keras.ops.cast(x, dtype)
+    return np.asarray(x).astype(dtype) if isinstance(x, np.ndarray | np.generic) else _keras.ops.cast(x, dtype)
 
 
 def _list_physical_devices(device_type: str | None = None) -> list[PhysicalDevice]:
@@ -107,6 +109,14 @@ class _Namespace(types.ModuleType):
         _refuse(f"{self.__name__}.{name}")
 
 
+class _Overlay(types.ModuleType):
+    """A module, with some names replaced."""
+
+    def __init__(self, module: types.ModuleType, **own: Any) -> None:
+        super().__init__(module.__name__)
+        vars(self).update(own, __getattr__=functools.partial(getattr, module))
+
+
 def __getattr__(name: str) -> str:
     """Types are their names."""
     return name if name in _TYPES else _refuse(f"tf.{name}")
@@ -114,6 +124,10 @@ def __getattr__(name: str) -> str:
 
 add_reduction()
 _OF_DATA = {name: getattr(_data, name) for name in _data.__all__}
+_OF_KERAS = {
+    place: _Overlay(getattr(_keras, place), **{name: keras_stand_ins.stand_in(name) for name in names})
+    for place, names in keras_stand_ins.NAMES.items()
+}
 config = _Namespace(
     "tf.config",
     list_physical_devices=_list_physical_devices,
@@ -131,7 +145,9 @@ distribute = _Namespace(
 errors = _Namespace("tf.errors", "CancelledError OutOfRangeError UnavailableError")
 estimator = instep.estimator
 experimental = _Namespace("tf.experimental", dtensor=dtensor)
-name_scope = keras.name_scope
+# Without TensorFlow, Keras's own names are the stand-ins already.
+keras: Any = _keras if not keras_stand_ins.HAS_TENSORFLOW else _Overlay(_keras, **_OF_KERAS)
+name_scope = _keras.name_scope
 nn = _Namespace("tf.nn", "compute_average_loss scale_regularization_loss")
-random = _Namespace("tf.random", set_seed=keras.utils.set_random_seed)
+random = _Namespace("tf.random", set_seed=_keras.utils.set_random_seed)
 train = _Namespace("tf.train", "ClusterSpec ExponentialMovingAverage")

@@ -13,6 +13,7 @@ from instep.checkpoint import kinds
 from instep.checkpoint.divergence import Roles
 from instep.checkpoint.settings import Settings, rates_of
 from instep.data import randomness
+from instep.data.layers import learned
 from instep.state.sharding import padding, shards
 from instep.state.variables.moving_average import ExponentialMovingAverage, averaged_by
 from instep.state.variables.variable import stored
@@ -128,6 +129,7 @@ class Capture:
             optimizers = kinds.optimizers_of(owner)
             node["optimizers"] = {name: self._owner(own, f"{path}.{name}") for name, own in optimizers.items()}
             node["metrics"] = self._variables(owner.metrics_variables, f"{path}.metrics")
+            node["learned"] = learned.learned_by(owner)
             node["input_shapes"] = self._node(keras.Layer.get_build_config(owner), path)
         return node
 

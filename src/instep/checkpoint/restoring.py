@@ -14,6 +14,7 @@ from instep.base.adapters import keras_state
 from instep.base.errors import InputError
 from instep.checkpoint import arrays, kinds, settings
 from instep.data import randomness
+from instep.data.layers import learned
 from instep.data.position import Resumable
 from instep.state import context
 from instep.state.sharding import padding
@@ -228,6 +229,9 @@ class Restoration:
                 list(v.shape) for v in owner.metrics_variables
             ]:
                 self._match(node.get("metrics", ()), owner.metrics_variables, f"{path}.metrics")
+            if not learned.fits(owner, node.get("learned")):
+                raise self._misfit(f"{path} was saved with other lookup or Discretization layers")
+            self._finishers.append(functools.partial(learned.relearn, owner, node.get("learned")))
             self._finishers.append(functools.partial(kinds.refresh, owner))
 
     def _follower(self, node: dict[str, Any], owner: Any, path: str) -> None:

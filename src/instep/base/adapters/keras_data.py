@@ -35,7 +35,8 @@ class Arrays:
     @classmethod
     def inside(cls, adapter: DataAdapter) -> "Arrays | None":
         """The adapter's arrays, if it holds arrays."""
-        return cls(adapter) if isinstance(adapter, data_adapters.ArrayDataAdapter) else None
+        is_plain = isinstance(adapter, data_adapters.ArrayDataAdapter) and not is_converted(adapter)
+        return cls(adapter) if is_plain else None
 
     def given(self) -> list[Any]:
         """The arrays themselves."""
@@ -53,6 +54,16 @@ class Arrays:
     def batches(self, columns: Any, select: Callable[..., Any], epoch: int, skip: int) -> Iterator[Any]:
         """An epoch's batches after the first `skip`, with `select(column, indices=...)` in place of each array."""
         yield from moved(self.adapter, epoch, skip)._get_iterator(select, columns)
+
+
+def mark_converted(adapter: DataAdapter) -> None:
+    """Note that a model's layers convert each of its batches on the host, so that they differ from its data."""
+    adapter._instep_is_converted = True
+
+
+def is_converted(adapter: DataAdapter) -> bool:
+    """Whether that was noted."""
+    return hasattr(adapter, "_instep_is_converted")
 
 
 def epoch_of(adapter: DataAdapter) -> int:

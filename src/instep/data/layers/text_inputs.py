@@ -1,12 +1,18 @@
-"""Send a model's text inputs through its lookups on the host, since a device holds only numbers."""
+"""Send a model's text and ids through its layers on the host, since a device holds only 32-bit numbers."""
 
+import functools
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from instep.base.adapters import keras_text, keras_trainer
+from instep.base.adapters import jax_tracing, keras_text
 from instep.base.errors import InputError
+from instep.base.host_arrays import check_values
 from instep.data.columns import Rows
-from instep.data.layers.string_lookup import StringLookup, is_text
+from instep.data.layers import host_layer
+from instep.data.layers.host_layer import HostLayer
+from instep.data.layers.routes import Leaf, host_layers_in, only_taker, routes
+from instep.data.layers.tokens import array_of, is_array, is_text
 
 import jax
 import keras
@@ -14,49 +20,112 @@ import numpy as np
 
 
 def install() -> None:
-    """Let every Keras model that has a StringLookup take text."""
-    keras_text.install(_converter_for, lambda inputs: any(map(is_text, jax.tree.leaves(inputs, _is_one_input))))
+    """Let every Keras model that has such layers take tokens."""
+    keras_text.install(_converter_for, _may_hold_tokens, _changes_of)
 
 
-def _converter_for(model: keras.Model) -> keras_text.Convert | None:
-    if not _lookups_in(model):
-        return None
+class _Converter:
+    """The `keras_text.Converter` of one call of a model's method."""
 
-    def convert(inputs: Any) -> Any:
-        paths, structure = jax.tree.flatten_with_path(inputs, is_leaf=_is_one_input)
-        leaves = [leaf.read() if isinstance(leaf, Rows) and is_text(leaf.read(0, 1)) else leaf for _, leaf in paths]
-        if not any(map(is_text, leaves)):
+    def __init__(self, model: keras.Model, layers: list[HostLayer]) -> None:
+        self._model, self._takes_integers = model, any(layer.takes_integers for layer in layers)
+        self._routes: dict[Any, list[HostLayer | None]] = {}
+        self._checksum = functools.cache(_checksum_of)
+        self._describe_rows: dict[Any, Leaf] = {}
+
+    def batch(self, inputs: Any, is_a_piece: bool = False) -> Any:
+        def convert(layer: HostLayer, leaf: Any) -> Any:
+            if is_a_piece and layer.is_ragged and is_text(leaf):
+                raise InputError(
+                    f"{layer.name} pads to the longest text of a batch, which replicas with batches of their own do "
+                    "not know. Give it an output_sequence_length, or use distribute_dataset."
+                )
+            if isinstance(leaf, Rows) and not layer.is_ragged:
+                return _Converted(leaf, layer, self._checksum)
+            return layer.for_a_step(leaf.read() if isinstance(leaf, Rows) else leaf)
+
+        return self._map(convert, inputs)
+
+    def arrays(self, inputs: Any) -> Any:
+        def convert(layer: HostLayer, leaf: Any) -> Any:
+            return array_of(leaf) if layer.is_bulky and is_text(leaf) else layer.for_a_step(leaf)
+
+        return self._map(convert, inputs)
+
+    def is_done(self, inputs: Any) -> bool:
+        return not any(map(is_text, jax.tree.leaves(inputs, _is_one_input)))
+
+    def _map(self, convert: Any, inputs: Any) -> Any:
+        if isinstance(inputs, Mapping) and (entries := keras_text.entries(self._model)) is not None:
+            # Keras ignores the other columns of a table, which a device could not hold.
+            names = {name for entry in entries for name in (entry.name, *entry.path[:1])}
+            inputs = {key: inputs[key] for key in inputs if key in names or not names & inputs.keys()}
+        pairs, structure = jax.tree.flatten_with_path(inputs, is_leaf=_is_one_input)
+        if not all(isinstance(leaf, Rows) or is_array(leaf) or is_text(leaf) for _, leaf in pairs):
             return inputs
-        names = [path[0].key if isinstance(inputs, Mapping) else None for path, _ in paths]
-        return jax.tree.unflatten(
-            structure,
-            [
-                _lookup_for(model, position, name).find(np.asarray(leaf)) if is_text(leaf) else leaf
-                for position, (name, leaf) in enumerate(zip(names, leaves, strict=True))
-            ],
-        )
+        leaves = tuple(self._described(tuple(map(_key, path)), leaf) for path, leaf in pairs)
+        if (structure, leaves) not in self._routes:
+            self._routes[structure, leaves] = routes(self._model, structure, leaves)
+        converted = []
+        for (_, leaf), layer in zip(pairs, self._routes[structure, leaves], strict=True):
+            if layer is None and self._takes_integers:
+                check_values(leaf)
+            converted.append(leaf if layer is None else convert(layer, leaf))
+        return structure.unflatten(converted)
 
-    return convert
-
-
-def _lookup_for(model: keras.Model, position: int, name: str | None) -> StringLookup:
-    lookups, inputs = _lookups_in(model), keras_text.consumers(model)
-    if len(lookups) > 1 and inputs is not None and position < len(inputs):
-        takers = dict(inputs).get(name or "", inputs[position][1])
-        lookups = list({id(found): found for taker in takers for found in _lookups_in(taker)}.values())
-    if len(lookups) != 1:
-        raise InputError(
-            f"Input {name or position} of {model.name} is text, and {len(lookups)} StringLookup layers could take it. "
-            "In a functional model, give each text input straight to one lookup. Or look the text up first, as in "
-            "dataset.map(lambda x, y: (lookup(x), y))."
-        )
-    return lookups[0]
+    def _described(self, path: tuple[Any, ...], leaf: Any) -> Leaf:
+        if isinstance(leaf, Rows):  # To read one may run the user's code.
+            if path not in self._describe_rows:
+                self._describe_rows[path] = self._described(path, leaf.read(0, 1))
+            return self._describe_rows[path]
+        if is_text(leaf):
+            return Leaf(path, array_of(leaf).shape[1:], "string")
+        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        return Leaf(path, array.shape[1:], array.dtype.name)
 
 
-def _lookups_in(operation: Any) -> list[StringLookup]:
-    layers = keras_trainer.all_layers(operation)
-    return [layer for layer in layers if isinstance(layer, StringLookup) and not layer.invert]
+class _Converted(Rows):
+    """Rows that a layer converts when they are read, so that a worker converts only its own."""
+
+    def __init__(self, rows: Rows, layer: HostLayer, checksum: Any) -> None:
+        self._rows, self._layer, self._checksum = rows, layer, checksum
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        return np.asarray(self._layer.for_a_step(self._rows.read(start, stop)))
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self._rows.fingerprint}, through the vocabulary #{self._checksum(self._layer):08x}"
+
+
+def _converter_for(model: keras.Model) -> _Converter | None:
+    return _Converter(model, layers) if (layers := host_layers_in(model)) else None
+
+
+def _may_hold_tokens(inputs: Any) -> bool:
+    def may_be_tokens(leaf: Any) -> bool:
+        if jax_tracing.is_traced(leaf) or isinstance(leaf, keras.KerasTensor):
+            return id(leaf) in (host_layer.takers.get() or ())
+        return is_text(leaf) or (is_array(leaf) and getattr(getattr(leaf, "dtype", None), "kind", "i") in "iu")
+
+    return any(map(may_be_tokens, jax.tree.leaves(inputs, _is_one_input)))
+
+
+def _changes_of(entry: keras_text.Entry) -> keras_text.Changes:
+    layers = [layer for taker in entry.takers for layer in host_layers_in(taker)]
+    return keras_text.Changes(only_taker(entry) is not None, not all(layer.is_elementwise for layer in layers))
+
+
+def _checksum_of(layer: HostLayer) -> int:
+    return zlib.crc32(repr(layer.get_config().get("vocabulary")).encode())
+
+
+def _key(step: Any) -> Any:
+    return step.key if hasattr(step, "key") else getattr(step, "idx", None)
 
 
 def _is_one_input(value: Any) -> bool:
-    return not isinstance(value, tuple | list | dict) or is_text(value)
+    return value is not None and (not isinstance(value, tuple | list | dict) or is_text(value))

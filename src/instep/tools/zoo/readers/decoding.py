@@ -1,19 +1,16 @@
 """Open an image file as a viewer would show it: upright, in 8-bit RGB, on white."""
 
 import contextlib
-import io
 import struct
 import warnings
 from collections.abc import Iterator
 
-from instep.base.errors import InputError
+from instep.base.images import UnreadableImage as UnreadableImage
+from instep.base.images import opened as opened
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image
 
-MAX_PIXELS = 80_000_000
-# Pillow has more, such as EPS, which it would hand to another program to run.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -23,11 +20,6 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_TOO_LARGE = f"it has more than the limit of {MAX_PIXELS:,} pixels"
-
-
-class UnreadableImage(InputError):
-    """Its text is the cause alone, since only the caller knows the image's name."""
 
 
 @contextlib.contextmanager
@@ -36,24 +28,6 @@ def quietly() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         yield
-
-
-@contextlib.contextmanager
-def opened(file: bytes | str) -> Iterator[Image.Image]:
-    """The image, of which only the header has been read. Its content says what kind it is, and not its name."""
-    try:
-        with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise UnreadableImage(f"{_TOO_LARGE} ({image.width:,} x {image.height:,})")
-            yield image
-    except UnreadableImage:
-        raise
-    except Image.DecompressionBombError:
-        raise UnreadableImage(_TOO_LARGE) from None
-    except UnidentifiedImageError:
-        raise UnreadableImage("it is not a JPEG, PNG, WebP, BMP, GIF, TIFF, PPM or AVIF image") from None
-    except Exception as error:  # Each of Pillow's decoders has its own errors for a damaged file.
-        raise UnreadableImage(getattr(error, "strerror", None) or f"it is damaged ({error})") from None
 
 
 def upright_size(image: Image.Image) -> tuple[int, int]:
