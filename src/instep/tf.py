@@ -119,7 +119,7 @@ class _Overlay(types.ModuleType):
 
 def __getattr__(name: str) -> str:
     """Types are their names."""
-    return name if name in _TYPES else _refuse(f"tf.{name}")
+    return name if name in (*_TYPES, "string") else _refuse(f"tf.{name}")
 
 
 add_reduction()

@@ -12,6 +12,7 @@ from instep.data import Dataset
 from instep.layers import FeatureSpace, HashedCrossing, Hashing, IntegerLookup, StringLookup, TextVectorization
 
 import cloudpickle
+import jax
 import keras
 import numpy as np
 import pytest
@@ -39,6 +40,12 @@ def assert_recorded(actual, expected, path="result"):
 def test_a_program_gives_what_it_gave_with_tensorflow(name):
     assert_recorded(cases.CASES[name](tf), RECORDED[name])
     assert "tensorflow" not in sys.modules
+
+
+@pytest.mark.parametrize("bins", [1, 7, 2**16, 2**31 - 1])
+def test_a_device_crosses_as_the_host_does(bins):
+    columns = list(np.random.default_rng(0).integers(-(2**31), 2**31, (3, 500), "int32"))
+    assert jax.jit(HashedCrossing(bins))(columns).tolist() == HashedCrossing(bins)(columns).tolist()
 
 
 def test_what_keras_saved_with_tensorflow_opens_and_is_saved_again():

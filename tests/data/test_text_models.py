@@ -22,7 +22,9 @@ WORDS, IDS = ["earth", "wind", "and", "fire"], [2**53 + 1, 1, -7, 0]
 def own_batches(strategy, rows, size):
     """The batches of one device, as each replica's own."""
     pieces = rows.batch(size // strategy.num_replicas_in_sync)
-    return strategy.distribute_datasets_from_function(lambda c: pieces.shard(c.num_input_pipelines, c.input_pipeline_id))
+    return strategy.distribute_datasets_from_function(
+        lambda c: pieces.shard(c.num_input_pipelines, c.input_pipeline_id)
+    )
 
 
 @testing.generate(SEVERAL)
@@ -77,6 +79,12 @@ def test_a_model_takes_text_and_wide_ids_from_any_source(strategy):
     assert_recorded([model(x), model.predict_on_batch(x)], [RECORDED["moved_model"]] * 2)
 
 
+def test_wide_ids_in_a_dataset_of_numbers():
+    with mirrored(2).scope():
+        model = keras.Sequential([IntegerLookup(vocabulary=IDS)])
+    assert model.predict(Dataset.from_tensor_slices(np.array([*IDS, 2**53])).batch(3)).tolist() == [1, 2, 3, 4, 0]
+
+
 class TwoTowers(keras.Model):
     """Only its code says where each input goes."""
 
@@ -89,6 +97,7 @@ class TwoTowers(keras.Model):
         return self.head(self.words(x["text"]) + self.table(self.ids(x["id"])))
 
 
+@pytest.mark.every_count(cases="multi_worker")
 @testing.generate(SEVERAL)
 def test_training_on_tokens_is_training_on_their_numbers(strategy):
     generator = np.random.default_rng(0)
@@ -147,6 +156,7 @@ def test_integers_in_compiled_code_are_tokens(strategy):
             call(np.array([2**40]))
 
 
+@pytest.mark.every_count(cases="multi_worker")
 @testing.generate(SEVERAL)
 def test_a_model_begins_with_a_feature_space(strategy):
     with strategy.scope():

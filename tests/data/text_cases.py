@@ -159,7 +159,9 @@ def feature_spaces(api):
 
 def make_folders(root):
     generator = np.random.default_rng(0)
-    for index, (mode, shape) in enumerate([("RGB", (9, 13, 3)), ("L", (2, 3)), ("RGBA", (12, 5, 4)), ("P", (7, 7, 3))] * 2):
+    for index, (mode, shape) in enumerate(
+        [("RGB", (9, 13, 3)), ("L", (2, 3)), ("RGBA", (12, 5, 4)), ("P", (7, 7, 3))] * 2
+    ):
         (folder := root / ["dogs", "cats"][index % 3 > 0]).mkdir(parents=True, exist_ok=True)
         image = Image.fromarray(generator.integers(0, 256, shape, "uint8"))
         (image.quantize(32) if mode == "P" else image).save(folder / f"{index}.{'bmp' if index == 4 else 'png'}")

@@ -98,7 +98,9 @@ class _Listing:
             raise InputError(f'labels is {labels!r}. Give "inferred", None, or a list with a number for each file.')
         if not os.path.isdir(directory):
             raise InputError(f"There is no folder {directory}. Give one with a subfolder for each class.")
-        self._labels = None if label_mode is None or labels is None else labels if isinstance(labels, str) else [*labels]
+        self._labels = (
+            None if label_mode is None or labels is None else labels if isinstance(labels, str) else [*labels]
+        )
         self._directory, self._endings, self._class_names = os.fspath(directory), endings, class_names
         self._mode, self._shuffle, self._seed = label_mode, shuffle, seed
 
@@ -113,7 +115,7 @@ class _Listing:
         )
         if labels is not None and self._mode == "binary" and len(names) != 2:
             raise InputError(f'label_mode="binary" needs 2 classes, and there are {names}. Use "int".')
-        found = []
+        found: list[Dataset] = []
         for part in ("training", "validation") if subset == "both" else (subset,):
             own_paths, own_labels = keras_folders.subset_of(paths, labels, split, part)
             if not own_paths:

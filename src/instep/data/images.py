@@ -37,7 +37,7 @@ def decoded(file: bytes | str, color_mode: str) -> np.ndarray:
             image = image.point(lambda value: value / 256).convert("L")
         if image.mode == "P":
             image = image.convert("RGBA")
-        return np.atleast_3d(image.convert(MODES[color_mode]))
+        return np.atleast_3d(np.asarray(image.convert(MODES[color_mode])))
 
 
 def resized(image: np.ndarray, size: tuple[int, int], method: str) -> np.ndarray:

@@ -23,7 +23,9 @@ def _own_rows(dataset: DistributedDataset) -> Iterator[Any]:
     earlier = {own for theirs in group.workers.gather("adapt", group.local)[: group.workers.rank] for own in theirs}
     for step in dataset.steps(dataset.passes.open()):
         arrays = [
-            np.concatenate([np.atleast_1d(p)[: 0 if own in earlier else None] for own, p in zip(group.local, pieces, strict=True)])
+            np.concatenate(
+                [np.atleast_1d(p)[: 0 if own in earlier else None] for own, p in zip(group.local, pieces, strict=True)]
+            )
             for pieces in step.pieces
         ]
         yield first_of(step.structure.unflatten(arrays))

@@ -36,7 +36,9 @@ def _attribute(module: ModuleType, names: tuple[str, ...], name: str) -> Any:
     return vars(module).setdefault(name, stand_in(name))
 
 
-def _saved_class(stock: Any, name: str, registered_name: str | None, module: str | None, *args: Any, **kwargs: Any) -> Any:
+def _saved_class(
+    stock: Any, name: str, registered_name: str | None, module: str | None, *args: Any, **kwargs: Any
+) -> Any:
     """A model that instep or Keras saved opens after `import instep` alone."""
     is_of_keras = not HAS_TENSORFLOW and module in ("keras.layers", "keras.utils")
     if name in (*NAMES["layers"], "FeatureSpace") and (is_of_keras or registered_name == f"instep>{name}"):

@@ -68,7 +68,7 @@ class FeatureSpace(keras_text.FeatureSpace):
     def adapt(self, dataset: Any, verbose: int = 1) -> None:
         """Adapt every feature in one pass over a dataset of dicts, which may be distributed, or a dict of columns."""
         if hasattr(dataset, "keys"):
-            dataset = Dataset.from_tensor_slices({n: self._column(dataset, n) for n in self.features}).batch(_BATCH)
+            dataset = _batches_of({name: np.atleast_1d(self._column(dataset, name)) for name in self.features})
         reading, learners = adapting.reading_of(dataset), self._learners()
         reading.batches = self._batches(iter(reading.batches), learners, verbose and reading.workers.is_chief)
         others = [name for name in learners if _maker_of(self.preprocessors[name]) is None]
@@ -135,7 +135,9 @@ class FeatureSpace(keras_text.FeatureSpace):
             return
         if not isinstance(first, Mapping):
             raise InputError(f"A FeatureSpace adapts to dicts of features, and got a {type(first).__name__}.")
-        batches: Iterator[Any] = ({n: self._column(own, n) for n in names} for own in itertools.chain([first], elements))
+        batches: Iterator[Any] = (
+            {n: self._column(own, n) for n in names} for own in itertools.chain([first], elements)
+        )
         if not self._column(first, names[0]).shape:
             groups = adapting.groups_of(batches, _BATCH)
             batches = ({name: np.stack([row[name] for row in group]) for name in names} for group in groups)
@@ -200,6 +202,14 @@ class _Tallies:
     def finish(self) -> None:
         for tally in self._tallies.values():
             tally.finish()
+
+
+def _batches_of(columns: dict[str, np.ndarray]) -> Dataset:
+    rows = {name: len(column) for name, column in columns.items()}
+    if len(set(rows.values())) > 1:
+        raise InputError(f"The columns have {rows} rows. Give them all as many.")
+    starts = range(0, max(rows.values()), _BATCH)
+    return Dataset.from_generator(lambda: ({n: own[at : at + _BATCH] for n, own in columns.items()} for at in starts))
 
 
 def _maker_of(layer: Any) -> Callable[[Reading], Tally] | None:

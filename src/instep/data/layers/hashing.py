@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from instep.base.adapters import jax_tracing
 from instep.base.checks import whole_number
 from instep.base.errors import InputError
 from instep.data.layers import hashes
@@ -56,7 +57,7 @@ class Hashing(_Bins):
     def __init__(
         self,
         num_bins: int,
-        mask_value: str | bytes | int | None = None,
+        mask_value: Any = None,
         salt: hashes.Salt = None,
         output_mode: str = "int",
         sparse: bool = False,
@@ -112,7 +113,9 @@ class HashedCrossing(_Bins):
             raise InputError(f"{self.name} got shapes {shapes}. Give all of them one of (), (rows,) and (rows, 1).")
         if wrong := [own.dtype for own in arrays if own.dtype.kind not in "iuOUST"]:
             raise InputError(f"{self.name} got {wrong[0]} values. Give text or integers, as from a Discretization.")
-        return self._encoded(on_the_host(self._crossed, *arrays))
+        if not any(map(jax_tracing.is_traced, arrays)):
+            return self._encoded(on_the_host(self._crossed, *arrays))
+        return self._encoded(hashes.crossed(list(map(hashes.Wide.of, arrays)), self.num_bins))
 
     def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
         if any(own.dtype == "string" for own in inputs):
@@ -127,5 +130,5 @@ class HashedCrossing(_Bins):
                 return hashes.hashes_of(self._texts(array))
             return np.array([value % 2**64 for value in integers_of(array, self.name)], "uint64")
 
-        found = hashes.crossed([words(np.asarray(feature)) for feature in features])
-        return (found % np.uint64(self.num_bins)).astype("int32").reshape(features[0].shape)
+        columns = [words(np.asarray(feature)) for feature in features]
+        return np.reshape(hashes.crossed(columns, self.num_bins), features[0].shape)

@@ -11,7 +11,9 @@ import keras
 def learned_by(owner: keras.Layer) -> list[dict[str, Any]]:
     """The vocabularies and boundaries of a layer and of those in it, as JSON."""
     return [
-        layer.learned() if isinstance(layer, Lookup) else {"boundaries": layer.bin_boundaries and [*layer.bin_boundaries]}
+        layer.learned()
+        if isinstance(layer, Lookup)
+        else {"boundaries": layer.bin_boundaries and [*layer.bin_boundaries]}
         for layer in _learners(owner)
     ]
 

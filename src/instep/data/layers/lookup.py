@@ -93,7 +93,7 @@ class Lookup(HostLayer):
     @property
     def idf_weights(self) -> np.ndarray:
         """In mode "tf_idf", the weight of each number."""
-        return np.pad(np.float32(self._table.weights), (0, self._width() - len(self._table.weights)))
+        return np.pad(np.array(self._table.weights, "float32"), (0, self._width() - len(self._table.weights)))
 
     def adapt(self, data: Any, steps: int | None = None) -> None:
         """Learn the vocabulary, commonest token first, from arrays, lists, or `steps` batches of a dataset.
@@ -212,7 +212,7 @@ class Lookup(HostLayer):
         numbers[places] = len(self._special) - self.num_oov_indices + buckets
         return numbers
 
-    def _buckets(self, tokens: list[Any]) -> np.ndarray:
+    def _buckets(self, tokens: list[Any]) -> Any:
         if self.oov_method == "farmhash":
             return hashes.hashes_of(tokens, self.salt) % np.uint64(self.num_oov_indices)
         values = tokens if self.oov_method == "floormod" else [zlib.crc32(token.encode()) for token in tokens]

@@ -61,8 +61,8 @@ def _the_only_one(model: keras.Model, leaf: Leaf, position: int, near: list[Host
     if len(layers) == 1 and layers[0].is_elementwise:
         return layers[0]
     raise InputError(
-        f"Input {'.'.join(map(str, leaf.path)) or position} of {model.name} is text, and goes straight to no single one "
-        f"of its {len(layers)} layer(s) for text. Give each text input as it is to one layer. Or convert the text "
+        f"Input {'.'.join(map(str, leaf.path)) or position} of {model.name} is text, and goes straight to no single "
+        f"one of its {len(layers)} layer(s) for text. Give each text input as it is to one layer. Or convert the text "
         "first, as in dataset.map(lambda x, y: (layer(x), y))."
     )
 

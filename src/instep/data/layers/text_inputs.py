@@ -31,7 +31,6 @@ class _Converter:
         self._model, self._takes_integers = model, any(layer.takes_integers for layer in layers)
         self._routes: dict[Any, list[HostLayer | None]] = {}
         self._checksum = functools.cache(_checksum_of)
-        self._describe_rows: dict[Any, Leaf] = {}
 
     def batch(self, inputs: Any, is_a_piece: bool = False) -> Any:
         def convert(layer: HostLayer, leaf: Any) -> Any:
@@ -63,7 +62,7 @@ class _Converter:
         pairs, structure = jax.tree.flatten_with_path(inputs, is_leaf=_is_one_input)
         if not all(isinstance(leaf, Rows) or is_array(leaf) or is_text(leaf) for _, leaf in pairs):
             return inputs
-        leaves = tuple(self._described(tuple(map(_key, path)), leaf) for path, leaf in pairs)
+        leaves = tuple(_described(tuple(map(_key, path)), leaf) for path, leaf in pairs)
         if (structure, leaves) not in self._routes:
             self._routes[structure, leaves] = routes(self._model, structure, leaves)
         converted = []
@@ -71,17 +70,7 @@ class _Converter:
             if layer is None and self._takes_integers:
                 check_values(leaf)
             converted.append(leaf if layer is None else convert(layer, leaf))
-        return structure.unflatten(converted)
-
-    def _described(self, path: tuple[Any, ...], leaf: Any) -> Leaf:
-        if isinstance(leaf, Rows):  # To read one may run the user's code.
-            if path not in self._describe_rows:
-                self._describe_rows[path] = self._described(path, leaf.read(0, 1))
-            return self._describe_rows[path]
-        if is_text(leaf):
-            return Leaf(path, array_of(leaf).shape[1:], "string")
-        array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
-        return Leaf(path, array.shape[1:], array.dtype.name)
+        return jax.tree.unflatten(structure, converted)
 
 
 class _Converted(Rows):
@@ -117,6 +106,14 @@ def _may_hold_tokens(inputs: Any) -> bool:
 def _changes_of(entry: keras_text.Entry) -> keras_text.Changes:
     layers = [layer for taker in entry.takers for layer in host_layers_in(taker)]
     return keras_text.Changes(only_taker(entry) is not None, not all(layer.is_elementwise for layer in layers))
+
+
+def _described(path: tuple[Any, ...], leaf: Any) -> Leaf:
+    leaf = leaf.read(0, 0) if isinstance(leaf, Rows) else leaf  # Its first row may be another worker's.
+    if is_text(leaf):
+        return Leaf(path, array_of(leaf).shape[1:], "string")
+    array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+    return Leaf(path, array.shape[1:], array.dtype.name)
 
 
 def _checksum_of(layer: HostLayer) -> int:

@@ -16,7 +16,7 @@ def is_text(value: Any) -> bool:
         value = value[0]
         if not isinstance(value, list):
             return isinstance(value, str | bytes)
-    if isinstance(value, jax.Array | keras.KerasTensor) or not is_array(value):
+    if isinstance(value, jax.Array | keras.KerasTensor | keras.Variable) or not is_array(value):
         return isinstance(value, str | bytes)
     array = np.asarray(value)
     if array.dtype != object:

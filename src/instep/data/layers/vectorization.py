@@ -156,7 +156,9 @@ class TextVectorization(Lookup):
         else:
             documents = [self._tokens(array_of(row)) for row in self.split(np.array(texts))] if texts else []
             if len(documents) != len(texts):
-                raise InputError(f"split of {self.name} gave {len(documents)} rows for {len(texts)} texts. Give one each.")
+                raise InputError(
+                    f"split of {self.name} gave {len(documents)} rows for {len(texts)} texts. Give one each."
+                )
         if self.ngrams is None:
             return documents
         widths = range(1, self.ngrams + 1) if isinstance(self.ngrams, int) else self.ngrams

@@ -247,7 +247,8 @@ def _checked_columns(adapter: Any) -> Any:
             check_unmasked(array)
         columns = arrays.columns(lambda read: Column(read, arrays.rows))
     else:
-        pipeline = passes_of(adapter.dataset).pipeline if isinstance(adapter, DatasetAdapter) else None
+        is_plain = isinstance(adapter, DatasetAdapter) and not keras_data.is_converted(adapter)
+        pipeline = passes_of(adapter.dataset).pipeline if is_plain else None
         columns = pipeline.origins if pipeline and pipeline.columns is not None else ()
     for column in () if keras_data.keeps_wide_types() else jax.tree.leaves(columns):
         column.check()
