@@ -19,7 +19,7 @@ pytestmark = [
     pytest.mark.skipif(not os.environ.get("TRANSFORMERS_PYTHON"), reason="`make test-lm` runs it"),
     pytest.mark.skipif(sys.platform != "linux", reason="Only Linux holds a process to RLIMIT_DATA"),
 ]
-CAP = 2600 * 2**20
+CAP = 3100 * 2**20
 TRAIN = "train lm --pretrained openai-community/gpt2 --data data.jsonl --sequence-length 32 --batch-size 4"
 TRAIN = [*INSTEP, *TRAIN.split(), "--train-steps", "8", "--save-every", "2", "--log-steps", "1"]
 

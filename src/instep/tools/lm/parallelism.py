@@ -12,7 +12,7 @@ from instep.state.dtensor.mesh import job_devices
 from instep.state.parallelism import SHARDS, Parallelism
 from instep.tools.hub.families import Architecture
 from instep.tools.lm.config import Config
-from instep.tools.planning import report
+from instep.tools.planning import hook, report  # noqa: F401 - The hook explains a lack of memory.
 from instep.tools.planning.options import Option
 from instep.tools.planning.planner import Plan, plan
 from instep.tools.zoo.config import flag

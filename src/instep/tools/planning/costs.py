@@ -63,6 +63,11 @@ class Costs:
         return sum(flops_of(operation, "needed") * flow.repeats[operation] for operation in flow.operations)
 
     @property
+    def kernels(self) -> int:
+        """Those of a step on one device."""
+        return self._step(False).kernels
+
+    @property
     def product(self) -> str:
         """The kind that has most of them."""
         work = self._step(False).work
@@ -146,6 +151,7 @@ class _Step:
     def __init__(self, blueprint: Blueprint, machine: Machine, cuts: Callable[[int], Dimensions], remat: bool) -> None:
         self.flow = flow = Flow(blueprint, with_remat(blueprint.graph, blueprint.batch) if remat else blueprint.graph)
         self._machine, fused = machine, fuse(flow, machine.platform)
+        self.kernels = len(fused[0])
         found = ((work_of(operation), operation) for kernel in fused[0] for operation in kernel.operations)
         self.work = [(own[0], own[1] * flow.repeats[operation], operation) for own, operation in found if own]
         self.table = functools.cache(lambda form: _Table(Program(flow, *fused, form, machine.platform)))

@@ -12,6 +12,7 @@ from instep.tools.planning import report
 from instep.tools.planning.blueprint import draw_up
 from instep.tools.planning.options import Option
 from instep.tools.planning.published import Published, is_published
+from instep.tools.planning.room import beside_a_compilation
 from instep.tools.planning.search import MOST_DEVICES, Search
 from instep.tools.planning.target import find_target
 from instep.training.strategies.base import Strategy
@@ -149,6 +150,10 @@ def plan(
                 f"{count} device(s) cannot have {kept}. tensor must divide the devices, and shard_group the replicas, "
                 "which are the devices / tensor."
             )
+        if memory is None and machine.platform == "cpu":
+            least = min(option.total_bytes for option in options)
+            limit = search.memory = beside_a_compilation(limit, count, search.kernels, least)
+            options = [dataclasses.replace(option, fits=option.total_bytes <= limit) for option in options]
         needed = None if any(option.fits for option in options) else search.devices_needed(count)
     return Plan(
         published.source.name if published else first.name,

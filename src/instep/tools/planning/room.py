@@ -17,6 +17,7 @@ import jax
 
 _USED = 0.9  # The rest is for the error of an estimate.
 _COMPILER_BYTES = 2**29  # that a worker on the CPU needs for its compiler, or else a third of its room
+_BYTES_FOR_A_KERNEL = 400_000  # that it needs in a large program
 
 
 def free_memory(devices: Sequence[Device]) -> int:
@@ -28,6 +29,15 @@ def free_memory(devices: Sequence[Device]) -> int:
     else:
         room = min(stats["bytes_limit"] - stats["bytes_in_use"] for stats in (d.memory_stats() for d in own))
     return int(max(0, _USED * min(workers.gather("the planner's free memory", room))))
+
+
+def beside_a_compilation(memory: int, devices: int, kernels: int, least: int) -> int:
+    """What is left of each CPU's `free_memory` in a process that has compiled so many kernels.
+
+    Most of that memory is used again, so the options that need about the `least` still count as fitting.
+    """
+    more = max(kernels * _BYTES_FOR_A_KERNEL - _COMPILER_BYTES, 0) * job.workers().count / devices
+    return int(min(memory, max(memory - more, least / _USED)))
 
 
 def memory_for_a_step(devices: Sequence[Device]) -> int:

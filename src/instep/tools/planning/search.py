@@ -39,6 +39,7 @@ class Search:
         self._layouts = functools.cache(self._find_layouts)
         self.product = self._costs[0].product
         self.flops = self._deepened([costs.flops for costs in self._costs]) * batch_size / blueprints[0].rows
+        self.kernels = round(self._deepened([costs.kernels for costs in self._costs]))
         self.parameters = round(self._deepened(list(map(_parameters, blueprints))))
 
     def options(self, devices: int) -> list[Option]:
