@@ -9,7 +9,7 @@ from instep.testing import strategies as named
 import keras
 import numpy as np
 import pytest
-from helpers import assert_same, mirrored
+from helpers import assert_same, launch, mirrored, script
 from keras import layers
 
 from . import text_cases as cases
@@ -175,3 +175,17 @@ def test_text_that_no_single_layer_takes_is_refused():
         model = keras.Model(inputs, TextVectorization(vocabulary=WORDS)(inputs))
     with pytest.raises(ValueError, match="output_sequence_length"):
         model.predict(own_batches(strategy, Dataset.from_tensor_slices(["a b", "c"]), 2))
+
+
+@pytest.mark.every_count
+def test_workers_that_hold_one_replica_count_its_rows_once():
+    program = """
+        import instep
+        import numpy as np
+
+        strategy = instep.MultiWorkerMirroredStrategy(tensor=2)
+        lookup = instep.layers.IntegerLookup(output_mode="tf_idf")
+        lookup.adapt(strategy.distribute_dataset(instep.data.Dataset.from_tensor_slices([[1], [1], [2]]).batch(2)))
+        np.testing.assert_allclose(lookup.idf_weights[1:], np.log([1 + 3 / 3, 1 + 3 / 2]), 1e-6)
+    """
+    launch(2, script(program))

@@ -8,6 +8,7 @@ from typing import Any
 from instep.base.images import opened
 
 import numpy as np
+import scipy.sparse
 
 MODES = {"grayscale": "L", "rgb": "RGB", "rgba": "RGBA"}
 
@@ -42,14 +43,16 @@ def decoded(file: bytes | str, color_mode: str) -> np.ndarray:
 
 def resized(image: np.ndarray, size: tuple[int, int], method: str) -> np.ndarray:
     """Floats of shape (*size, channels). "nearest" keeps the type."""
-    for new in size:
-        old = len(image)
-        if method == "nearest":
-            image = image[np.minimum((np.arange(new, dtype="f") + 0.5) * np.float32(old / new), old - 1).astype(int)]
-        else:
-            image = sum(image[places] * weights[:, None, None] for places, weights in _taps(old, new, method))  # type: ignore[assignment]
-        image = image.swapaxes(0, 1)
-    return np.ascontiguousarray(image)
+    if method == "nearest":
+        rows, columns = (
+            np.minimum((np.arange(new, dtype="f") + 0.5) * np.float32(old / new), old - 1).astype(int)
+            for old, new in zip(image.shape, size, strict=False)
+        )
+        return np.take(image[rows], columns, 1)
+    height, width, channels = image.shape
+    lower = _weights(height, size[0], method) @ image.reshape(height, -1).astype("float32")
+    turned = _weights(width, size[1], method) @ np.ascontiguousarray(lower.T).reshape(width, -1)
+    return np.ascontiguousarray(turned.reshape(-1, size[0]).T).reshape(*size, channels)
 
 
 def cropped(image: np.ndarray, size: tuple[int, int], method: str) -> np.ndarray:
@@ -69,8 +72,8 @@ def padded(image: np.ndarray, size: tuple[int, int], method: str) -> np.ndarray:
 
 
 @functools.lru_cache(1024)
-def _taps(old: int, new: int, method: str) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Each of the old pixels that make up a new one, and its weight, for all new pixels at a time."""
+def _weights(old: int, new: int, method: str) -> Any:
+    """A sparse matrix with each old pixel's part in each new one."""
     scale = old / new
     centres = (np.arange(new) + 0.5) * scale - 0.5
     radius, weigh = (scale / 2 + 0.5, None) if method == "area" else _FILTERS[method]
@@ -78,4 +81,5 @@ def _taps(old: int, new: int, method: str) -> list[tuple[np.ndarray, np.ndarray]
     distances = abs(places - centres)
     weights = np.minimum(radius - distances, min(scale, 1)) if weigh is None else weigh(distances)
     weights = np.where((distances < radius) & (places >= 0) & (places < old), weights, 0)
-    return list(zip(places.clip(0, old - 1), (weights / weights.sum(0)).astype("float32"), strict=True))
+    entries = np.indices(places.shape)[1].ravel(), places.clip(0, old - 1).ravel()
+    return scipy.sparse.csr_array(((weights / weights.sum(0)).ravel(), entries), (new, old), "float32")
