@@ -222,3 +222,14 @@ def test_a_models_width_cannot_change():
     with pytest.raises(ValueError, match="pad_to_max_tokens"):
         lookup.adapt(["a", "b"])
     assert lookup.get_vocabulary() == ["[UNK]", "a"]
+
+
+@pytest.mark.every_count
+def test_a_folder_and_a_vocabulary_in_a_bucket(s3):
+    s3.copy_in(cases.make_folders(Path("pets")), "pets")
+    s3.put("words.txt", b"text\n3\n")
+    options = {"image_size": (4, 5), "shuffle": False, "verbose": False}
+    ((x, y),) = keras.utils.image_dataset_from_directory(f"{s3.url}/pets", **options)
+    assert_recorded([x.reshape(8, -1)[:, ::7], y], RECORDED["folders"][0][:2])
+    ((texts, _),) = keras.utils.text_dataset_from_directory(f"{s3.url}/pets/", class_names=["dogs"], shuffle=False)
+    assert TextVectorization(vocabulary=f"{s3.url}/words.txt")(texts).tolist() == [[2, 1, 1], [2, 3, 1], [2, 1, 1]]

@@ -27,6 +27,7 @@ def own_batches(strategy, rows, size):
     )
 
 
+@pytest.mark.every_count(cases="mirrored")
 @testing.generate(SEVERAL)
 def test_adapting_to_a_distributed_dataset_gives_the_result_of_one_device(strategy):
     def both(rows, size):
@@ -83,6 +84,10 @@ def test_wide_ids_in_a_dataset_of_numbers():
     with mirrored(2).scope():
         model = keras.Sequential([IntegerLookup(vocabulary=IDS)])
     assert model.predict(Dataset.from_tensor_slices(np.array([*IDS, 2**53])).batch(3)).tolist() == [1, 2, 3, 4, 0]
+    assert keras.Sequential([IntegerLookup(vocabulary=[2**40 + 1])])(np.float64([2**40 + 1, 2**40])).tolist() == [1, 0]
+    inputs = keras.Input((), dtype="int32")
+    with pytest.raises(ValueError, match="would cut it"):
+        keras.Model(inputs, layers.HashedCrossing(3)([inputs, inputs]))(np.array(IDS))
 
 
 class TwoTowers(keras.Model):
@@ -137,6 +142,7 @@ def test_a_sequential_model_of_texts_is_saved(options):
     assert keras.saving.load_model("model.keras").predict(np.array(texts)[:, None], verbose=0).tolist() == expected
 
 
+@pytest.mark.every_count(cases="multi_worker")
 @testing.generate(SEVERAL)
 def test_integers_in_compiled_code_are_tokens(strategy):
     """They could all be mistaken for the layers' own results."""

@@ -92,3 +92,21 @@ def test_a_shuffled_run_resumes(make, save_freq):
     with pytest.raises(Crash):
         fit(backup(save_freq), CrashAt(10))
     assert_equal(fit(backup(save_freq)), fit())
+
+
+@pytest.mark.skipif(importlib.util.find_spec("tensorflow") is None, reason="`make test-foreign` runs it")
+def test_beside_tensorflow_keras_keeps_its_text_layers():
+    program = """
+        import instep
+        import keras
+        import tensorflow
+        from instep import tf
+
+        assert keras.layers.Hashing is not tf.keras.layers.Hashing and tf.keras.layers.Dense is keras.layers.Dense
+        texts = tensorflow.data.Dataset.from_tensor_slices(["a b", "b"]).batch(2)
+        words = tf.keras.layers.TextVectorization()
+        words.adapt(texts)
+        with instep.create_strategy().scope():
+            assert keras.Sequential([words]).predict(texts).tolist() == [[3, 2], [2, 0]]
+    """
+    launch(1, script(program))

@@ -1,11 +1,12 @@
 """Keras's datasets of a folder with a subfolder for each class, as `Dataset`s of which a worker reads its own rows."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
+from instep.base import storage
 from instep.base.adapters import keras_folders
 from instep.base.checks import whole_number
 from instep.base.errors import InputError
@@ -96,23 +97,25 @@ class _Listing:
         _check_choice("label_mode", label_mode, ("int", "categorical", "binary", None))
         if isinstance(labels, str) and labels != "inferred":
             raise InputError(f'labels is {labels!r}. Give "inferred", None, or a list with a number for each file.')
-        if not os.path.isdir(directory):
+        if not storage.as_path(directory).is_dir():
             raise InputError(f"There is no folder {directory}. Give one with a subfolder for each class.")
-        self._labels = (
+        self._labels: Any = (
             None if label_mode is None or labels is None else labels if isinstance(labels, str) else [*labels]
         )
-        self._directory, self._endings, self._class_names = os.fspath(directory), endings, class_names
+        self._directory, self._endings, self._class_names = str(storage.as_path(directory)), endings, class_names
         self._mode, self._shuffle, self._seed = label_mode, shuffle, seed
 
     def datasets(
         self, read: Any, batch_size: int | None, split: float | None, subset: str | None, links: bool, verbose: bool
     ) -> Any:
         keras_folders.check_split(split, subset, self._shuffle, self._seed)
-        # Without a seed the workers would each list the files in another order.
-        mixes = self._shuffle and self._seed is not None
-        paths, labels, names = keras_folders.index_directory(
-            self._directory, self._labels, self._endings, self._class_names, mixes, self._seed, links, verbose
-        )
+        with storage.explained(f"The folder {self._directory} cannot be read"):
+            paths, labels, names = self._index(links)
+        if verbose:
+            print(f"Found {len(paths)} files" + ("." if labels is None else f" belonging to {len(names)} classes."))
+        if self._shuffle and self._seed is not None:  # Without one, each worker would have another order.
+            order = np.random.RandomState(self._seed).permutation(len(paths))
+            paths, labels = [paths[index] for index in order], labels and [labels[index] for index in order]
         if labels is not None and self._mode == "binary" and len(names) != 2:
             raise InputError(f'label_mode="binary" needs 2 classes, and there are {names}. Use "int".')
         found: list[Dataset] = []
@@ -132,6 +135,23 @@ class _Listing:
             vars(found[-1]).update(class_names=names, file_paths=own_paths)
         return found if subset == "both" else found[0]
 
+    def _index(self, links: bool) -> tuple[list[str], Any, Any]:
+        """The files in Keras's order, their labels, and the names of the classes."""
+        if self._labels != "inferred":
+            paths, labels = _files_in(self._directory, self._endings, links), self._labels
+            if self._class_names:
+                raise InputError('class_names are the subfolders of labels="inferred". Leave them out.')
+            if labels is not None and len(labels) != len(paths):
+                raise InputError(f"There are {len(paths)} files and {len(labels)} labels. Give one for each.")
+            return paths, labels, labels and list(map(str, sorted(set(labels))))
+        entries = storage.scan(self._directory)
+        folders = {own.name: own.path for own in entries if own.is_dir() and not own.name.startswith(".")}
+        names = sorted(folders) if self._class_names is None else list(self._class_names)
+        if missing := [name for name in names if name not in folders]:
+            raise InputError(f"{self._directory} has no subfolder {missing[0]!r}. Choose among {sorted(folders)}.")
+        files = [_files_in(folders[name], self._endings, links) for name in names]
+        return list(itertools.chain(*files)), [label for label, own in enumerate(files) for _ in own], names
+
     def _rows(self, paths: list[str], labels: Any, classes: int) -> Dataset:
         if labels is None:
             return Dataset.from_tensor_slices(np.array(paths))
@@ -143,6 +163,17 @@ class _Listing:
         return dataset.map(functools.partial(_one_hot, classes)) if self._mode == "categorical" else dataset
 
 
+def _files_in(root: str, endings: tuple[str, ...], links: bool) -> list[str]:
+    found, waiting = [], [root]
+    while waiting:
+        for entry in storage.scan(folder := waiting.pop()):
+            if entry.is_dir():
+                waiting += [entry.path] * (links or not os.path.islink(entry.path))
+            elif entry.name.lower().endswith(endings) and not entry.name.startswith("._"):  # macOS's notes on a file
+                found.append((folder, entry.name, entry.path))
+    return [path for _, _, path in sorted(found)]
+
+
 def _one_hot(classes: int, path: Any, label: Any) -> tuple[Any, Any]:
     return path, (np.arange(classes) == label).astype("float32")
 
@@ -151,9 +182,14 @@ def _labelled(read: Callable[[Any], Any], path: Any, label: Any) -> tuple[Any, A
     return read(path), label
 
 
+def _content(path: Any) -> bytes:
+    with storage.explained(f"{path} cannot be read"):
+        return storage.as_path(str(path)).read_bytes()
+
+
 def _image(color_mode: str, fit: Callable[[np.ndarray], np.ndarray], data_format: str, path: Any) -> np.ndarray:
     try:
-        image = fit(images.decoded(str(path), color_mode))
+        image = fit(images.decoded(_content(path), color_mode))
     except UnreadableImage as error:
         raise InputError(f"{path} cannot be read: {error}. Take it out of the folder.") from None
     return image.transpose(2, 0, 1) if data_format == "channels_first" else image
@@ -161,9 +197,8 @@ def _image(color_mode: str, fit: Callable[[np.ndarray], np.ndarray], data_format
 
 def _text(max_length: int | None, path: Any) -> str:
     try:
-        with Path(str(path)).open(encoding="utf-8-sig") as file:
-            return file.read(max_length)
-    except (OSError, UnicodeError) as error:
+        return _content(path).decode("utf-8-sig").replace("\r\n", "\n")[:max_length]
+    except UnicodeError as error:
         raise InputError(f"{path} cannot be read: {error}. Save it as UTF-8, or take it out of the folder.") from None
 
 

@@ -48,7 +48,7 @@ def resized(image: np.ndarray, size: tuple[int, int], method: str) -> np.ndarray
             np.minimum((np.arange(new, dtype="f") + 0.5) * np.float32(old / new), old - 1).astype(int)
             for old, new in zip(image.shape, size, strict=False)
         )
-        return np.take(image[rows], columns, 1)
+        return np.ascontiguousarray(image[rows][:, columns])
     height, width, channels = image.shape
     lower = _weights(height, size[0], method) @ image.reshape(height, -1).astype("float32")
     turned = _weights(width, size[1], method) @ np.ascontiguousarray(lower.T).reshape(width, -1)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from instep.base import storage
 from instep.base.adapters import jax_tracing, keras_text
 from instep.base.checks import whole_number
 from instep.base.errors import InputError
@@ -281,7 +282,9 @@ class Lookup(HostLayer):
 
     def _read(self, path: str | os.PathLike[str]) -> list[Any]:
         try:
-            text = Path(path).read_text("utf-8-sig" if self.encoding == "utf-8" else self.encoding)
+            text = storage.local_copy(storage.as_path(path)).read_text(
+                "utf-8-sig" if self.encoding == "utf-8" else self.encoding
+            )
             lines = text.rstrip("\n").split("\n") if text.strip("\n") else []
             return lines if isinstance(self.oov_token, str) else self._tokens(array_of(list(map(int, lines))))
         except (OSError, ValueError) as error:

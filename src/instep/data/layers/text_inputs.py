@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from instep.base.adapters import jax_tracing, keras_text
+from instep.base.adapters import jax_tracing, keras_text, keras_trainer
 from instep.base.errors import InputError
 from instep.base.host_arrays import check_values
 from instep.data.columns import Rows
@@ -27,8 +27,8 @@ def install() -> None:
 class _Converter:
     """The `keras_text.Converter` of one call of a model's method."""
 
-    def __init__(self, model: keras.Model, layers: list[HostLayer]) -> None:
-        self._model, self._takes_integers = model, any(layer.takes_integers for layer in layers)
+    def __init__(self, model: keras.Model, takes_integers: bool) -> None:
+        self._model, self._takes_integers = model, takes_integers
         self._routes: dict[Any, list[HostLayer | None]] = {}
         self._checksum = functools.cache(_checksum_of)
 
@@ -78,6 +78,7 @@ class _Converted(Rows):
 
     def __init__(self, rows: Rows, layer: HostLayer, checksum: Any) -> None:
         self._rows, self._layer, self._checksum = rows, layer, checksum
+        self.is_agreed = getattr(rows, "is_agreed", False)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -91,14 +92,16 @@ class _Converted(Rows):
 
 
 def _converter_for(model: keras.Model) -> _Converter | None:
-    return _Converter(model, layers) if (layers := host_layers_in(model)) else None
+    layers = [layer for layer in keras_trainer.all_layers(model) if isinstance(layer, HostLayer)]
+    return _Converter(model, any(own.takes_integers or not own.takes_text for own in layers)) if layers else None
 
 
 def _may_hold_tokens(inputs: Any) -> bool:
     def may_be_tokens(leaf: Any) -> bool:
         if jax_tracing.is_traced(leaf) or isinstance(leaf, keras.KerasTensor):
             return id(leaf) in (host_layer.takers.get() or ())
-        return is_text(leaf) or (is_array(leaf) and getattr(getattr(leaf, "dtype", None), "kind", "i") in "iu")
+        # Ids that pandas has made floats would lose digits on a device.
+        return is_text(leaf) or (is_array(leaf) and getattr(leaf, "dtype", None) != "float32")
 
     return any(map(may_be_tokens, jax.tree.leaves(inputs, _is_one_input)))
 
