@@ -162,7 +162,7 @@ def test_integers_in_compiled_code_are_tokens(strategy):
             call(np.array([2**40]))
 
 
-@pytest.mark.every_count(cases="multi_worker")
+@pytest.mark.every_count
 @testing.generate(SEVERAL)
 def test_a_model_begins_with_a_feature_space(strategy):
     with strategy.scope():
