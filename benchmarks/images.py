@@ -81,7 +81,7 @@ def epoch(folder: str) -> None:
     config = Config("imagenet", folder, skip_eval=True)
     recipe = recipe_for(config)
     augment = functools.partial(recipe.augment, recipe.view)
-    batches = RowLoader(recipe.load(config).train, Loading(32, recipe.view.shape, augment, lambda n: [range(n)], 0))
+    batches = RowLoader(recipe.load(config).train, Loading(32, recipe.view.shape, augment, 0))
     for _ in range(2):
         started = time.perf_counter()
         rows = sum(len(labels) for _, labels in batches.dataset)

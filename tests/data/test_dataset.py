@@ -82,12 +82,12 @@ def test_shuffle_obeys_the_keras_seed():
     assert orders[0] == orders[1] != orders[2]
 
 
-def test_cache_keeps_only_a_complete_pass():
+def test_cache_makes_each_element_once():
     calls = []
     dataset = Dataset.range(4).map(lambda n: calls.append(n) or n).cache()
     assert listed(dataset.take(1)) == [0]
     assert listed(dataset) == listed(dataset) == [0, 1, 2, 3]
-    assert calls == [0, 0, 1, 2, 3]
+    assert calls == [0, 1, 2, 3]
 
 
 def test_prefetch_works_in_another_thread_and_passes_errors_on():
@@ -102,6 +102,39 @@ def test_prefetch_works_in_another_thread_and_passes_errors_on():
     with pytest.raises(ZeroDivisionError):
         next(elements)
     assert threading.current_thread() not in threads
+
+
+def test_element_spec_and_reduce():
+    dataset = Dataset.from_tensor_slices({"x": np.ones((5, 3), "uint8"), "name": list("abcde")}).shuffle(5, 1).batch(2)
+    assert [(own.shape, own.dtype.kind) for own in dataset.element_spec.values()] == [((None, 3), "u"), ((None,), "U")]
+    assert dataset.reduce(0, lambda total, batch: total + int(batch["x"].sum())) == 15
+    assert dataset.unbatch().element_spec["x"].shape == (3,)
+
+
+def test_ignore_errors_leaves_out_what_a_function_fails_on():
+    with pytest.warns(UserWarning, match="ZeroDivisionError"):
+        assert listed(Dataset.range(4).map(lambda n: 6 // (int(n) - 1), 2).ignore_errors(True)) == [-6, 6, 3]
+
+
+def test_a_source_is_read_by_its_index():
+    source = collections.UserList({"x": [n, n], "name": str(n)} for n in range(5))
+    batches = list(Dataset.from_source(source, 2).skip(1).batch(3))
+    assert [(own["x"][:, 0].tolist(), own["name"].tolist()) for own in batches] == [([1, 2, 3], list("123")), ([4], ["4"])]
+
+
+def test_samples_follow_the_weights_until_a_dataset_ends():
+    zeros, ones = Dataset.range(1).repeat(), Dataset.range(1, 2).repeat(900)
+    mixed = Dataset.sample_from_datasets([zeros, ones], [0.7, 0.3], seed=1)
+    assert mixed.cardinality() == INFINITE_CARDINALITY
+    assert np.mean(first := listed(mixed.take(2000))) == pytest.approx(0.3, abs=0.03)
+    assert listed(mixed.take(2000)) == first and sum(listed(mixed.take(5000))) == 900
+    ending = listed(Dataset.sample_from_datasets([zeros, ones], [0.7, 0.3], 1, stop_on_empty_dataset=True))
+    assert (sum(ending), len(ending)) == (900, pytest.approx(3000, rel=0.1))
+
+
+def test_a_method_that_is_missing_names_what_to_use():
+    with pytest.raises(AttributeError, match="has no ragged_batch. Use padded_batch"):
+        Dataset.range(3).ragged_batch(2)
 
 
 def test_an_output_signature_sets_types_and_checks_shapes():

@@ -42,12 +42,8 @@ SOURCES = [
 
 
 def draws_the_same_each_run(source, stages):
-    """Threads race for a generator, and a cache keeps draws that no checkpoint holds."""
-    draws = [-1] * (source is SOURCES[2]) + [place for place, name in enumerate(stages) if name == "noise"]
-    later = stages[draws[0] + 1 :] if draws else []
-    return "cache" not in later and not (
-        "prefetch" in later and set(later[later.index("prefetch") :]) & {"noise", "take", "zip"}
-    )
+    """A thread may run a generator that draws any way ahead, and a cache keeps draws that no checkpoint holds."""
+    return source is not SOURCES[2] or not ("cache" in stages or ("prefetch" in stages and {"take", "zip"} & {*stages}))
 
 
 def through_json(state):
@@ -193,10 +189,10 @@ def test_a_change_far_into_a_generator_is_refused():
 
 
 def test_draws_that_a_cache_has_kept_are_not_replaced_in_silence():
-    saved, other = (Dataset.range(9).map(lambda x: x + np.random.rand()).cache() for _ in range(2))
+    saved, other = (Dataset.from_generator(lambda: np.random.rand(9)).cache() for _ in range(2))
     list(saved)
     other.set_state(through_json(saved.get_state()))
-    with pytest.raises(instep.InputError, match="put the cache before the function"):
+    with pytest.raises(instep.InputError, match="draw them in a map"):
         list(other)
 
 
@@ -255,10 +251,10 @@ def test_a_generator_resumes_wherever_it_is_kept(place):
         holder = HIDING_PLACES[place](random.Random(seed))
         return Dataset.range(4).map(lambda _: dug_up(holder).randrange(1000))
 
-    saved, other, expected = make(1), make(2), random.Random(1)
-    assert list(saved) == [expected.randrange(1000) for _ in range(4)]
+    saved, other = make(1), make(2)
+    assert list(saved) == list(make(1)) != list(make(2))
     other.set_state(through_json(saved.get_state()))
-    assert list(other) == [expected.randrange(1000) for _ in range(4)]
+    assert list(other) == list(saved)
 
 
 CHANCE, HELPERS = random.Random(), types.ModuleType("helpers_of_a_program")

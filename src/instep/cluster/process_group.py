@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from instep.base.errors import ClusterError, PeerError
 from instep.cluster import progress
-from instep.cluster.channel import GONE, Channel, Message
+from instep.cluster.channel import GONE, Channel, Mailbox, Message
 from instep.cluster.wire import Wire
 
 _ROUND, _FAILED, _WROTE = "round", "failed", "wrote"
@@ -61,6 +61,10 @@ class ProcessGroup:
         finally:
             self.timeout = outer
 
+    def open_mailbox(self, place: str, value: Any = None) -> tuple[Mailbox | None, list[Any]]:
+        """As `gather`, with a box for messages to and from the others. A worker that is alone needs none."""
+        return None, [value]
+
     def all_came(self, place: str, takes_turns: bool = False, kind: str | None = None) -> bool:
         """Whether all workers are at `place`. If not, the others wait while this one does that work alone.
 
@@ -106,6 +110,11 @@ class ConnectedGroup(ProcessGroup):
         self, place: str, value: Any, data: bytes, to: Container[int] | None = None
     ) -> list[tuple[Any, bytes]]:
         return [(message.body["value"], message.data) for message in self._meet(place, value, data, to)]
+
+    def open_mailbox(self, place: str, value: Any = None) -> tuple[Mailbox | None, list[Any]]:
+        box = self._channel.open_mailbox(self.names, self.rank, self.timeout)
+        box.addresses, values = zip(*self.gather(place, [box.number, value]), strict=True)
+        return box, list(values)
 
     def all_came(self, place: str, takes_turns: bool = False, kind: str | None = None) -> bool:
         if self.is_side_thread() and not takes_turns:

@@ -2,8 +2,23 @@
 
 from instep.data import keras_input
 from instep.data.dataset import AUTOTUNE, INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Dataset
+from instep.data.files.datasets import TextLineDataset, TFRecordDataset
+from instep.data.files.examples import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature, parse_example
 from instep.data.options import AutoShardPolicy, Options
 
-__all__ = ["AUTOTUNE", "INFINITE_CARDINALITY", "UNKNOWN_CARDINALITY", "AutoShardPolicy", "Dataset", "Options"]
+__all__ = [
+    "AUTOTUNE",
+    "INFINITE_CARDINALITY",
+    "UNKNOWN_CARDINALITY",
+    "AutoShardPolicy",
+    "Dataset",
+    "FixedLenFeature",
+    "FixedLenSequenceFeature",
+    "Options",
+    "TFRecordDataset",
+    "TextLineDataset",
+    "VarLenFeature",
+    "parse_example",
+]
 
 keras_input.install()

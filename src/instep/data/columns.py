@@ -99,6 +99,8 @@ class Column:
 class Rows:
     """Some rows of a column, not yet read."""
 
+    is_agreed = False  # whether the workers have compared them already
+
     def __init__(self, column: Column, indices: slice | np.ndarray) -> None:
         self._column = column
         self._indices = range(column.rows)[indices] if isinstance(indices, slice) else indices

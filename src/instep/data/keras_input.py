@@ -9,7 +9,6 @@ from instep.base.errors import InputError
 from instep.base.host_arrays import check_values
 from instep.data.columns import Rows
 from instep.data.dataset import INFINITE_CARDINALITY, Dataset, passes_of
-from instep.data.position import Cursor
 
 import jax
 import keras
@@ -66,7 +65,7 @@ class DatasetAdapter(keras_data.DataAdapter):
     def num_batches(self) -> int | None:
         return self.dataset.cardinality() if self.dataset.cardinality() >= 0 else None
 
-    def unread_batches(self, cursor: Cursor) -> Iterator[Any]:
+    def unread_batches(self, cursor: Iterator[Any]) -> Iterator[Any]:
         """One of the dataset's passes, whose batches may hold `Rows`."""
         return map(self.prepare, map(passes_of(self.dataset).pipeline.unread, cursor))
 

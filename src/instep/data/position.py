@@ -3,6 +3,7 @@
 import abc
 import functools
 import itertools
+import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -43,6 +44,7 @@ class Source(abc.ABC):
     runs_code = True  # of the user's, so that only its items tell what the data is
     makers: Sequence[Any] = ()  # the user's functions and objects
     peeked = 0  # the items of a pass that were made before it began
+    waited = 0.0  # the seconds that its readers have spent on it
 
     settings: Items | None = None  # what its code read before the program began to train
 
@@ -168,7 +170,7 @@ class Cursor:
         self._pass: dict[str, Any] | None = None
         self._count = 0
         self._last: Any = None
-        self._accepts_change = False
+        self._accepts_change, self._knows_values = False, True
 
     @property
     def is_new(self) -> bool:
@@ -181,8 +183,10 @@ class Cursor:
     def __next__(self) -> Any:
         if self._items is None:
             self._items = self._begin() if self._pass is None else self._resume(self._pass)
+        started = time.perf_counter()
         self._last = next(self._items)
         self._count += 1
+        self.source.waited += time.perf_counter() - started
         return self._last
 
     def get_state(self) -> dict[str, Any]:
@@ -225,6 +229,7 @@ class Cursor:
                 return False
             raise OtherData("The checkpoint was saved on another kind of data, or on one with other shuffles")
         own, self._accepts_change = state["pass"], accepts_change
+        self._knows_values = "marks" in state  # Without those, a `map` drew from the generators themselves.
         with randomness.unchanged(source.generators):
             source.set_state(state["source"], own and own["ticket"], None if accepts_change else state.get("marks"))
             self._pass = own
@@ -237,7 +242,7 @@ class Cursor:
         return randomness.get_state(self.source.generators)
 
     def _begin(self) -> Iterator[Any]:
-        self._count, self._pass = 0, {"random": self._random(), "ticket": self.source.begin()}
+        self._count, self._pass = 0, {"ticket": self.source.begin(), "random": self._random()}
         return self.source.read(self._pass["ticket"], 0, is_new=True)
 
     def _resume(self, own: dict[str, Any]) -> Iterator[Any]:
@@ -260,7 +265,12 @@ class Cursor:
             # Where the program drew between two items, the last one's own draws were not those of this replay.
             is_redrawn = before != after and own.get("reached") != _summary(after)
             is_spent = is_redrawn and not (own["was_ahead"] or source.has_buffer)
-            compare(f"Batch {self._count}", own["last"], source.recognise(self._last), values=not is_spent)
+            compare(
+                f"Batch {self._count}",
+                own["last"],
+                source.recognise(self._last),
+                values=self._knows_values and not is_spent,
+            )
         return items
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from instep.base.adapters import keras_data
+from instep.base.adapters import generators, keras_data
 
 import numpy as np
 
@@ -23,6 +23,8 @@ def get_state(own: Mapping[str, Any] = _NONE) -> dict[str, Any]:
     state["numpy"] = [name, to_text(np.asarray(keys, "<u4")), *rest]
     if (seeds := keras_data.global_seeds()) is not None:
         state["keras"] = seeds
+    if any(generators.derived.values()):
+        state["derived"] = dict(generators.derived)
     if (torch := sys.modules.get("torch")) is not None:
         state["torch"] = [to_text(torch.get_rng_state().numpy())]
     return state | {"own": states_of(own)} if own else state
@@ -35,6 +37,7 @@ def set_state(state: dict[str, Any], own: Mapping[str, Any] = _NONE) -> None:
     random.setstate((version, tuple(from_text(words, "<u4").tolist()), gaussian))
     name, keys, place, has_gaussian, gaussian = state["numpy"]
     np.random.set_state((name, from_text(keys, "<u4"), place, has_gaussian, gaussian))
+    generators.derived.update(state.get("derived", {}))
     if "torch" in state and (torch := sys.modules.get("torch")) is not None:
         torch.set_rng_state(torch.from_numpy(from_text(state["torch"][0], "u1")))
     set_states(own, state.get("own", {}))

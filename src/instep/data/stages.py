@@ -1,21 +1,59 @@
-"""The steps of a dataset that take more than a line of itertools."""
+"""The stages that move references, and need no element."""
 
-import collections
 import itertools
+import math
 import random
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from instep.data.columns import fingerprints
+from instep.data.landmarks import SPACING, Landmarks, Trail
+from instep.data.refs import helds_in
+from instep.data.sharing import Share
 from instep.data.witness import OtherData
 
 import numpy as np
 
-Start = Callable[["Pass", int], Iterator[Any]]  # a pass, without so many of its first items
+Start = Callable[["Pass", int], Iterator[Any]]  # the references of a pass, without so many of its first
 Size = float | None  # a count, math.inf, or None when only a pass can tell
+_DRAWS_AT_ONCE = 4096
+
+
+class Pass(NamedTuple):
+    """One iteration over a pipeline, as one of its stages sees it."""
+
+    numbers: Mapping[Any, int] = types.MappingProxyType({})  # its number for each `Shuffle` and each `Draws`
+    repeats: tuple[int, ...] = ()  # the round of each enclosing `repeat`
+    twins: tuple[int, ...] = ()
+    path: tuple[Any, ...] = ()  # to this stage, among the datasets that are joined
+    outer: tuple[Any, Any] | None = None  # in a dataset that a function has made, the `Draws` and the key of that call
+    trail: Trail | None = None
+    share: Share = Share()
+    threads: int = 1
+    caches: dict["Cache", list[Any]] | None = None  # those that are full
+
+    def repeat(self, round_number: int) -> "Pass":
+        """This pass, inside a round of a `repeat`."""
+        return Pass(self.numbers, (*self.repeats, round_number), *self[2:])
+
+    def again(self, twin: int) -> "Pass":
+        """This pass, in a dataset whose functions are in so many of those beside it too, and must draw anew."""
+        return self._replace(twins=(*self.twins, twin)) if twin else self
+
+    def branch(self, number: int, twin: int) -> "Pass":
+        """This pass, in one of several datasets that are joined."""
+        return self.again(twin)._replace(path=(*self.path, number))
+
+    def first(self) -> "Pass":
+        """The pass that fills a cache."""
+        return self._replace(numbers=dict.fromkeys(self.numbers, 1), repeats=(), twins=())
+
+    def landmarks(self, stage: str) -> Landmarks:
+        """Those of a stage, by a name that it has in each run."""
+        return Landmarks(self.trail or Trail(), f"{stage}{self.repeats}{self.path}")
 
 
 @dataclass(eq=False)
@@ -28,12 +66,15 @@ class Shuffle:
     passes: int = 0
     has_own_seed: bool = False  # from the user
 
-    def mix(self, start: Start, size: Size, at: "Pass", skip: int) -> Iterator[Any]:
+    def mix(self, start: Start, size: Size, at: Pass, skip: int, name: str = "shuffle") -> Iterator[Any]:
         """Give a random item of the buffer, and refill its place."""
         key = repr((self.seed, at.numbers[self], at.repeats) if self.reshuffle else self.seed)
-        seed = random.Random(key).getrandbits(128)
-        first = 0 if size is None else self._first_draw(seed, int(min(skip, size - self.buffer_size)))
+        seed, marks = random.Random(key).getrandbits(128), at.landmarks(name)
+        first = self._first_draw(seed, int(min(skip, (marks.reached if size is None else size) - self.buffer_size)))
         items = start(at, first and first + self.buffer_size)
+        if size is None:
+            marks.count = first and first + self.buffer_size
+            items = marks.followed(items)
         buffer = [None] * self.buffer_size if first else list(islice(items, self.buffer_size))
         skip -= first
         for item, place in zip(items, self._places(seed, first), strict=False):
@@ -47,80 +88,136 @@ class Shuffle:
         return np.random.PCG64(seed).advance(first).random_raw(count) % self.buffer_size
 
     def _places(self, seed: int, first: int) -> Iterator[int]:
-        for block in itertools.count(first, 4096):
-            yield from self._draws(seed, block, 4096).tolist()
+        for block in itertools.count(first, _DRAWS_AT_ONCE):
+            yield from self._draws(seed, block, _DRAWS_AT_ONCE).tolist()
 
     def _first_draw(self, seed: int, draws: int) -> int:
         """A draw from which on every place is refilled, so that the buffer after `draws` owes nothing to the rest."""
         back = 4 * self.buffer_size
-        while back < draws and len(np.unique(self._draws(seed, draws - back, back))) < self.buffer_size:
+        while back < draws and not self._fills_all(self._draws(seed, draws - back, back)):
             back += back // 2
         return max(draws - back, 0)
 
-
-@dataclass(frozen=True)
-class Pass:
-    """One iteration over a pipeline: its number for each shuffle, and the round of each enclosing `repeat`."""
-
-    numbers: Mapping[Shuffle, int] = field(default_factory=dict)
-    repeats: tuple[int, ...] = ()
-
-    def repeat(self, round_number: int) -> "Pass":
-        """This pass, inside a round of a `repeat`."""
-        return Pass(self.numbers, (*self.repeats, round_number))
+    def _fills_all(self, places: np.ndarray) -> bool:
+        return bool(np.bincount(places.astype("int64"), minlength=self.buffer_size).all())
 
 
-def repeated(start: Start, size: Size, times: float, at: Pass, skip: int) -> Iterator[Any]:
-    """Each round's items. An empty round ends it, or it would spin for ever."""
-    if skip and size is None:
-        yield from islice(repeated(start, size, times, at, 0), skip, None)
-        return
-    # A jump to the end of a round stays in it, as a reader would.
-    number = int((skip - 1) // size) if skip and size else 0
-    skip -= int(number * size) if number and size else 0
-    while number < times:
-        empty = not (skip and size)
-        for item in start(at.repeat(number), skip):
-            empty = False
-            yield item
-        if empty:
-            return
-        number, skip = number + 1, 0
+def chained(parts: Callable[[int], tuple[Start, Size]], count: float, name: str, at: Pass, skip: int) -> Iterator[Any]:
+    """The items of `count` parts in turn, each with its part's number. If they never end, an empty one is the last."""
+    marks, number = at.landmarks(name), 0
+    size, before = parts(0)[1], 0  # the items before that part
+    if count == math.inf or size is None or not skip:
+        # A jump to the end of a part stays in it, as a reader would.
+        number = int((skip - 1) // size) if skip and size else 0
+        before = number and int(number * (size or 0))
+    while size is not None and before + size < skip and number + 1 < count and count != math.inf:
+        number, before = number + 1, int(before + size)
+        size = parts(number)[1]
+    done = skip - before
+    if size is None and done:
+        reached, later = marks.around(skip)
+        is_within = later is not None and reached - later[1] <= skip
+        reached, (number, done) = (reached, later) if is_within else marks.last(skip, before, [number, 0])
+        before, done = reached - done, skip - reached + done if is_within else done
+
+    def run(number: int, done: int) -> Iterator[Any]:
+        marks.count = before + done
+        while number < count:
+            start, size = parts(number)
+            items = zip(itertools.repeat(number), start(at, done))
+            if size is None:
+                for item in items:
+                    marks.count, done = marks.count + 1, done + 1
+                    marks.note([number, done])
+                    yield item
+                marks.mark([number, done])
+            else:
+                yield from items
+                marks.count += int(max(size - done, 0))
+            if count == math.inf and not (done or size):
+                return
+            number, done = number + 1, 0
+
+    return islice(run(number, done), skip - before - done, None)
+
+
+def sampled(
+    parts: Sequence[Start], weights: np.ndarray, order: Shuffle, stops_early: bool, name: str, at: Pass, skip: int
+) -> Iterator[Any]:
+    """Each item from a part that is drawn by its weight, with that part's number."""
+    marks = at.landmarks(name)
+    key = repr((order.seed, at.numbers[order], at.repeats) if order.reshuffle else order.seed)
+    seed = random.Random(key).getrandbits(128)
+
+    def run(state: Any) -> Iterator[Any]:
+        draws, taken = state or (0, [0 if weight else None for weight in weights])
+        taken, chance = list(taken), np.random.Generator(np.random.PCG64(seed).advance(draws))
+        items = [iter(()) if count is None else start(at, count) for start, count in zip(parts, taken, strict=True)]
+        while (bounds := np.cumsum(weights * [count is not None for count in taken]))[-1]:
+            while True:
+                if not marks.count % SPACING:
+                    marks.mark([draws, list(taken)])
+                number, draws = int(bounds.searchsorted(chance.random() * bounds[-1], "right")), draws + 1
+                if (item := next(items[number], None)) is None:
+                    break
+                taken[number] += 1
+                yield number, item
+            if stops_early:
+                return
+            taken[number] = None
+
+    return marks.resume(run, skip)
 
 
 class Cache:
-    """One `cache` in a pipeline. Its order is the first pass's, whichever one gets to the end."""
+    """The order of one `cache`, which is the first pass's. It keeps the references, where those hold elements."""
 
-    def __init__(self, start: Start) -> None:
-        self._start = start
-        self._complete: list[Any] | None = None
+    def __init__(self, start: Start, holds: bool, talks: bool) -> None:
+        self._start, self._holds, self._talks = start, holds, talks
+        self._complete: dict[int, list[Any]] = {}  # by the number of workers that hold it between them
         self._expected: list[str] | None = None  # of its first item, in the run that saved a checkpoint
 
+    def complete(self, workers: int) -> list[Any] | None:
+        """The references, once a pass has come to their end."""
+        return self._complete.get(workers if self._talks else 1)
+
     def items(self, at: Pass, skip: int) -> Iterator[Any]:
-        """A pass."""
-        return islice(self._fill(at) if self._complete is None else self._complete, skip, None)
+        """A pass, with each item's place."""
+        complete = self.complete(at.share.count) if at.caches is None else at.caches.get(self)
+        if complete is not None:
+            return enumerate(islice(complete, skip, None), skip)
+        if not self._holds or (skip and self._talks):
+            return enumerate(self._start(at.first(), skip), skip)
+        return islice(enumerate(self._fill(at)), skip, None)
 
     def mark(self) -> list[str] | None:
         """The fingerprints of its first item, once it is full."""
-        return fingerprints(self._complete[0]) if self._complete else self._expected
+        complete = None if self._talks else self.complete(1)
+        return _prints(complete[0]) if complete else self._expected
 
     def expect(self, mark: list[str] | None, refills: bool) -> None:
         """A resumed run fills it again, which must give the same."""
         if refills or (mark is not None and mark != self.mark()):
-            self._complete = None
+            self._complete = {}
         self._expected = mark
 
     def _fill(self, at: Pass) -> Iterator[Any]:
         seen: list[Any] = []
-        for item in self._start(Pass(dict.fromkeys(at.numbers, 1)), 0):
-            if not seen and self._expected not in (None, fingerprints(item)):
+        for item in self._start(at.first(), 0):
+            if not seen and self._expected not in (None, _prints(item)):
                 raise OtherData(
-                    "The dataset's cache fills with other values than when the checkpoint was saved. If they are "
-                    "random, put the cache before the function that draws them"
+                    "The dataset's cache fills with other values than when the checkpoint was saved. If its generator "
+                    "draws random numbers, draw them in a map"
                 )
             seen.append(item)
             yield item
-        self._complete = seen
+        self._complete[at.share.count if self._talks else 1] = seen
+        if at.caches is not None:
+            at.caches[self] = seen
+
+
+def _prints(ref: Any) -> list[str]:
+    return fingerprints([held.value for held in helds_in(ref) if held.origin is None])
 
 
 def grouped(items: Iterator[Any], size: int, drop_remainder: bool) -> Iterator[list[Any]]:
@@ -130,35 +227,10 @@ def grouped(items: Iterator[Any], size: int, drop_remainder: bool) -> Iterator[l
             yield group
 
 
-def mapped_in_threads(function: Callable[[Any], Any], items: Iterator[Any], threads: int) -> Iterator[Any]:
-    """`map`, in order, with that many calls under way."""
-    with ThreadPoolExecutor(threads) as pool:
-        pending: collections.deque[Future[Any]] = collections.deque()
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
-
-def read_ahead(items: Iterator[Any], count: int) -> Iterator[Any]:
-    """The items, with up to `count` of them made in advance by one of Grain's threads."""
-    import grain  # slow to import, and only this stage needs it
-
-    class Items(grain.DatasetIterator):
-        def __next__(self) -> Any:
-            return next(items)
-
-        def get_state(self) -> dict[str, Any]:
-            return {}
-
-        def set_state(self, state: dict[str, Any]) -> None:
-            raise NotImplementedError("A prefetching pass cannot be rewound. Start a new one.")
-
-    ahead = grain.experimental.ThreadPrefetchDatasetIterator(Items(), prefetch_buffer_size=count)
-    try:
-        yield from ahead
-    finally:
-        ahead.close()
-        items = iter(())  # That ends the stages before it now, and not at the next collection of garbage.
+def windows(items: Iterator[Any], size: int, shift: int, stride: int, drop_remainder: bool) -> Iterator[list[Any]]:
+    """Lists of `size` items that lie `stride` apart, each of which begins `shift` after the last."""
+    span = (size - 1) * stride + 1
+    held = list(islice(items, span))
+    while len(held) == span or (held and not drop_remainder):
+        yield held[::stride]
+        held = held[shift:] + list(islice(items, max(shift - span, 0), shift))

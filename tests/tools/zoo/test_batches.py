@@ -4,7 +4,6 @@ import functools
 
 import instep
 from instep.data import Dataset
-from instep.data.dataset import passes_of
 from instep.tools.zoo import overrides
 from instep.tools.zoo.loaders import Loading, RowLoader
 from instep.tools.zoo.readers.images import ImageArrays
@@ -30,8 +29,8 @@ class OnDisk(ImageArrays):
         return super().read(row)
 
 
-def loading(batch_size=4, seed=0, own=lambda rows: [range(rows)], transform=View.shifted, **options):
-    return Loading(batch_size, VIEW.shape, functools.partial(transform, VIEW), own, seed, **options)
+def loading(batch_size=4, seed=0, transform=View.shifted, **options):
+    return Loading(batch_size, VIEW.shape, functools.partial(transform, VIEW), seed, **options)
 
 
 def epoch(batches):
@@ -44,7 +43,7 @@ def test_the_seed_the_epoch_and_the_row_decide_an_images_changes():
     first, second = epoch(batches), epoch(batches)
     assert sorted(label for label, _ in first) == sorted(label for label, _ in second) == list(range(10))
     assert len(set(first) & set(second)) <= 1 >= len(set(first) & set(epoch(RowLoader(OnDisk(), loading(seed=1)))))
-    other = RowLoader(OnDisk(), loading(batch_size=3, threads=4, own=lambda rows: [range(1)]))
+    other = RowLoader(OnDisk(), loading(batch_size=3, threads=4))
     assert [epoch(other), epoch(other)] == [first, second]
 
 
@@ -62,16 +61,6 @@ def test_a_resumed_pass_reads_only_the_rest():
     resumed.dataset.set_state(unbroken.dataset.get_state())
     np.testing.assert_equal(list(resumed.dataset), list(rest))
     assert len(disk.rows_read) == 6
-
-
-def test_a_worker_reads_its_own_rows_once_and_no_others():
-    passes = passes_of(RowLoader(disk := OnDisk(), loading(own=lambda rows: [range(rows // 2, rows)])).dataset)
-    labels = []
-    for pixels, own in map(passes.pipeline.unread, passes.open()):
-        assert pixels.fingerprint
-        assert len(pixels.read(len(own) // 2)) == len(own) // 2
-        labels += own.read(len(own) // 2).tolist()
-    assert (sorted(disk.rows_read), len(labels)) == (sorted(labels), 5)
 
 
 def as_dict(image, label):

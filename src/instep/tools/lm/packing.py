@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 from instep.data.columns import Column
 from instep.data.dataset import Dataset
 from instep.data.pipeline import Pipeline
+from instep.data.readers import Table
 from instep.data.stages import Pass, Shuffle
 
 import numpy as np
@@ -74,7 +75,7 @@ class Batches:
                 math.ceil(self.rows / batch_size),
                 f"{self.rows} rows, in batches of {batch_size}",
                 (self._epochs,) if self._epochs else (),
-                ({"token_ids": ids, "positions": positions}, labels),
+                Table(({"token_ids": ids, "positions": positions}, labels)),
             )
         )
 

@@ -13,6 +13,7 @@ from instep.data import elements, randomness
 from instep.data.columns import fingerprints, sampled_rows
 from instep.data.dataset import INFINITE_CARDINALITY, Dataset, passes_of
 from instep.data.pipeline import Pipeline
+from instep.data.refs import numbered
 from instep.data.stages import Pass, Shuffle, grouped
 from instep.tools.zoo.loaders import Loader, Loading, unreadable
 from instep.tools.zoo.readers.decoding import UnreadableImage
@@ -39,7 +40,8 @@ class Stream:
         self.first_batch = _rows_in(*_fields(first, what))  # None if it is not batched
         self.dtype = batch_type(_examples(first, what, classes)[0].picture)
         self.length = _length(data)
-        self.shuffles = passes_of(data).pipeline.shuffles if isinstance(data, Dataset) else ()
+        own = passes_of(data).pipeline if isinstance(data, Dataset) else None
+        self.shuffles, self.draws, self.makers = (own.shuffles, own.draws, own.makers) if own else ((), (), ())
 
     def elements(self, at: Pass) -> Iterator[list[Example]]:
         """The rows of each element, in one pass."""
@@ -89,15 +91,11 @@ class StreamLoader(Loader):
             count = sum(1 for _ in itertools.islice(groups, most_batches))
         self._count = most_batches if count == math.inf and most_batches else math.ceil(count)
         description = f"a stream, in batches of {loading.batch_size}"
-        makers = passes_of(stream.data).pipeline.makers if isinstance(stream.data, Dataset) else ()
-        self.dataset = Dataset(
-            Pipeline(
-                self._start, self._count, description, shuffles, makers=(stream.data, *makers), draws_in_step=False
-            )
-        )
+        facts = {"draws": stream.draws, "makers": (stream.data, *stream.makers), "draws_in_step": False}
+        self.dataset = Dataset(Pipeline(self._start, self._count, description, shuffles, **facts))  # type: ignore[arg-type]
 
     def pictures(self, rows: Sequence[int]) -> list[tuple[str, np.ndarray]]:
-        last = Pass({shuffle: shuffle.passes for shuffle in self._stream.shuffles})
+        last = Pass({stage: stage.passes for stage in (*self._stream.shuffles, *self._stream.draws)})
         examples = itertools.islice(itertools.chain.from_iterable(self._groups(last)), max(rows, default=-1) + 1)
         found = {row: self._pixels(row, example, 0) for row, example in enumerate(examples) if row in rows}
         return [(f"row {row} of {self._stream.what}", found[row]) for row in rows]
@@ -120,7 +118,8 @@ class StreamLoader(Loader):
             labels = np.array([example.label for example in group], np.int32)
             return self._loading.pack(np.array(pixels, self._stream.dtype), labels)
 
-        return self._timed(itertools.starmap(batch, itertools.islice(enumerate(self._groups(at)), skip, self._count)))
+        batches = itertools.starmap(batch, itertools.islice(enumerate(self._groups(at)), skip, self._count))
+        return numbered(batches, skip)
 
     def _pixels(self, row: int, example: Example, draw: int) -> np.ndarray:
         try:

@@ -13,7 +13,7 @@ from instep.tools.zoo.pretrained import Pretrained
 from instep.tools.zoo.readers import decoding
 from instep.tools.zoo.readers.folders import Files, images_below, is_image_name
 from instep.tools.zoo.scoring import Scorer
-from instep.training.strategies.base import mesh_of, workers_of
+from instep.training.strategies.base import workers_of
 from instep.training.strategies.factory import create_strategy
 
 COLUMNS = ("file", "class_index", "label", "probability")
@@ -35,14 +35,7 @@ def classify(paths: Sequence[str], output: str, model_dir: str | None, pretraine
                 model, view, classes = source.model(source.classes), source.view, source.classes
             else:
                 model, view, classes = results.load(Path(os.path.expanduser(model_dir or "")))
-        mesh = mesh_of(strategy)
-        loading = Loading(
-            batch_size,
-            view.shape,
-            view.middle,
-            mesh.own_rows,
-            on_unreadable=faults.__setitem__,
-        )
+        loading = Loading(batch_size, view.shape, view.middle, on_unreadable=faults.__setitem__)
         batches = RowLoader(Files(files, [0] * len(files)), loading)
         bar = ScoringBar(Bar(workers.is_chief), "Classifying", batches.batch_size)
         scores = Scorer(model, strategy, batches).scores([bar])

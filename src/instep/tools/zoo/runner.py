@@ -25,7 +25,7 @@ from instep.tools.zoo.tracker import Tracker
 from instep.tools.zoo.views import View
 from instep.training.profile import Profile
 from instep.training.pruning import Pruning, prunable
-from instep.training.strategies.base import Strategy, mesh_of, workers_of
+from instep.training.strategies.base import Strategy, workers_of
 
 import keras
 import numpy as np
@@ -141,16 +141,12 @@ def _train(config: Config, strategy: Strategy, recipe: Recipe, splits: Splits, n
 
 
 def _batches(config: Config, strategy: Strategy, recipe: Recipe, split: Any, is_training: bool) -> Loader:
-    def own_rows(rows: int) -> list[range]:
-        return [range(rows)] if config.run_eagerly else mesh_of(strategy).own_rows(rows)
-
     is_stream = isinstance(split, overrides.Stream)
     is_changed = is_training and not config.use_synthetic_data  # Synthetic data is for timing the devices alone.
     loading = Loading(
         config.batch_size or (is_stream and split.first_batch) or config.rows_per_step,
         recipe.view.shape,
         functools.partial(recipe.augment if is_changed else View.middle, recipe.view),
-        own_rows,
         config.seed if is_training else None,
         config.datasets_num_private_threads,
         fills_last_batch=is_training and recipe.needs_full_batches,

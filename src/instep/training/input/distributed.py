@@ -12,6 +12,7 @@ from instep.base import observer
 from instep.base.adapters.keras_state import is_compiling
 from instep.base.errors import ITERATION, InputError, OutOfRangeError
 from instep.base.host_arrays import check_values
+from instep.data.elements import ArraySpec
 from instep.data.position import Cursor, Resumable, Source
 from instep.engine.replicas.eager import EagerBackend
 from instep.engine.replicas.values import HostPieces, mark_batch
@@ -27,14 +28,6 @@ import numpy as np
 BURST_STEPS = 32
 BURST_VALUES = 2**19  # for one replica
 _END = "The iterator has ended. Make a new one with iter(dataset), or call get_next_as_optional."
-
-
-@dataclass(frozen=True)
-class ArraySpec:
-    """The shape and the type of one replica's array. The number of rows is None."""
-
-    shape: tuple[int | None, ...]
-    dtype: np.dtype[Any]
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from instep.data.dataset import Dataset, passes_of
 from instep.data.foreign import AdapterSource, ArraySource
 from instep.data.keras_input import ENDLESS, NO_ROWS, DatasetAdapter, for_a_step, has_rows, read_whole, rows_in
 from instep.data.position import Cursor, Source
+from instep.data.sameness import compare
 from instep.engine.replicas.eager import EagerBackend
 from instep.engine.replicas.values import HostPieces, Shapes
 from instep.state.exchange import share_arrays
@@ -24,7 +25,7 @@ from instep.state.replica_group import ReplicaGroup
 from instep.training.input.distributed import BURST_STEPS, BURST_VALUES
 from instep.training.input.keras_adapters import OwnBatchesAdapter, example_of
 from instep.training.input.pieces import Pieces, array_on_host, split_array
-from instep.training.input.sameness import compare, compared, share_shuffles
+from instep.training.input.sameness import compared, own_share, share_seeds
 
 import jax
 import numpy as np
@@ -199,13 +200,13 @@ def open_input(adapter: Any, steps: int | None, group: ReplicaGroup) -> Input:
 
     own = adapter.dataset if isinstance(adapter, DatasetAdapter) else None
     compare(workers, "the dataset", [f"{adapter.num_batches} batches", f"steps={steps}"])
-    share_shuffles(own, workers)
+    share_seeds(own, workers)
     passes = 0
 
     def one_pass(cursor: Cursor) -> Iterator[Any]:
         nonlocal passes
         passes += 1
-        batches = cursor if own is None else adapter.unread_batches(cursor)
+        batches = cursor if own is None else adapter.unread_batches(own_share(cursor, group))
         yield from agreed(batches, workers, passes == 1 and cursor.is_new, own)
 
     return _input(AdapterSource(adapter) if own is None else passes_of(own), one_pass, group)

@@ -12,6 +12,7 @@ from instep.data.dataset import Dataset
 from instep.data.keras_input import ENDLESS, NO_ROWS, adapter_for, refuse_separate_targets, weigh
 from instep.data.pipeline import Pipeline
 from instep.data.position import Cursor
+from instep.data.readers import Called
 from instep.training.input.pieces import Pieces, map_step, to_host
 from instep.training.input.sources import OwnBatches, SplitBatches
 
@@ -59,7 +60,7 @@ def _adapter_for_the_source(dataset: SplitBatches, **arguments: Any) -> keras_da
     source = dataset.source
     if isinstance(source, list):
         own = tuple(Column.of(leaf) for leaf in jax.tree.leaves(source) if isinstance(leaf, np.ndarray) and leaf.ndim)
-        listed = Pipeline(lambda _, skip: map(to_host, source[skip:]), len(source), "a list of batches", constants=own)
+        listed = Pipeline.of_rows(len(source), "a list of batches", Called(lambda n: to_host(source[n])), constants=own)
         return adapter_for(Dataset(listed), **arguments)
     return keras_data.get_adapter(source, **arguments)
 

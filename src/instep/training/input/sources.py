@@ -15,7 +15,7 @@ from instep.data.position import Cursor, Source
 from instep.state.replica_group import ReplicaGroup
 from instep.training.input import pieces
 from instep.training.input.distributed import DistributedDataset, check_source
-from instep.training.input.sameness import compared, share_shuffles
+from instep.training.input.sameness import compared, own_share, share_seeds
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,9 @@ class SplitBatches(DistributedDataset):
 
     def _read(self, cursor: Cursor) -> Iterator[pieces.Pieces]:
         own = self.source if isinstance(self.source, Dataset) else None
-        share_shuffles(own, self.group.workers)
-        batches = map(pieces.to_host, cursor if own is None else map(passes_of(own).pipeline.unread, cursor))
-        for batch in compared(batches, self.group.workers, own):
+        share_seeds(own, self.group.workers)
+        items = cursor if own is None else map(passes_of(own).pipeline.unread, own_share(cursor, self.group))
+        for batch in compared(map(pieces.to_host, items), self.group.workers, own):
             yield pieces.split(batch, self.group)
 
 

@@ -1,0 +1,80 @@
+"""Parquet, through pyarrow. A block is a row group."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from instep.base import storage
+from instep.base.errors import InputError
+from instep.data.files.blocks import Block, Content, File, Format
+from instep.data.files.tables import Choice, Gap, TableRows
+
+import pyarrow as pa
+import pyarrow.parquet
+
+
+class Parquet(Format):
+    """The footers of all its files are read at once."""
+
+    unit = "row"
+
+    def __init__(self, files: Sequence[File], choice: Choice) -> None:
+        self._footers = dict(zip(files, storage.each(_footer, files), strict=True))
+        self.rows: int = sum(self._footers[file].num_rows for file in files)
+        schemas = {file: _without_index(footer.schema.to_arrow_schema()) for file, footer in self._footers.items()}
+        groups = (footer.row_group(n) for footer in self._footers.values() for n in range(footer.num_row_groups))
+        chunks = (group.column(n) for group in groups for n in range(group.num_columns))
+        with_gaps = list({own.path_in_schema for own in chunks if own.is_stats_set and own.statistics.null_count})
+        first = schemas[files[0]]
+        self._schema = choice.schema(first, with_gaps, files[0].path)
+        for file, schema in schemas.items():
+            if misfit := choice.misfit(self._schema, schema.names, files[0].path):
+                raise InputError(f"{file.path} {misfit}")
+            for name in (name for name in self._schema.names if name not in choice.types):
+                own, wanted = schema.field(name).type, first.field(name).type
+                if own != wanted and not _are_alike(own, wanted):
+                    raise InputError(
+                        f"{file.path} has the column {name!r} as {own}, and {files[0].path} as {wanted}. Give it one "
+                        "type, with types={...}."
+                    )
+
+    def extent(self, file: File) -> int:
+        return int(self._footers[file].num_row_groups)
+
+    def step(self, files: Sequence[File]) -> int:
+        return 1
+
+    def read(self, content: Content, start: int, stop: int, is_exact: bool) -> Block:
+        if start >= self.extent(file := content.file):
+            return Block(start, stop)
+        try:
+            with file.path.open("rb", buffering=0) as opened:
+                reader = pyarrow.parquet.ParquetFile(
+                    opened, metadata=self._footers[file], page_checksum_verification=True
+                )
+                table = reader.read_row_group(start, self._schema.names, use_threads=False)
+            return Block(start, stop, table.num_rows, rows=TableRows.of(table, self._schema))
+        except (pa.ArrowException, Gap, OSError) as error:
+            if isinstance(error, OSError) and error.errno:
+                raise
+            return Block(
+                start, fault=(f"begins a group that cannot be read: {error}. Write it again, or give types=.", 0)
+            )
+
+
+def _footer(file: File) -> Any:
+    with storage.explained(f"{file.path} cannot be read"), file.path.open("rb", buffering=0) as opened:
+        try:
+            return pyarrow.parquet.read_metadata(opened)
+        except pa.ArrowException as error:
+            raise InputError(f"{file.path} is cut short, or no Parquet file ({error}). Copy it again.") from None
+
+
+def _without_index(schema: pa.Schema) -> pa.Schema:
+    """pandas saves the labels of a filtered frame's rows."""
+    return pa.schema([field for field in schema if not field.name.startswith("__index_level_")])
+
+
+def _are_alike(own: pa.DataType, first: pa.DataType) -> bool:
+    """Writers choose between these by a file's content."""
+    kinds = {kind.value_type if pa.types.is_dictionary(kind) else kind for kind in (own, first)}
+    return kinds <= {pa.string(), pa.large_string()} or pa.types.is_null(own)
