@@ -59,11 +59,11 @@ class Meeting:
 
     def __init__(self, workers: ProcessGroup, read: Callable[[Any], Any], rows_of: RowsOfWorkers, talks: bool) -> None:
         self._workers, self._read, self._rows_of, self._talks = workers, read, rows_of, talks
-        self._has_lacked_rows = False
+        self._lacks = 0  # the latest batches in a row of which a reader wanted other workers' rows
 
-    def agreed(self, batches: Iterator[Batch], skip: int) -> Iterator[Any]:
-        """Each worker gets all of the first, from which a model is built and by which a checkpoint knows the data."""
-        workers, is_whole = self._workers, True
+    def agreed(self, batches: Iterator[Batch], skip: int, wholes: int) -> Iterator[Any]:
+        """Each worker gets all of the first `wholes`: a model is built from one, and a checkpoint knows the data by them."""
+        workers, is_whole, lacks = self._workers, True, 0
         for number in itertools.count(skip + 1):
             if self._talks:  # No worker may wait for another's mail while that one waits in a round.
                 workers.gather("the start of a batch")
@@ -78,14 +78,15 @@ class Meeting:
                 "probe": batch and batch.probe,
                 "shapes": list(map(elements.outline_of, leaves)) if is_piece else [],
                 "pieces": outlines,
-                "lacked": self._has_lacked_rows,
+                "lacked": self._lacks > 1,
             }
+            self._lacks = lacks = self._lacks if self._lacks > min(lacks, 1) else 0
             told, datas = zip(*workers.exchange("a batch of a dataset", own, data), strict=True)
             sameness.check_equal(workers, f"batch {number}", [theirs["prints"] for theirs in told])
             if batch is None:
                 return
             _check_probes([theirs["probe"] for theirs in told], number)
-            is_whole = any(theirs["lacked"] for theirs in told)
+            is_whole = number < wholes or any(theirs["lacked"] for theirs in told)
             yield structure.unflatten(self._as_rows(batch, leaves, told, datas)) if is_piece else batch.value
 
     def _as_rows(self, batch: Batch, leaves: list[Any], told: Sequence[Any], datas: Sequence[bytes]) -> list[Rows]:
@@ -100,7 +101,7 @@ class Meeting:
 
         @functools.cache
         def everything() -> list[Any]:
-            self._has_lacked_rows = True
+            self._lacks += 1
             return jax.tree.leaves(self._read(batch.ref))
 
         return [_OwnRows(array, rows, count, lambda n=n: everything()[n]) for n, array in enumerate(arrays)]  # type: ignore[misc]

@@ -201,6 +201,7 @@ class PipelineSource(Source):
         full = [cache.complete(workers.count) for cache in pipeline.caches]
         own = {
             "prints": [pipeline.description, *(column.fingerprint for column in pipeline.origins)],
+            "wholes": self.witness.wanted,
             "replicas": list(shared.local),
             "caches": [refs is not None for refs in full],
             "chiefs": [pipeline.threads, trail.get_state()] if workers.is_chief else None,
@@ -216,8 +217,9 @@ class PipelineSource(Source):
             at = at._replace(share=share, threads=threads, caches=caches)
             rows_of = shared.rows_of([theirs["replicas"] for theirs in told])
             talks = pipeline.talks or not pipeline.reader.is_divided
+            wholes = max(theirs["wholes"] for theirs in told)
             meeting = division.Meeting(workers, lambda ref: pipeline.reader.read(ref, at), rows_of, talks)
-            yield from meeting.agreed(_by_itself(pipeline.batches(at, skip, rows_of)), skip)
+            yield from meeting.agreed(_by_itself(pipeline.batches(at, skip, rows_of)), skip, wholes)
         finally:
             share.close()
 

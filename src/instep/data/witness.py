@@ -50,6 +50,7 @@ class Witness:
         self._random: dict[str, Any] = {}
         self._prints: list[list[str] | None] = []
         self._is_final = not count
+        self.wanted = 0  # the items that it may look at, of the pass that is beginning
 
     def __bool__(self) -> bool:
         return bool(self._prints)
@@ -61,6 +62,7 @@ class Witness:
 
     def watch(self, ticket: Any, items: Iterator[Any], generators: Mapping[str, Any]) -> Iterator[Any]:
         """The items of a new pass, not yet begun. A first pass of one item, as Keras builds a model from, gives way."""
+        self.wanted = self._count * self.is_open
         if not self.is_open:
             return items
         self._is_final = bool(self._prints)
