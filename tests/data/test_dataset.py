@@ -119,7 +119,10 @@ def test_ignore_errors_leaves_out_what_a_function_fails_on():
 def test_a_source_is_read_by_its_index():
     source = collections.UserList({"x": [n, n], "name": str(n)} for n in range(5))
     batches = list(Dataset.from_source(source, 2).skip(1).batch(3))
-    assert [(own["x"][:, 0].tolist(), own["name"].tolist()) for own in batches] == [([1, 2, 3], list("123")), ([4], ["4"])]
+    assert [(own["x"][:, 0].tolist(), own["name"].tolist()) for own in batches] == [
+        ([1, 2, 3], list("123")),
+        ([4], ["4"]),
+    ]
 
 
 def test_samples_follow_the_weights_until_a_dataset_ends():

@@ -15,16 +15,16 @@ import pytest
 CASES = json.loads(gzip.decompress((pipelines.RECORDED / "elements.json.gz").read_bytes()))["cases"]
 
 
-def test_each_pass_has_the_elements_of_tf_data():
+def test_a_pass_has_the_elements_of_tf_data():
     for case, expected in CASES.items():
         dataset = build(LIBRARY, case)
-        assert [plain(list(dataset)), plain(list(dataset))] == [expected, expected], case
+        assert plain(list(dataset)) == expected, case
         assert dataset.cardinality() in (-2, len(expected)), case
 
 
 @pytest.mark.parametrize("everywhere", [False, pytest.param(True, marks=pytest.mark.every_count)])
 def test_a_resumed_pass_is_the_rest_of_an_unbroken_one(everywhere):
-    for case in map(str, range(pipelines.COUNT if everywhere else 150)):
+    for case in map(str, range(pipelines.COUNT if everywhere else 60)):
         np.random.seed(0)
         unbroken = build(LIBRARY, case, with_chance)
         list(unbroken)

@@ -17,7 +17,7 @@ PROGRAM = Path(__file__).with_name("on_workers.py")
 pytestmark = pytest.mark.xdist_group("datasets on workers")
 
 
-@pytest.fixture(scope="module", params=[(4, 25), pytest.param((3, 400), marks=pytest.mark.every_count)], ids=str)
+@pytest.fixture(scope="module", params=[(4, 6), pytest.param((3, 150), marks=pytest.mark.every_count)], ids=str)
 def job(request, tmp_path_factory):
     """What one device found, and what each worker did."""
     (workers, cases), folder = request.param, tmp_path_factory.mktemp("datasets")

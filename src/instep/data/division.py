@@ -59,11 +59,12 @@ class Meeting:
 
     def __init__(self, workers: ProcessGroup, read: Callable[[Any], Any], rows_of: RowsOfWorkers, talks: bool) -> None:
         self._workers, self._read, self._rows_of, self._talks = workers, read, rows_of, talks
-        self._lacks = 0  # the latest batches in a row of which a reader wanted other workers' rows
+        self._lacked: int | None = None  # the latest batch of which a reader wanted other workers' rows
+        self._wants_all = False  # since that has happened twice in a row
 
     def agreed(self, batches: Iterator[Batch], skip: int, wholes: int) -> Iterator[Any]:
         """Each worker gets all of the first `wholes`: a model is built from one, and a checkpoint knows the data by them."""
-        workers, is_whole, lacks = self._workers, True, 0
+        workers, is_whole = self._workers, True
         for number in itertools.count(skip + 1):
             if self._talks:  # No worker may wait for another's mail while that one waits in a round.
                 workers.gather("the start of a batch")
@@ -78,18 +79,19 @@ class Meeting:
                 "probe": batch and batch.probe,
                 "shapes": list(map(elements.outline_of, leaves)) if is_piece else [],
                 "pieces": outlines,
-                "lacked": self._lacks > 1,
+                "wants_all": self._wants_all,
             }
-            self._lacks = lacks = self._lacks if self._lacks > min(lacks, 1) else 0
             told, datas = zip(*workers.exchange("a batch of a dataset", own, data), strict=True)
             sameness.check_equal(workers, f"batch {number}", [theirs["prints"] for theirs in told])
             if batch is None:
                 return
             _check_probes([theirs["probe"] for theirs in told], number)
-            is_whole = number < wholes or any(theirs["lacked"] for theirs in told)
-            yield structure.unflatten(self._as_rows(batch, leaves, told, datas)) if is_piece else batch.value
+            is_whole = number < wholes or any(theirs["wants_all"] for theirs in told)
+            yield structure.unflatten(self._as_rows(number, batch, leaves, told, datas)) if is_piece else batch.value
 
-    def _as_rows(self, batch: Batch, leaves: list[Any], told: Sequence[Any], datas: Sequence[bytes]) -> list[Rows]:
+    def _as_rows(
+        self, number: int, batch: Batch, leaves: list[Any], told: Sequence[Any], datas: Sequence[bytes]
+    ) -> list[Rows]:
         shapes, count = list(zip(*(theirs["shapes"] for theirs in told), strict=True)), batch.count or 0
         arrays, rows = list(map(elements.fitted, leaves, shapes)), batch.rows
         sent = [sharing.unpack(theirs["pieces"], data) for theirs, data in zip(told, datas, strict=True)]
@@ -101,7 +103,7 @@ class Meeting:
 
         @functools.cache
         def everything() -> list[Any]:
-            self._lacks += 1
+            self._wants_all, self._lacked = self._wants_all or self._lacked == number - 1, number
             return jax.tree.leaves(self._read(batch.ref))
 
         return [_OwnRows(array, rows, count, lambda n=n: everything()[n]) for n, array in enumerate(arrays)]  # type: ignore[misc]

@@ -38,6 +38,7 @@ def results_of(tasks: Iterator[Task], threads: int, ahead: int) -> Generator[Any
     import grain  # slow to import
 
     waiting: dict[int, Outcome] = {}
+    ahead = max(ahead, threads)
 
     def run(number: int) -> tuple[Outcome | None]:
         task = waiting.pop(number, None)
