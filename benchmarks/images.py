@@ -1,26 +1,30 @@
-"""The speed of decoding and augmenting, against PyTorch's DataLoader, and memory as the images grow in number."""
+"""The speed of decoding and augmenting, against tf.data and PyTorch's DataLoader, and memory as images grow."""
 
 import functools
 import importlib.metadata
 import io
 import itertools
-import os
 import resource
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
-
-from instep.cluster.resources import usable_cores
 
 import click
 import numpy as np
 from PIL import Image
-from starts import HERE, Contender
+from starts import HERE, ON_CPU, Contender, ranks, run_processes
 
-PEER = Contender("with_dataloader.py", ["torch==2.13.0", "numpy", f"pillow=={importlib.metadata.version('pillow')}"])
+_PILLOW = ["numpy", f"pillow=={importlib.metadata.version('pillow')}"]
+_LOADER = functools.partial(Contender, "with_dataloader.py", ["torch==2.13.0", *_PILLOW], ranks)
+CONTENDERS = {
+    "instep, the recipe": Contender("with_instep_input.py", arguments=["recipe"]),
+    "instep, the DataLoader's rows": Contender("with_instep_input.py", arguments=["source"]),
+    "tf.data": Contender("with_tf_data.py", ["tensorflow==2.22.*", *_PILLOW], ranks),
+    "DataLoader without processes": _LOADER(["0"]),
+    "DataLoader with one": _LOADER(["1"]),
+}
 _PHOTOS = click.option(
     "--photos", type=click.Path(exists=True, file_okay=False, path_type=Path), help="JPEG files. [default: made up]"
 )
@@ -33,30 +37,31 @@ def main() -> None:
 
 @main.command()
 @_PHOTOS
-@click.option("--images", default=1600, show_default=True, help="In an epoch. The photos repeat.")
-@click.option("--rounds", default=5, show_default=True)
-def speed(photos: Path | None, images: int, rounds: int) -> None:
-    """Images a second for each core, on one core and on all. The peer gets its best number of processes."""
+@click.option("--images", default=3200, show_default=True, help="In an epoch. The photos repeat.")
+@click.option("--workers", type=click.IntRange(1), default=2, show_default=True)
+@click.option("--rounds", default=3, show_default=True)
+@click.option("--peer-python", metavar="FILE", help="One that has PyTorch and TensorFlow. [default: install them]")
+def speed(photos: Path | None, images: int, workers: int, rounds: int, peer_python: str | None) -> None:
+    """Images a second over all workers, each of which has cores of its own."""
+
+    def rate(contender: Contender) -> float:
+        python = (peer_python or contender.python()) if contender.requirements else sys.executable
+        launcher = () if contender.requirements else ("-m", "instep", "launch", "--workers", str(workers))
+        command = [python, *launcher, HERE / "contenders" / contender.script, folder, *contender.arguments]
+        run_processes(command, [own | ON_CPU for own in contender.processes(workers)], Path(folder, ".log"))
+        times = list(Path(folder).glob(".seconds-*"))
+        slowest = max(float(path.read_text()) for path in times)
+        for path in times:
+            path.unlink()
+        return images / slowest
+
     with tempfile.TemporaryDirectory() as folder:
         _fill(Path(folder), photos, images)
-        for cores in sorted({1, len(usable_cores())}):
-            commands = {"instep": [sys.executable, __file__, "epoch", folder]}
-            for workers in {0, cores} if cores == 1 else {cores}:
-                commands[f"DataLoader, {workers} workers"] = [
-                    PEER.python(),
-                    HERE / "contenders" / PEER.script,
-                    folder,
-                    workers,
-                ]
-            runs = [
-                {name: _output(command, cores)[0] / cores for name, command in commands.items()} for _ in range(rounds)
-            ]
-            for name in commands:
-                own, ratios = [run[name] for run in runs], [run["instep"] / run[name] for run in runs]
-                print(
-                    f"{cores} core(s), {name}: {statistics.median(own):.0f} ({min(own):.0f} to {max(own):.0f}) "
-                    f"images/s a core; instep over this: {statistics.median(ratios):.2f}"
-                )
+        runs = [{name: rate(own) for name, own in CONTENDERS.items()} for _ in range(rounds)]
+    print("| | Images a second (range) | The recipe over this |\n|---|---|---|")
+    for name in CONTENDERS:
+        own, ratio = [run[name] for run in runs], statistics.median(next(iter(r.values())) / r[name] for r in runs)
+        print(f"| {name} | {statistics.median(own):.0f} ({min(own):.0f} to {max(own):.0f}) | {ratio:.2f} |")
 
 
 @main.command()
@@ -67,13 +72,14 @@ def memory(photos: Path | None, images: int) -> None:
     for count in (images, 10 * images):
         with tempfile.TemporaryDirectory() as folder:
             _fill(Path(folder), photos, count)
-            print(f"{count:,} images: {_output([sys.executable, __file__, 'epoch', folder], None)[1]:.0f} MiB")
+            print(f"{count:,} images: ", end="", flush=True)
+            subprocess.run([sys.executable, __file__, "epoch", folder], check=True)
 
 
 @main.command(hidden=True)
 @click.argument("folder")
 def epoch(folder: str) -> None:
-    """Print the images a second in the second pass, and the peak memory."""
+    """Print the peak memory of two passes."""
     from instep.tools.zoo.loaders import Loading, RowLoader
     from instep.tools.zoo.recipes import recipe_for
     from instep.zoo import Config
@@ -83,15 +89,8 @@ def epoch(folder: str) -> None:
     augment = functools.partial(recipe.augment, recipe.view)
     batches = RowLoader(recipe.load(config).train, Loading(32, recipe.view.shape, augment, 0))
     for _ in range(2):
-        started = time.perf_counter()
-        rows = sum(len(labels) for _, labels in batches.dataset)
-    print(rows / (time.perf_counter() - started), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
-
-
-def _output(command: list[object], cores: int | None) -> list[float]:
-    pin = functools.partial(os.sched_setaffinity, 0, usable_cores()[:cores])
-    done = subprocess.run(list(map(str, command)), preexec_fn=pin, stdout=subprocess.PIPE, check=True)
-    return list(map(float, done.stdout.split()))
+        sum(1 for _ in batches.dataset)
+    print(f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MiB")
 
 
 def _fill(folder: Path, photos: Path | None, count: int) -> None:
@@ -101,6 +100,7 @@ def _fill(folder: Path, photos: Path | None, count: int) -> None:
         for number in range(40):
             (photos / f"{number}.jpg").write_bytes(_made_up(number))
     paths = sorted(path.resolve() for path in photos.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    paths = [path for path in paths if path.read_bytes().startswith(b"\xff\xd8")]  # tf.data takes no misnamed PNG.
     for name in "ab":
         (folder / name).mkdir()
     for number, path in zip(range(count), itertools.cycle(paths)):

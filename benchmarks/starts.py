@@ -95,7 +95,7 @@ def free_addresses(count: int) -> list[str]:
     return list(found)
 
 
-def _ranks(workers: int) -> list[Variables]:
+def ranks(workers: int) -> list[Variables]:
     """The variables that torchrun sets, with a thread for each of a worker's cores."""
     job = {"MASTER_ADDR": _HOST, "MASTER_PORT": str(free_port(_HOST)), "WORLD_SIZE": str(workers)}
     return [
@@ -107,7 +107,7 @@ def _ranks(workers: int) -> list[Variables]:
 
 def _apart(workers: int) -> list[Variables]:
     """With the allocator that `instep launch` would give them."""
-    return [own | allocator_settings(int(own["OMP_NUM_THREADS"])) for own in _ranks(workers)]
+    return [own | allocator_settings(int(own["OMP_NUM_THREADS"])) for own in ranks(workers)]
 
 
 def _tensorflow(workers: int) -> list[Variables]:
@@ -142,10 +142,10 @@ CONTENDERS = {
     "release": Contender("with_instep.py", processes=_release, arguments=["replica", "none"]),
     "release-parameters": Contender("with_instep.py", processes=_release, arguments=["replica", "parameters"]),
     "release-run": Contender("with_instep_loop.py", processes=_release, arguments=["run"]),
-    "ddp": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], _ranks, ["ddp"]),
-    "ddp-compiled": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], _ranks, ["compiled"]),
-    "fsdp": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], _ranks, ["fsdp"]),
+    "ddp": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], ranks, ["ddp"]),
+    "ddp-compiled": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], ranks, ["compiled"]),
+    "fsdp": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], ranks, ["fsdp"]),
     "tensorflow": Contender("with_tensorflow.py", ["tensorflow==2.22.*", "tf_keras==2.22.*"], _tensorflow),
-    "keras-distribution": Contender("with_keras_distribution.py", _SAME_KERAS, _ranks),
+    "keras-distribution": Contender("with_keras_distribution.py", _SAME_KERAS, ranks),
 }
-TRANSFORMERS = Contender("with_transformers.py", ["torch==2.13.0", "transformers==5.*"], _ranks)
+TRANSFORMERS = Contender("with_transformers.py", ["torch==2.13.0", "transformers==5.*"], ranks)

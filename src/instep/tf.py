@@ -37,6 +37,7 @@ __all__ = [
     "estimator",
     "experimental",
     "function",
+    "io",
     "keras",
     "name_scope",
     "nn",
@@ -57,13 +58,13 @@ _REPAIRS = {
     "tf.compat": "Variable scopes are instep.variable_scope and instep.get_variable. There is no session or graph.",
     "tf.config": "jax.devices() lists the devices, and instep.set_logical_cpus(n) splits the CPU.",
     "tf.config.experimental.set_memory_growth": "Set XLA_PYTHON_CLIENT_PREALLOCATE=false in the environment.",
-    "tf.data": "Read files in Dataset.from_generator, or give a strategy a dataset of TensorFlow itself.",
+    "tf.data": "Use the methods of Dataset, Dataset.from_files for CSV, or give a strategy a dataset of TensorFlow itself.",
     "tf.device": "Use instep.OneDeviceStrategy(name).scope().",
     "tf.distribute": "The manual's migration page lists the names.",
     "tf.distribute.Server": "Run the script on the chief alone. ParameterServerStrategy starts the other processes.",
     "tf.errors": "instep raises ValueError for a bad value, and RuntimeError for a call in a wrong place.",
     "tf.get_logger": "Leave it out: instep logs nothing.",
-    "tf.io": "Use Python's own files, and Pillow for images.",
+    "tf.io": "Decode images with Pillow, and raw bytes with np.frombuffer. Dataset.from_files reads CSV.",
     "tf.print": "Use jax.debug.print.",
     "tf.random": "Use keras.random in a model or a step, and NumPy in a dataset.",
     "tf.saved_model": 'Use model.save("model.keras") and keras.models.load_model.',
@@ -145,6 +146,11 @@ distribute = _Namespace(
 errors = _Namespace("tf.errors", "CancelledError OutOfRangeError UnavailableError")
 estimator = instep.estimator
 experimental = _Namespace("tf.experimental", dtensor=dtensor)
+io = _Namespace(
+    "tf.io",
+    **{name: _OF_DATA[name] for name in _OF_DATA if name.endswith(("Feature", "_example", "_file"))},
+    parse_single_example=_data.parse_example,
+)
 # Without TensorFlow, Keras's own names are the stand-ins already.
 keras: Any = _keras if not keras_stand_ins.HAS_TENSORFLOW else _Overlay(_keras, **_OF_KERAS)
 name_scope = _keras.name_scope

@@ -4,6 +4,7 @@ from instep.data import keras_input
 from instep.data.dataset import AUTOTUNE, INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Dataset
 from instep.data.files.datasets import TextLineDataset, TFRecordDataset
 from instep.data.files.examples import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature, parse_example
+from instep.data.files.sources import read_file
 from instep.data.options import AutoShardPolicy, Options
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "TextLineDataset",
     "VarLenFeature",
     "parse_example",
+    "read_file",
 ]
 
 keras_input.install()

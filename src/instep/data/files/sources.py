@@ -48,6 +48,13 @@ def matching(patterns: Any) -> list[str]:
     return list(found)
 
 
+def read_file(path: Any) -> bytes:
+    """All the bytes of a file, on a file system or in a bucket."""
+    (name,) = names_in(path)
+    with storage.explained(f"{name} cannot be read"):
+        return storage.as_path(name).read_bytes()
+
+
 def lines_of(names: Any, compression_type: str | None) -> Pipeline:
     """That of text files."""
     return blocks.pipeline_of(blocks.files_named(names_in(names), compression_type), Lines())

@@ -1,5 +1,6 @@
 """How a picture becomes a model's input: as it is scored, or changed at random for training."""
 
+import importlib.util
 import math
 import random
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from PIL import Image
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 _MOST_OBLONG = 20
+_HAS_RESIZER = importlib.util.find_spec("cykooz_resizer") is not None  # It has no wheel for Linux on Arm.
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 # From a picture and a random number of 63 bits. Equal arguments give equal pixels.
 Transform = Callable[[Picture, int], np.ndarray]
@@ -85,7 +87,10 @@ class View:
         return self._pixels(_centre(image.resize((width, height), self._resampling), self.side, self.side))
 
     def _part(self, image: Image.Image, box: Box, flips: bool) -> np.ndarray:
-        image = image.resize((self.side, self.side), self._resampling, box)
+        if _HAS_RESIZER and self.interpolation == "bilinear":
+            image = _resized_quickly(image, box, self.side)
+        else:
+            image = image.resize((self.side, self.side), self._resampling, box)
         return self._pixels(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flips else image)
 
     def _pixels(self, image: Image.Image) -> np.ndarray:
@@ -95,6 +100,19 @@ class View:
     @property
     def _resampling(self) -> Image.Resampling:
         return Image.Resampling[self.interpolation.upper()]
+
+
+def _resized_quickly(image: Image.Image, box: Box, side: int) -> Image.Image:
+    """Pillow's bilinear filter to within one level, with vector instructions."""
+    import cykooz_resizer as resizer
+
+    left, top, right, bottom = box
+    part = image.crop((math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom)))
+    across, down = min(right - left, part.width - left % 1), min(bottom - top, part.height - top % 1)
+    method = resizer.ResizeAlg.convolution(resizer.FilterType.bilinear)
+    options = resizer.ResizeOptions(method, crop_box=resizer.CropBox(left % 1, top % 1, across - 1e-9, down - 1e-9))
+    resizer.Resizer().resize_pil(part, result := Image.new("RGB", (side, side)), options)
+    return result
 
 
 def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
