@@ -38,6 +38,7 @@ nav:
       - Replicas and run: replicas.md
       - Variables: variables.md
       - Datasets: datasets.md
+      - Text and tables: text.md
       - Verifying a program: verify.md
       - Testing: testing.md
   - Layouts:
@@ -48,6 +49,7 @@ nav:
       - Launching: launch.md
       - Several machines: clusters.md
       - Failure and checkpoints: checkpoints.md
+      - Buckets: storage.md
       - Parameter servers: servers.md
       - Ray: ray.md
   - Runners:

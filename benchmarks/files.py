@@ -1,4 +1,4 @@
-"""Memory, and the time to a first and to a resumed batch, as a dataset's files grow tenfold. See docs/performance.md."""
+"""Memory, and the time to a first and to a resumed batch, as files grow tenfold. See docs/performance.md."""
 
 import itertools
 import json

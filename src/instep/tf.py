@@ -58,7 +58,7 @@ _REPAIRS = {
     "tf.compat": "Variable scopes are instep.variable_scope and instep.get_variable. There is no session or graph.",
     "tf.config": "jax.devices() lists the devices, and instep.set_logical_cpus(n) splits the CPU.",
     "tf.config.experimental.set_memory_growth": "Set XLA_PYTHON_CLIENT_PREALLOCATE=false in the environment.",
-    "tf.data": "Use the methods of Dataset, Dataset.from_files for CSV, or give a strategy a dataset of TensorFlow itself.",
+    "tf.data": "Use the methods of Dataset, such as from_files for CSV, or a dataset of TensorFlow itself.",
     "tf.device": "Use instep.OneDeviceStrategy(name).scope().",
     "tf.distribute": "The manual's migration page lists the names.",
     "tf.distribute.Server": "Run the script on the chief alone. ParameterServerStrategy starts the other processes.",

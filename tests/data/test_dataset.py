@@ -136,7 +136,7 @@ def test_samples_follow_the_weights_until_a_dataset_ends():
 
 
 def test_a_method_that_is_missing_names_what_to_use():
-    with pytest.raises(AttributeError, match="has no ragged_batch. Use padded_batch"):
+    with pytest.raises(AttributeError, match=r"has no ragged_batch\. Use padded_batch"):
         Dataset.range(3).ragged_batch(2)
 
 

@@ -63,7 +63,7 @@ class Meeting:
         self._wants_all = False  # since that has happened twice in a row
 
     def agreed(self, batches: Iterator[Batch], skip: int, wholes: int) -> Iterator[Any]:
-        """Each worker gets all of the first `wholes`: a model is built from one, and a checkpoint knows the data by them."""
+        """Each worker gets all of the first `wholes`, by which a model is built and a checkpoint knows the data."""
         workers, is_whole = self._workers, True
         for number in itertools.count(skip + 1):
             if self._talks:  # No worker may wait for another's mail while that one waits in a round.

@@ -61,6 +61,8 @@ class PerWorkerDataset(PerWorkerValues):
         # The coordinator may have made it, and so drawn the same seeds for all workers.
         for shuffle in passes_of(dataset).pipeline.shuffles if isinstance(dataset, Dataset) else ():
             shuffle.seed = shuffle.seed if shuffle.has_own_seed else random.getrandbits(63)
+        for draws in passes_of(dataset).pipeline.draws if isinstance(dataset, Dataset) else ():
+            draws.seed = None
         return dataset
 
 
