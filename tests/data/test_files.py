@@ -148,7 +148,7 @@ EARLY = {
     "two formats": ({"a.csv": "x\n1", "b.jsonl": '{"x": 1}'}, None, "different formats"),
     "no format": ({"a.dat": "x\n1"}, None, 'Give format="csv"'),
     "no parquet": ({"a.parquet": "x\n1"}, None, "a.parquet is cut short, or no Parquet"),
-    "a cut record": ({"a": WHOLE[:-3]}, lambda: TFRecordDataset("a"), "a, record 200 is cut short"),
+    "a cut record": ({"a": WHOLE[:-3]}, lambda: TFRecordDataset("a"), "a is truncated: it ends inside record 200"),
     "a file for a cache": ({}, lambda: Dataset.range(1).cache("kept"), r"Use cache\(\)"),
 }
 LATE = {

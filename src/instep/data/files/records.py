@@ -19,6 +19,7 @@ _FRAME = _HEADER.size + _CHECKSUM.size
 _SHORT_LENGTH = re.compile(rb"\0\0\0\0(?!\0\0\0\0)")  # The upper half of a length, before its checksum.
 _AGAIN = "Download or copy it again."
 _CUT = f"is cut short: the file is truncated. {_AGAIN}"
+_NO_RECORD = f"is damaged, or no TFRecord: the checksum of its length is wrong. {_AGAIN}"
 _LEAST_TAIL, _LARGEST_TAIL = 2**9, 2**20
 
 
@@ -71,7 +72,7 @@ def record_at(data: bytes, start: int = 0) -> bytes:
     """The content of the record that begins there."""
     length = _length_at(data, start)
     if length is None and start + _HEADER.size <= len(data):
-        raise Fault(f"is damaged, or no TFRecord: the checksum of its length is wrong. {_AGAIN}")
+        raise Fault(_NO_RECORD)
     if length is None or start + length + _FRAME > len(data):
         raise Fault(_CUT)
     content = data[start + _HEADER.size : (end := start + _HEADER.size + length)]
@@ -94,12 +95,11 @@ def offsets_in(path: storage.AnyPath) -> np.ndarray:
                 raise InputError(
                     f"{path} is compressed, so its records cannot be read in a shuffled order. Unpack it with gzip."
                 )
+            if length is None and len(header) == _HEADER.size:
+                raise InputError(f"record {len(offsets):,} of {path} {_NO_RECORD}")
             if length is None or offsets[-1] + length + _FRAME > size:
-                try:
-                    record_at(header)
-                except Fault as fault:
-                    raise InputError(f"{path}, record {len(offsets):,} {fault.text}") from None
-            offsets.append(offsets[-1] + (length or 0) + _FRAME)
+                raise InputError(f"{path} is truncated: it ends inside record {len(offsets):,}. {_AGAIN}")
+            offsets.append(offsets[-1] + length + _FRAME)
     return np.array(offsets)
 
 
