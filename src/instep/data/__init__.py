@@ -2,7 +2,7 @@
 
 from instep.data import keras_input
 from instep.data.dataset import AUTOTUNE, INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Dataset
-from instep.data.files.datasets import TextLineDataset, TFRecordDataset
+from instep.data.file_datasets import TextLineDataset, TFRecordDataset
 from instep.data.files.examples import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature, parse_example
 from instep.data.files.sources import read_file
 from instep.data.options import AutoShardPolicy, Options

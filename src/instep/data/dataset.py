@@ -184,7 +184,7 @@ class Dataset(Resumable):
         """
         parts, twins, starts = _joined("sample_from_datasets", datasets, "in a list")
         shares = np.ones(len(parts)) if weights is None else np.ravel(np.asarray(weights, object))
-        is_number = all(isinstance(own, numbers.Real) and 0 <= own < math.inf for own in shares)
+        is_number = all(isinstance(own, numbers.Real) and 0 <= float(own) < math.inf for own in shares)
         if len(shares) != len(parts) or not is_number or not shares.any():
             raise InputError(f"weights is {weights!r}. Give {len(parts)} numbers from 0 up, not all of them 0.")
         order = _shuffle(1, seed, seed is None if rerandomize_each_iteration is None else rerandomize_each_iteration)
@@ -269,9 +269,7 @@ class Dataset(Resumable):
         if self._reader.is_work or self._pipeline.talks:
             return tested._expanded("filter", work, deciding.ROWS_AT_ONCE)
         reader = readers.Either([self._reader], [0])  # A worker reads such rows sooner than it is sent them.
-        return tested._expanded(
-            "filter", work, deciding.ROWS_AT_ONCE, lambda made: [(0, made.ref)] * made.count, reader
-        )
+        return tested._expanded("filter", work, deciding.ROWS_AT_ONCE, lambda made: [(0, made.ref)] * made.size, reader)
 
     def ignore_errors(self, log_warning: bool = False) -> Dataset:
         """The elements that a `map` does not fail on. A damaged file is still an error."""

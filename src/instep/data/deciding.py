@@ -24,7 +24,7 @@ class Made(NamedTuple):
 
     ref: Any
     owner: int
-    count: int
+    size: int
     note: Any
     values: Sequence[Any] | None
     origin: Origin
@@ -32,7 +32,7 @@ class Made(NamedTuple):
     def held(self, first: int = 0) -> Iterator[Held]:
         """Its elements."""
         key, values = key_of(self.ref), self.values
-        for index in range(first, self.count):
+        for index in range(first, self.size):
             yield Held((key, index), ABSENT if values is None else values[index], self.owner, self.origin, index)
 
 
@@ -43,7 +43,7 @@ class RowsOf(Sequence[Any]):
         self._batch, shapes = batch, [getattr(own, "shape", ()) for own in elements.arrays_of(batch)]
         if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
             raise InputError(f"unbatch got an element of shapes {shapes}. Give all its arrays the same number of rows.")
-        self._count: int = shapes[0][0]
+        self._count = len(elements.arrays_of(batch)[0])
 
     def __len__(self) -> int:
         return self._count
@@ -70,7 +70,7 @@ def shared_out(work: Work, refs: Iterator[Any], at: Pass, most: int) -> Iterator
         share.bring(parts)
         tasks = (functools.partial(Outcome.of, functools.partial(work, ref, at)) for ref in parts[share.rank])
         outcomes = list(results_of(tasks, at.threads, len(wave)))
-        notes = [
+        notes: list[Any] = [
             [None, share.failure(own.error)] if own.error else [len(own.value[0]), own.value[1]] for own in outcomes
         ]
         tag, mark = share.next_tag(), zlib.crc32(repr(wave).encode()) if share.others else 0
@@ -82,10 +82,10 @@ def shared_out(work: Work, refs: Iterator[Any], at: Pass, most: int) -> Iterator
                 raise differ("before a batch is complete")
             told[rank] = iter(theirs)
         for ref, owner in zip(wave, owners, strict=True):
-            values, (count, note) = next(own).result()[0] if owner == share.rank else None, next(told[owner])
+            kept, (count, note) = next(own).result()[0] if owner == share.rank else None, next(told[owner])
             if count is None:
                 raise error_of(note)
-            yield Made(ref, owner, count, note, values, origin(ref))
+            yield Made(ref, owner, count, note, kept, origin(ref))
 
 
 def waves(refs: Iterator[Any], sizes: Iterator[int]) -> Iterator[list[Any]]:

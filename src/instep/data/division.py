@@ -69,8 +69,9 @@ class Meeting:
             if self._talks:  # No worker may wait for another's mail while that one waits in a round.
                 workers.gather("the start of a batch")
             batch = next(batches, None)
+            structure: Any
             leaves, structure = jax.tree.flatten(batch and batch.value)
-            is_piece = batch is not None and batch.count is not None
+            is_piece = batch is not None and batch.size is not None
             outlines, data = sharing.pack(leaves if is_whole and is_piece else [])
             own = {
                 "prints": [f"the rows #{zlib.crc32(repr(batch.ref).encode()):08x}", str(structure)]
@@ -92,7 +93,7 @@ class Meeting:
     def _as_rows(
         self, number: int, batch: Batch, leaves: list[Any], told: Sequence[Any], datas: Sequence[bytes]
     ) -> list[Rows]:
-        shapes, count = list(zip(*(theirs["shapes"] for theirs in told), strict=True)), batch.count or 0
+        shapes, count = list(zip(*(theirs["shapes"] for theirs in told), strict=True)), batch.size or 0
         arrays, rows = list(map(elements.fitted, leaves, shapes)), batch.rows
         sent = [sharing.unpack(theirs["pieces"], data) for theirs, data in zip(told, datas, strict=True)]
         if all(pieces and not any(own is ABSENT for own in pieces) for pieces in sent):

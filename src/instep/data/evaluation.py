@@ -29,7 +29,7 @@ class Batch(NamedTuple):
 
     ref: Any
     value: Any
-    count: int | None = None  # of all rows. With None the value is whole.
+    size: int | None = None  # all its rows. With None the value is whole.
     rows: Sequence[int] = ()
     probe: list[str] | None = None  # the fingerprints of something that several workers have made
 
@@ -113,11 +113,11 @@ def _in_turns(reader: Reader, refs: Iterator[Any], at: Pass, rows_of: RowsOfWork
         # The chief makes the second batch too, which shows a function that depends on its earlier calls.
         probe = _prints(reader.read(wave[1], at)) if is_first and not share.rank else None
         for rank, ref in enumerate(wave):
-            (count, cheap, failure), (value,) = own if own and rank == share.rank else share.receive(rank, tag)
+            (count, cheap, failure), parts = own if own and rank == share.rank else share.receive(rank, tag)
             if failure:
                 raise outcome.error if rank == share.rank else error_of(failure)
             rows, is_cheap = () if count is None else rows_of(count)[share.rank], is_cheap or cheap
-            value = _rows(reader.read(ref, at), count, rows) if value is ABSENT else value
+            value = _rows(reader.read(ref, at), count, rows) if parts[0] is ABSENT else parts[0]
             seen = _prints(outcome.value[0]) if is_first and rank == share.rank == 1 else probe if rank == 1 else None
             yield Batch(ref, value, count, rows, seen)
         is_first = False

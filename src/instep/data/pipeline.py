@@ -71,20 +71,11 @@ class Pipeline:
         def every(name: str) -> Any:
             return tuple(own for part in parts for own in getattr(part, name))
 
-        return cls(
-            start,
-            size,
-            f" {word} ".join(part.description for part in parts),
-            reader=reader,
-            **{name: tuple(dict.fromkeys(every(name))) for name in ("shuffles", "draws", "caches")},
-            **{name: every(name) for name in ("origins", "constants", "choices", "cycles", "makers")},
-            **{
-                name: max(getattr(part, name) for part in parts)
-                for name in ("may_end_short", "talks", "threads", "ahead", "depth", "replays")
-            },
-            batched=min(part.batched for part in parts),
-            draws_in_step=all(part.draws_in_step for part in parts),
-        )
+        facts: dict[str, Any] = {name: tuple(dict.fromkeys(every(name))) for name in ("shuffles", "draws", "caches")}
+        facts |= {name: every(name) for name in ("origins", "constants", "choices", "cycles", "makers")}
+        for name in ("may_end_short", "talks", "threads", "ahead", "depth", "replays", "batched", "draws_in_step"):
+            facts[name] = (min if name in ("batched", "draws_in_step") else max)(getattr(part, name) for part in parts)
+        return cls(start, size, f" {word} ".join(part.description for part in parts), reader=reader, **facts)
 
     def elements(self, at: Pass, skip: int) -> Iterator[Any]:
         """A pass that this worker makes by itself."""
@@ -126,12 +117,14 @@ class Pipeline:
 class PipelineSource(Source):
     """Its items are elements, or for a pipeline with columns their indices."""
 
+    _trails: collections.deque[tuple[Any, Trail]]
+
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline, self.description = pipeline, pipeline.description
         self.description += f" ({pipeline.size} in all)" if pipeline.size not in (None, math.inf) else ""
         self.draws_in_step = pipeline.draws_in_step
         self.has_threads = not self.draws_in_step and (pipeline.ahead > 0 or pipeline.threads > 1)
-        self._trails: collections.deque[tuple[Any, Trail]] = collections.deque(maxlen=_OPEN_PASSES)
+        self._trails = collections.deque(maxlen=_OPEN_PASSES)
         self.makers, self.runs_code, self.replays = pipeline.makers, pipeline.runs_code, pipeline.replays
         self.has_buffer, self.settings = bool(pipeline.shuffles), pipeline.settings
 
@@ -191,9 +184,11 @@ class PipelineSource(Source):
             cache.expect(mark, refills=must_examine and ticket is self.witness.ticket)
 
     def _trail_of(self, ticket: Any) -> Trail:
-        if not any(own is ticket for own, _ in self._trails):
-            self._trails.append((ticket, Trail()))
-        return next(trail for own, trail in reversed(self._trails) if own is ticket)
+        for own, trail in reversed(self._trails):
+            if own is ticket:
+                return trail
+        self._trails.append((ticket, trail := Trail()))
+        return trail
 
     def _divided(self, shared: division.Division, at: Pass, skip: int) -> Iterator[Any]:
         """All go by the chief's landmarks and threads, and by the caches that all have filled."""

@@ -51,7 +51,7 @@ class Share:
         wanted = list(helds_in(refs[self.rank]))
         for owner in {held.owner for held in wanted if held.owner not in (None, self.rank)}:
             theirs = (held for held in wanted if held.owner == owner)
-            for held, value in zip(theirs, self.receive(owner, tag)[1], strict=True):  # type: ignore[arg-type]
+            for held, value in zip(theirs, self.receive(owner, tag)[1], strict=True):
                 held.value = held.value if value is ABSENT else value
 
     def close(self, error: Exception | None = None) -> None:

@@ -150,8 +150,9 @@ def sampled(
     seed = random.Random(key).getrandbits(128)
 
     def run(state: Any) -> Iterator[Any]:
-        draws, taken = state or (0, [0 if weight else None for weight in weights])
-        taken, chance = list(taken), np.random.Generator(np.random.PCG64(seed).advance(draws))
+        draws, saved = state or (0, [0 if weight else None for weight in weights])
+        taken: list[Any] = list(saved)
+        chance = np.random.Generator(np.random.PCG64(seed).advance(draws))
         items = [iter(()) if count is None else start(at, count) for start, count in zip(parts, taken, strict=True)]
         while (bounds := np.cumsum(weights * [count is not None for count in taken]))[-1]:
             while True:

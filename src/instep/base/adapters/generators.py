@@ -68,37 +68,37 @@ def take_over(generators: Iterable[Any], functions: Iterable[Any] = ()) -> None:
 class Random(random.Random):
     """A checkpoint knows a generator by the name of its class."""
 
-    def _stream(self) -> random.Random | None:
+    def _stream(self) -> random.Random:
         if (streams := current.streams) is None:
-            return None
+            return self
         if self not in streams.kept:
             streams.kept[self] = random.Random(streams.seed_for(self))
         return streams.kept[self]  # type: ignore[no-any-return]
 
     def random(self) -> float:
-        return (self._stream() or super()).random()
+        return random.Random.random(self._stream())
 
     def getrandbits(self, k: int, /) -> int:
-        return (self._stream() or super()).getrandbits(k)
+        return random.Random.getrandbits(self._stream(), k)
 
     def getstate(self) -> tuple[Any, ...]:
-        return (self._stream() or super()).getstate()
+        return random.Random.getstate(self._stream())
 
     def seed(self, a: Any = None, version: int = 2) -> None:
         _note_new_state(self)
-        (self._stream() or super()).seed(a, version)
+        random.Random.seed(self._stream(), a, version)
 
     def setstate(self, state: tuple[Any, ...]) -> None:
         _note_new_state(self)
-        (self._stream() or super()).setstate(state)
+        random.Random.setstate(self._stream(), state)
 
     @property
     def gauss_next(self) -> Any:
-        return vars(self._stream() or self).get("gauss_next")
+        return vars(self._stream()).get("gauss_next")
 
     @gauss_next.setter
     def gauss_next(self, value: Any) -> None:
-        vars(self._stream() or self)["gauss_next"] = value
+        vars(self._stream())["gauss_next"] = value
 
     def __reduce__(self) -> tuple[Any, ...]:
         return random.Random, (), self.getstate()
@@ -166,7 +166,8 @@ def _guard(generator: Any) -> None:
     if isinstance(bits.lock, _Turns):
         return
     state, count = generator.get_state(legacy=False) if is_legacy else bits.state, dict(derived)
-    guarded = _with_any_lock(getattr(bits, "stock", type(bits)))(bits.seed_seq)
+    stock: Any = getattr(bits, "stock", None) or type(bits)
+    guarded = _with_any_lock(stock)(bits.seed_seq)
     guarded.lock = turns = _Turns(generator, guarded)
     (np.random.RandomState if is_legacy else np.random.Generator).__init__(generator, guarded)
     turns.is_changing = True

@@ -253,6 +253,7 @@ class _Reading:
             fill()
 
     def _read(self, share: Share, tag: int, content: Content, *span: Any) -> tuple[Any, Sequence[Any]]:
+        note: list[Any]
         try:
             with storage.explained(f"{content.file.path} cannot be read"):
                 block = self.form.read(content, *span)

@@ -95,7 +95,8 @@ class StreamLoader(Loader):
         self.dataset = Dataset(Pipeline(self._start, self._count, description, shuffles, **facts))  # type: ignore[arg-type]
 
     def pictures(self, rows: Sequence[int]) -> list[tuple[str, np.ndarray]]:
-        last = Pass({stage: stage.passes for stage in (*self._stream.shuffles, *self._stream.draws)})
+        stages: list[Any] = [*self._stream.shuffles, *self._stream.draws]
+        last = Pass({stage: stage.passes for stage in stages})
         examples = itertools.islice(itertools.chain.from_iterable(self._groups(last)), max(rows, default=-1) + 1)
         found = {row: self._pixels(row, example, 0) for row, example in enumerate(examples) if row in rows}
         return [(f"row {row} of {self._stream.what}", found[row]) for row in rows]
