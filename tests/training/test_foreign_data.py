@@ -4,8 +4,11 @@ import importlib.util
 import json
 from pathlib import Path
 
+import instep
 from training.parts import Crash, CrashAt, assert_equal, backup, compiled, outcome
 
+import keras
+import numpy as np
 import pytest
 from helpers import assert_same, launch, mirrored, script
 from scenarios.parts import table
@@ -110,3 +113,24 @@ def test_beside_tensorflow_keras_keeps_its_text_layers():
             assert keras.Sequential([words]).predict(texts).tolist() == [[3, 2], [2, 0]]
     """
     launch(1, script(program))
+
+
+def test_a_pytorch_dataset_draws_by_its_row_in_any_number_of_threads():
+    torch = pytest.importorskip("torch")
+
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            return torch.rand(2), index
+
+    def passes(threads):
+        torch.manual_seed(0)
+        keras.utils.set_random_seed(0)
+        dataset = instep.data.Dataset.from_source(Noisy(), threads).shuffle(12, seed=threads)
+        return [{int(row): values.tolist() for values, row in dataset} for _ in range(2)], torch.rand(1)
+
+    (first, second), after = passes(1)
+    assert ([first, second], after) == passes(4) and after == torch.rand(1, generator=torch.manual_seed(0))
+    assert len({*np.ravel([*first.values(), *second.values()])}) == 48

@@ -1,12 +1,11 @@
 """Give each call of a user's function random numbers that follow from a seed, the pass and its element alone."""
 
-import contextlib
 import functools
 import hashlib
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from instep.base.adapters import generators
@@ -56,19 +55,15 @@ class Draws:
         try:
             if self._has_run and self._is_parallel and not self._uses_torch:
                 return function(element)
-            with self._lock, self._with_torch():  # A first call may build a layer.
-                result = function(element)
-            self._has_run = True
+            with self._lock:  # A first call may build a layer.
+                self._uses_torch = self._uses_torch and sys.modules.get("torch") is not None
+                result = self._seeding_torch(function, element) if self._uses_torch else function(element)
+                self._has_run = True
             return result
         finally:
             current.streams = outer
 
-    def _with_torch(self) -> contextlib.AbstractContextManager[None]:
-        self._uses_torch = self._uses_torch and sys.modules.get("torch") is not None
-        return self._seeding_torch() if self._uses_torch else contextlib.nullcontext()
-
-    @contextlib.contextmanager
-    def _seeding_torch(self) -> Iterator[None]:
+    def _seeding_torch(self, function: Callable[[Any], Any], element: Any) -> Any:
         """PyTorch's generator cannot be stepped into, so the calls take turns if the first has drawn from it."""
         generator, streams = sys.modules["torch"].default_generator, current.streams
         assert isinstance(streams, _Call)
@@ -76,16 +71,16 @@ class Draws:
             before = generator.get_state()
             seeded = generator.manual_seed(streams.seed_named("torch") % 2**63).get_state()
             try:
-                yield
+                result = function(element)
                 self._uses_torch = self._has_run or not seeded.equal(generator.get_state())
+                return result
             finally:
                 generator.set_state(before)
 
 
 class _Call(generators.Streams):
     def __init__(self, draws: Draws, key: Any) -> None:
-        super().__init__()
-        self._draws, self._key = draws, key
+        self._draws, self._key, self.kept = draws, key, {}
 
     def seed_for(self, generator: Any, otherwise: int | None = None) -> int:
         return self.seed_named(self._draws.paths.get(id(generator), ""), otherwise)

@@ -6,10 +6,12 @@ from typing import Any
 
 from instep.base.errors import InputError
 from instep.base.host_arrays import check_unmasked
+from instep.data.columns import Column
 from instep.data.position import Resumable
 
 import numpy as np
 
+_LEAVES = {np.ndarray, str, bytes, Column, *np.sctypeDict.values()}
 _PYTHON_TYPES = {np.dtype("float64"): np.float32, np.dtype("int64"): np.int32}
 
 
@@ -31,6 +33,10 @@ class Padded:
 
 def map_arrays(function: Callable[..., Any], element: Any, *others: Any) -> Any:
     """Apply `function` at each array. As in tf.data, a list is an array and not a nesting."""
+    if (kind := type(element)) in _LEAVES:  # These shortcuts are most of the cost of a cheap `map`.
+        return function(element, *others)
+    if kind is tuple and not others:
+        return tuple([function(own) if type(own) in _LEAVES else map_arrays(function, own) for own in element])
     if isinstance(element, tuple):
         _check_alike(element, others, lambda other: isinstance(other, tuple | list) and len(other) == len(element))
         parts = [map_arrays(function, *group) for group in zip(element, *others, strict=True)]
@@ -55,7 +61,7 @@ def to_element(value: Any) -> Any:
 
 def copy(element: Any) -> Any:
     """With arrays of its own."""
-    return map_arrays(lambda own: own.copy() if isinstance(own, np.ndarray) else own, element)
+    return map_arrays(_copied, element)
 
 
 def is_ragged(array: np.ndarray) -> bool:
@@ -195,9 +201,17 @@ def conform(element: Any, signature: Any) -> Any:
     return map_arrays(conform_array, signature, element)
 
 
+def _copied(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
 def _to_leaf(value: Any) -> Any:
     """One text stays what Python's own functions take, and a window a dataset."""
-    if type(value) is np.ndarray or isinstance(value, bytes | Resumable):
+    if type(value) is np.ndarray or isinstance(value, bytes):
+        return value
+    if type(value) in _LEAVES and not isinstance(value, str):
+        return np.asarray(value)
+    if isinstance(value, Resumable):
         return value
     return np.str_(value) if isinstance(value, str) else _to_array(value)
 

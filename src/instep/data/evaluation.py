@@ -128,7 +128,7 @@ def _hand_out(outcome: Outcome, tag: int, at: Pass, rows_of: RowsOfWorkers, is_w
     """Send each worker its rows of a batch, and return this one's."""
     share, count, (value, seconds) = at.share, None, outcome.value or (None, 0.0)
     arrays = elements.arrays_of(value)
-    counts = {getattr(array, "shape", ())[:1] for array in arrays}
+    counts: set[Any] = {getattr(array, "shape", ())[:1] for array in arrays}
     if len(counts) == 1 and counts != {()} and not is_whole:
         (count,) = counts.pop()
     size = sum(getattr(array, "nbytes", 0) for array in arrays)

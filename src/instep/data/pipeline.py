@@ -184,11 +184,10 @@ class PipelineSource(Source):
             cache.expect(mark, refills=must_examine and ticket is self.witness.ticket)
 
     def _trail_of(self, ticket: Any) -> Trail:
-        for own, trail in reversed(self._trails):
-            if own is ticket:
-                return trail
-        self._trails.append((ticket, trail := Trail()))
-        return trail
+        found: list[Trail] = [trail for own, trail in self._trails if own is ticket]
+        if not found:
+            self._trails.append((ticket, Trail()))
+        return found[-1] if found else self._trail_of(ticket)
 
     def _divided(self, shared: division.Division, at: Pass, skip: int) -> Iterator[Any]:
         """All go by the chief's landmarks and threads, and by the caches that all have filled."""

@@ -71,6 +71,8 @@ def element_of(ref: Held | Inner) -> Any:
 
 def key_of(ref: Any) -> Any:
     """What sets an element apart from the others of its pass, wherever it comes in their order."""
+    if type(ref) is int:
+        return ref
     if isinstance(ref, Held | Inner):
         return ref.key
     if isinstance(ref, tuple):

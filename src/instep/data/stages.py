@@ -93,13 +93,14 @@ class Shuffle:
 
     def _first_draw(self, seed: int, draws: int) -> int:
         """A draw from which on every place is refilled, so that the buffer after `draws` owes nothing to the rest."""
-        back = 4 * self.buffer_size
-        while back < draws and not self._fills_all(self._draws(seed, draws - back, back)):
-            back += back // 2
-        return max(draws - back, 0)
-
-    def _fills_all(self, places: np.ndarray) -> bool:
-        return bool(np.bincount(places.astype("int64"), minlength=self.buffer_size).all())
+        back = 8 * self.buffer_size
+        while back <= 2 * draws:
+            back, latest = min(back, draws), np.full(self.buffer_size, -1)
+            latest[self._draws(seed, draws - back, back)] = np.arange(draws - back, draws)
+            if latest.min() >= 0:
+                return int(latest.min())
+            back = 2 * back + 1
+        return 0
 
 
 def chained(parts: Callable[[int], tuple[Start, Size]], count: float, name: str, at: Pass, skip: int) -> Iterator[Any]:

@@ -32,8 +32,7 @@ derived = {"python": 0, "numpy": 0}
 class Streams(abc.ABC):
     """While they are a thread's `current.streams`, its draws come from them, and leave the generators as they are."""
 
-    def __init__(self) -> None:
-        self.kept: dict[Any, Any] = {}
+    kept: dict[Any, Any]  # empty at first
 
     @abc.abstractmethod
     def seed_for(self, generator: Any, otherwise: int | None = None) -> int:

@@ -25,6 +25,7 @@ from instep.data.stages import Pass, Size
 
 LARGEST_RECORD = 2**28
 _LEAST_BLOCK, _LARGEST_BLOCK, _LEAST_BLOCKS = 2**12, 2**21, 64
+_KNOWN_FILES = 4
 _BEYOND = 16  # bytes that are read with a block, for the header of a record that begins at its end
 
 
@@ -167,12 +168,16 @@ def files_named(names: Sequence[str], compression_type: str | None = None) -> li
 
 
 def pipeline_of(files: Sequence[File], form: Format, size: Size = None) -> Pipeline:
-    """The records of the files, in order. They are known by their names and sizes, wherever they lie."""
-    listed = zlib.crc32(repr([(file.path.name, file.size) for file in files]).encode())
+    """The records of the files, in order. They are known by their names, sizes and first bytes, wherever they lie."""
+
+    def beginning(file: File) -> int:
+        with storage.explained(f"{file.path} cannot be read"):
+            return zlib.crc32(storage.read_range(file.path, 0, min(file.size // 256 + 256, _LEAST_BLOCK)))
+
+    listed = [(file.path.name, file.size) for file in files], list(map(beginning, files[:_KNOWN_FILES]))
     description = f"{len(files)} file(s) of {sum(file.size for file in files):,} bytes"
-    start, choices = _Reading(files, form, form.step(files)).start, (f"the files #{listed:08x}",)
-    # With a maker, a resumed run compares the first batch.
-    return Pipeline(start, size, description, choices=choices, talks=True, depth=1, makers=(form.unit,))
+    start, choices = _Reading(files, form, form.step(files)).start, (f"the files #{zlib.crc32(repr(listed).encode())}",)
+    return Pipeline(start, size, description, choices=choices, talks=True, depth=1)
 
 
 class _Job(NamedTuple):

@@ -16,7 +16,7 @@ import numpy as np
 
 _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 _FRAME = _HEADER.size + _CHECKSUM.size
-_SHORT_LENGTH = re.compile(rb"\0\0\0\0(?!\0\0\0\0)")  # The upper half of a length, before its checksum.
+_SHORT_LENGTH = re.compile(rb"\0(?=\0\0\0(?!\0\0\0\0))")  # The upper half of a length, before its checksum.
 _AGAIN = "Download or copy it again."
 _CUT = f"is cut short: the file is truncated. {_AGAIN}"
 _NO_RECORD = f"is damaged, or no TFRecord: the checksum of its length is wrong. {_AGAIN}"

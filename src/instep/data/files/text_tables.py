@@ -237,9 +237,11 @@ class Csv(_TextTable):
     def _table(self, data: bytes, file: File, has_header: bool, schema: pa.Schema | None) -> pa.Table:
         delimiter, names = self._header(file)
         blank = rb"[%s ]*\r?" % re.escape(delimiter).encode()
-        if b'"' in data and not all(quoted[1] for quoted in self._quoted(data, file)):
+        if b'"' in data and any(not last[1] for last in collections.deque(self._quoted(data, file), 1)):
             raise ValueError("a quote begins there, and never ends")
-        if has_header or re.search(rb"(?m)^(?!\r?$)%s$" % blank, data):  # Spreadsheets save an empty row as delimiters.
+        if has_header or re.search(
+            rb"\n(?!\r?\n|\r?\Z)%s(?:\n|\Z)" % blank, b"\n" + data
+        ):  # Spreadsheets save an empty row as delimiters.
             if b"\n" not in data.rstrip():
                 data = data.replace(b"\r", b"\n")
             ends = list(self._ends(data, file))
