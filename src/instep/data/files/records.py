@@ -60,7 +60,7 @@ class Records(Delimited):
         start = self.find_start(tail)
         is_cut = start is not None and self.find_end(tail[start:], len(tail) - start, file) > len(tail) - start
         # The header might only be a part of some record. Where there is none, the records are large and so are few.
-        if is_cut or (tail and start is None and not storage.in_bucket(file.path) and _starts_well(file)):
+        if (is_cut or (tail and start is None and not storage.in_bucket(file.path))) and _starts_well(file):
             offsets_in(file.path)
 
 
