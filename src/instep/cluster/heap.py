@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import platform
+import resource
 import threading
 from typing import Any
 
@@ -21,6 +22,10 @@ def allocator_settings(cores: int | None = None) -> dict[str, str]:
     """The variables for a new process that computes on the CPU, unless the user has set any such."""
     if any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ):
         return {}
+    if any(
+        resource.getrlimit(kind)[0] != resource.RLIM_INFINITY for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)
+    ):
+        return {}  # These limits count freed memory that is kept.
     return _KEEP_FREED_MEMORY | (_NO_SMALL_CACHES if cores is not None and cores <= _FEW_CORES else {})
 
 

@@ -17,7 +17,7 @@ import jax
 
 _USED = 0.9  # The rest is for the error of an estimate.
 _COMPILER_BYTES = 2**29  # that a worker on the CPU needs for its compiler, or else a third of its room
-_BYTES_FOR_A_KERNEL = 400_000  # that it needs in a large program
+_BYTES_FOR_A_KERNEL = 600_000  # that it needs in a large program
 
 
 def free_memory(devices: Sequence[Device]) -> int:
