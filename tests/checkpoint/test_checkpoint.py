@@ -299,7 +299,7 @@ def test_a_new_run_does_not_save_behind_an_earlier_one(step):
     ("act", "message"),
     [
         (lambda: instep.Checkpoint("saved", keep=0), "keep is 0"),
-        (lambda: instep.Checkpoint("gs://bucket/run"), "bucket must be mounted"),
+        (lambda: instep.Checkpoint("hdfs://name/run"), "cannot use hdfs://"),
         (lambda: instep.Checkpoint("saved", save=1), "save cannot name"),
         (lambda: instep.Checkpoint("saved", x=1).save(1.5), "step is 1.5"),
         (lambda: instep.Checkpoint("saved", x={"a": [object()]}).save(1), r"x\['a'\]\[0\] is a object.* never pickles"),

@@ -6,8 +6,9 @@ subclass. Whatever belongs to a higher floor, such as a replica group, is `Any`.
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Literal, TypeVar
+
+from instep.base.storage import AnyPath
 
 T = TypeVar("T")
 StepName = Literal["run", "reduce", "gather", "local_results", "train", "test", "predict"]
@@ -71,7 +72,7 @@ class Observer:
         """A strategy is made with these options."""
         return options
 
-    def checkpoint_folder(self, path: Path) -> Path:
+    def checkpoint_folder(self, path: AnyPath) -> AnyPath:
         """A folder of checkpoints is opened."""
         return path
 

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import functools
+import json
 import logging
 import math
 import os
@@ -90,9 +91,26 @@ def is_worth_waiting_for(tree: Mapping[str, Any]) -> bool:
     return is_on_cpu and sum(_shard_bytes(own) * len(own.addressable_shards) for own in shared) > 2 * _IN_FLIGHT
 
 
-def own_files(folder: Path) -> list[Path]:
-    """Those that this worker has written its shards to."""
-    return list((folder / f"ocdbt.process_{worker_of(jax.local_devices()[0])}").rglob("*"))
+def own_files(folder: Path, is_private: bool) -> list[Path]:
+    """Those that this worker is known to have written its shards to."""
+    return list((folder if is_private else folder / f"ocdbt.process_{worker_of(jax.local_devices()[0])}").rglob("*"))
+
+
+def key_of(entry: Mapping[str, Any]) -> str:
+    """The array of the tree that holds an entry of the index."""
+    return str(entry.get("key", _PACK))
+
+
+def chunk_shape(folder: Path) -> list[int]:
+    """That of the part of an array which one file holds, where there is no OCDBT."""
+    return list(json.loads((folder / "zarr.json").read_bytes())["chunk_grid"]["configuration"]["chunk_shape"])
+
+
+def own_boxes(entry: Mapping[str, Any], sharding: Any) -> list[list[range]]:
+    """The parts of an array that `read` gives this worker."""
+    shape = padding.stored_shape(entry["shape"], sharding)
+    places = sharding.addressable_devices_indices_map(shape).values()
+    return [[range(size)[own] for own, size in zip(place, shape, strict=True)] for place in places]
 
 
 def finish(folder: Path, merges: bool, padded: Iterable[Mapping[str, Any]]) -> None:
@@ -122,7 +140,7 @@ def read(folder: Path, index: Index, wanted: Mapping[str, Any]) -> dict[str, Any
                 sharding=sharding, global_shape=shape, strict=shape == tuple(index[name]["shape"])
             )
         else:
-            arguments[index[name].get("key", _PACK)] = orbax.RestoreArgs(restore_type=np.ndarray)
+            arguments[key_of(index[name])] = orbax.RestoreArgs(restore_type=np.ndarray)
     if not arguments:
         return {}
     request = orbax.args.PyTreeRestore(dict.fromkeys(arguments, 0), restore_args=arguments, partial_restore=True)

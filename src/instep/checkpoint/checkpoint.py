@@ -2,15 +2,15 @@
 
 import os
 import weakref
-from pathlib import Path
 from typing import Any
 
 from instep.base.checks import whole_number
 from instep.base.errors import InputError, Preempted
+from instep.base.storage import AnyPath
 from instep.checkpoint.kinds import contents_of
 from instep.checkpoint.manager import CheckpointManager
 from instep.checkpoint.settings import Settings
-from instep.cluster import progress
+from instep.cluster import job, progress
 from instep.cluster.preemption import StopWatch
 from instep.state.superseded import is_superseded
 
@@ -24,7 +24,7 @@ class Checkpoint:
     attribute, through which one that cannot change in place is replaced and read.
 
     Args:
-        directory: A folder that all workers share.
+        directory: A folder that all workers share, or one in a bucket: s3://... or gs://...
         keep: How many of the newest checkpoints to keep. None keeps all.
         **state: Models, layers, optimizers, metrics and variables; datasets and their iterators; arrays, numbers and
             text; objects with `get_state()` and `set_state(state)`; and dicts, lists, dataclasses and other
@@ -45,7 +45,7 @@ class Checkpoint:
         _settings.note_untrained(state)
 
     @property
-    def directory(self) -> Path:
+    def directory(self) -> AnyPath:
         """The folder."""
         return self._manager.folder.path
 
@@ -108,6 +108,8 @@ class Checkpoint:
         """`wait`, give SIGTERM its usual effect again, and let another job save in the folder."""
         try:
             self.wait()
+            if job.workers().is_chief:
+                self._manager.folder.tidy()
         finally:
             self._close()
 

@@ -1,38 +1,39 @@
-"""A folder of checkpoints. Each is written in place, since a mounted bucket cannot rename.
+"""A folder of checkpoints. Each is written in place, since a bucket cannot rename.
 
 An empty file marks one as unfinished until its manifest is written. Only the files that it lists are ever deleted.
 """
 
 import contextlib
-import errno
 import itertools
 import os
 import re
 import shutil
 import uuid
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from instep.base import observer
-from instep.base.errors import InputError
+from instep.base import observer, storage
+from instep.base.errors import BucketError, InputError
+from instep.base.storage import AnyPath, BucketPath
 from instep.checkpoint import manifest
 from instep.checkpoint.lease import Lease
 from instep.checkpoint.sharing import names_in
 
-FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 UNFINISHED = "instep-unfinished"
 _DAMAGED = "instep-damaged"
 _DELETING = "deleting.json"
 _PROBE = ".instep-partial-"
+_STEP = re.compile(r"step-(\d+)(?:\.(\d+))?")
+_FROM_A_HELPER = re.compile(r"arrays/array_\d+/c(/\d+)*|worker-\d+\.(json|done|failed-\w+)")
 
 
 class Entry(NamedTuple):
     step: int
     version: int  # A step that is saved again gets the next.
-    path: Path
+    path: AnyPath
 
 
 class Health(NamedTuple):
@@ -45,33 +46,35 @@ class Health(NamedTuple):
 class Folder:
     """There is one for each path, since a lease belongs to the whole process."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         self.path = path
         self.pending: Future[None] | None = None  # the save that is under way
-        self.damaged: set[Path] = set()
-        self.ruined: set[Path] = set()  # Training has gone back behind these.
-        self._health: dict[Path, Health] = {}
+        self.damaged: set[AnyPath] = set()
+        self.ruined: set[AnyPath] = set()  # Training has gone back behind these.
+        self._health: dict[AnyPath, Health] = {}
         self._lease = Lease(path)
         weakref.finalize(self, self._lease.release)
 
     def entries(self) -> list[Entry]:
         """The checkpoints, whole or not, with the newest first."""
-        found = []
-        with (
-            explained(f"{self.path} cannot be read as a folder of checkpoints"),
-            contextlib.suppress(FileNotFoundError),
-        ):
-            for path in self.path.iterdir():
-                name = re.fullmatch(r"step-(\d+)(?:\.(\d+))?", path.name)
-                inside = set(names_in(path)) if name else set()
-                is_marked = not inside.isdisjoint((UNFINISHED, _DAMAGED, _DELETING))
-                if name and not is_marked and (manifest.NAME in inside or "_METADATA" in names_in(path / "arrays")):
-                    found.append(Entry(int(name[1]), int(name[2] or 0), path))
-        return sorted(found, reverse=True)
+        found = self._named()
+        return list(itertools.compress(found, self._each(_is_checkpoint, found)))
+
+    def newest(self, step: int | None = None) -> Iterator[Entry]:
+        """The same, or those of one step, with a look into each only when it is asked for."""
+        return filter(_is_checkpoint, (entry for entry in self._named() if step in (None, entry.step)))
+
+    def explained(self, what: str) -> contextlib.AbstractContextManager[None]:
+        """A block whose trouble with the storage is the user's to repair."""
+        if isinstance(self.path, BucketPath):
+            return storage.explained(what, "Run again", "Files pass through TMPDIR, so set that to a larger disk")
+        return storage.explained(
+            what, "Use another folder", "Free some space, keep fewer checkpoints, or use another folder"
+        )
 
     def last_sound(self) -> tuple[int | None, Mapping[str, int] | None]:
         """The step and the flaws of the newest checkpoint that training had not ruined."""
-        entry = next((entry for entry in self.entries() if not self._health_of(entry).ruin), None)
+        entry = next((entry for entry in self.newest() if not self._health_of(entry).ruin), None)
         return (None, None) if entry is None else (entry.step, self._health_of(entry).flaws)
 
     def claim(self) -> None:
@@ -81,18 +84,21 @@ class Folder:
         self.path.mkdir(parents=True, exist_ok=True)
         self._lease.take()
         self._health.clear()
-        for path in list(self.path.iterdir()):
-            inside = names_in(path) if path.name.startswith("step-") and not path.is_symlink() else []
-            if path.name.startswith(_PROBE) or UNFINISHED in inside:
-                self.discard(path)
-            elif _DELETING in inside:
-                _delete_listed(path)
+        if isinstance(self.path, BucketPath):
+            self.path.bucket.abort_uploads(f"{self.path.prefix}step-", is_prefix=True)
+        self._each(self._clear_away, list(self.path.iterdir()))
+
+    def tidy(self) -> None:
+        """Clear a bucket of what a job has left that is known to be dead. Nobody may ever save here again."""
+        with contextlib.suppress(InputError):  # It may be allowed only to read, or a new job may have come.
+            if isinstance(self.path, BucketPath) and not self._lease.is_held() and self._lease.is_abandoned():
+                self.claim()
 
     def release(self) -> None:
         """Let another job write here."""
         self._lease.release()
 
-    def stage(self, step: int | None) -> Path:
+    def stage(self, step: int | None) -> AnyPath:
         """Claim it, and make the folder of an unfinished checkpoint. Without a step it is only there to be seen."""
         for attempts_left in reversed(range(3)):
             try:
@@ -106,15 +112,22 @@ class Folder:
                     raise
         return staging
 
-    def discard(self, staging: Path) -> None:
+    def discard(self, staging: AnyPath) -> None:
         """Delete an unfinished checkpoint. Its mark goes last, so that no kill leaves it for a damaged one."""
-        for name in sorted(names_in(staging), key=UNFINISHED.__eq__):
+        if isinstance(staging, BucketPath):
+            with contextlib.suppress(BucketError):  # The next claim does the rest.
+                if not _is_finished(names_in(staging)):
+                    staging.remove_all(last=UNFINISHED)
+            return
+        if _is_finished(names := names_in(staging)):
+            return
+        for name in sorted(names, key=UNFINISHED.__eq__):
             with contextlib.suppress(OSError):
                 (shutil.rmtree if (staging / name).is_dir() else os.unlink)(staging / name)
         with contextlib.suppress(OSError):
             staging.rmdir()
 
-    def commit(self, staging: Path, content: Mapping[str, Any]) -> None:
+    def commit(self, staging: AnyPath, content: Mapping[str, Any]) -> None:
         """Make it the newest."""
         if not self._lease.is_held():
             self.claim()  # This discards it.
@@ -146,17 +159,41 @@ class Folder:
         with contextlib.suppress(OSError):
             self.path.rmdir()
 
-    def _place_for(self, step: int) -> Path:
+    def _named(self) -> list[Entry]:
+        found = []
+        with (
+            self.explained(f"{self.path} cannot be read as a folder of checkpoints"),
+            contextlib.suppress(FileNotFoundError),
+        ):
+            for path in self.path.iterdir():
+                if name := _STEP.fullmatch(path.name):
+                    found.append(Entry(int(name[1]), int(name[2] or 0), path))
+        return sorted(found, reverse=True)
+
+    def _each(self, function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+        return storage.each(function, items) if isinstance(self.path, BucketPath) else list(map(function, items))
+
+    def _clear_away(self, path: AnyPath) -> None:
+        inside = names_in(path) if path.name.startswith("step-") and not path.is_symlink() else []
+        if path.name.startswith(_PROBE) or UNFINISHED in inside:
+            self.discard(path)
+        elif _DELETING in inside:
+            _delete_listed(path)
+        elif inside and manifest.NAME not in inside and _is_from_helpers(path):
+            self.discard(path)
+
+    def _place_for(self, step: int) -> AnyPath:
         """First the checkpoints that a restore has passed over make way."""
-        for path in filter(Path.exists, self.damaged):
-            try:
-                path.rename(_free(self.path / f"damaged-{path.name}"))
-            except OSError:
+        for path in self.damaged:
+            if isinstance(path, Path):
+                with contextlib.suppress(OSError):
+                    path.rename(_free(self.path / f"damaged-{path.name}"))
+            if path.exists():
                 _mark(path, _DAMAGED)
         for path in self.ruined:
             self._delete(path)
         self.damaged, self.ruined = set(), set()
-        first = max((entry.version + 1 for entry in self.entries() if entry.step == step), default=0)
+        first = max((entry.version + 1 for entry in self.newest(step)), default=0)
         with contextlib.suppress(OSError):  # A kill may have left it empty.
             (self.path / f"step-{step}").rmdir()
         return _free(self.path / f"step-{step}", first)
@@ -164,72 +201,87 @@ class Folder:
     def _health_of(self, entry: Entry) -> Health:
         if entry.path not in self._health:
             content: dict[str, Any] = {}
-            with contextlib.suppress(manifest.Damaged, InputError):
+            with contextlib.suppress(manifest.Damaged, manifest.TooNew):
                 content = manifest.read(entry.path / manifest.NAME)
             self._health[entry.path] = Health(content.get("flaws"), content.get("ruin"))
         return self._health[entry.path]
 
-    def _delete(self, path: Path) -> None:
+    def _delete(self, path: AnyPath) -> None:
         self._health.pop(path, None)
-        with contextlib.suppress(manifest.Damaged, InputError):  # Without its list, nobody knows which files are ours.
+        # Without its list, nobody knows which files are ours.
+        with contextlib.suppress(manifest.Damaged, manifest.TooNew):
             if not path.is_symlink():
                 manifest.read(path / manifest.NAME)
                 _mark(path, _DELETING)
                 _delete_listed(path)
 
 
-_open: weakref.WeakValueDictionary[Path, Folder] = weakref.WeakValueDictionary()
+_open: weakref.WeakValueDictionary[AnyPath, Folder] = weakref.WeakValueDictionary()
 
 
 def open_folder(directory: str | os.PathLike[str]) -> Folder:
     """The folder, which need not exist."""
-    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory) or "://" in os.fspath(directory):
+    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
         raise InputError(
-            f"The folder for checkpoints is {directory!r}. Give a path on a file system that all workers share. A "
-            "bucket must be mounted first."
+            f"The folder for checkpoints is {directory!r}. Give a path on a file system that all workers share, or one "
+            "such as s3://BUCKET/run or gs://BUCKET/run."
         )
-    path = Path(directory).expanduser().resolve()
-    if os.path.isfile(path / manifest.NAME) and os.path.isdir(path / "arrays"):
+    path = storage.as_path(directory).resolve()
+    if {manifest.NAME, "arrays"} <= set(names_in(path)):  # So each worker finds out now if a bucket cannot be used.
         raise InputError(
             f"{path} is one checkpoint. Give its folder, {path.parent}, and choose with restore(step=...)."
         )
     return _open.get(path) or _open.setdefault(path, Folder(observer.current.checkpoint_folder(path)))
 
 
-@contextlib.contextmanager
-def explained(what: str) -> Iterator[None]:
-    """A block whose trouble with the disk is the user's to repair."""
-    try:
-        yield
-    except OSError as error:
-        is_full = error.errno in FULL
-        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror or error
-        repair = "Free some space, keep fewer checkpoints, or use another folder" if is_full else "Use another folder"
-        raise InputError(f"{what}: {cause}. {repair}.") from None
+def _is_checkpoint(entry: Entry) -> bool:
+    inside = set(names_in(entry.path))
+    is_marked = not inside.isdisjoint((UNFINISHED, _DAMAGED, _DELETING))
+    return not is_marked and (manifest.NAME in inside or "_METADATA" in names_in(entry.path / "arrays"))
 
 
-def _free(path: Path, first: int = 0) -> Path:
+def _is_from_helpers(path: AnyPath) -> bool:
+    """A worker may have gone on uploading after the chief had given up the save."""
+    return isinstance(path, BucketPath) and all(
+        _FROM_A_HELPER.fullmatch(str(own.relative_to(path))) for own, _ in path.entries(is_deep=True)
+    )
+
+
+def _is_finished(names: list[str]) -> bool:
+    """A job that was taken for dead may find another's checkpoint in the place of its own."""
+    return manifest.NAME in names and UNFINISHED not in names
+
+
+def _free(path: AnyPath, first: int = 0) -> AnyPath:
+    paths = (path.with_name(f"{path.name}.{n}") if n else path for n in itertools.count(first))
+    if isinstance(path, BucketPath):  # Some servers go on listing a folder that has become empty.
+        return next(own for own in paths if not own.is_dir())
     taken = set(os.listdir(path.parent))
-    names = (f"{path.name}.{n}" if n else path.name for n in itertools.count(first))
-    return path.with_name(next(name for name in names if name not in taken))
+    return next(own for own in paths if own.name not in taken)
 
 
-def _mark(folder: Path, name: str) -> None:
+def _mark(folder: AnyPath, name: str) -> None:
     (folder / name).write_bytes(b"")
 
 
-def _flush(folder: Path) -> None:
+def _flush(folder: AnyPath) -> None:
+    if isinstance(folder, BucketPath):
+        return
     directory = os.open(folder, os.O_RDONLY)
     with contextlib.suppress(OSError):  # Some file systems cannot flush a folder.
         os.fsync(directory)
     os.close(directory)
 
 
-def _delete_listed(checkpoint: Path) -> None:
+def _delete_listed(checkpoint: AnyPath) -> None:
     root, files = checkpoint.resolve(), []
     for listing in (manifest.NAME, _DELETING):  # The mark may be the manifest itself, under that name.
         with contextlib.suppress(manifest.Damaged):
             files += manifest.read(root / listing)["files"]
+    if isinstance(root, BucketPath):
+        for names in (files, [manifest.NAME], [_DELETING]):
+            storage.each(lambda name: (root / name).unlink(missing_ok=True), names)
+        return
     paths = [root / name for name in (*files, manifest.NAME, _DELETING)]
     for path in paths:
         if path.parent.resolve() == path.parent:

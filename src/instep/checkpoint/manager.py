@@ -1,17 +1,20 @@
 """The workers' joint saves and restores in one folder."""
 
 import contextlib
+import functools
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from instep.base.adapters import keras_state
 from instep.base.checks import whole_number
 from instep.base.errors import InputError
 from instep.base.frames import warn
-from instep.checkpoint import arrays, divergence, manifest, saving, sharing
+from instep.base.storage import AnyPath
+from instep.checkpoint import arrays, divergence, fetching, manifest, saving, sharing
 from instep.checkpoint.capture import Capture
-from instep.checkpoint.folder import explained, open_folder
+from instep.checkpoint.folder import open_folder
 from instep.checkpoint.restoring import Restoration
 from instep.checkpoint.settings import Settings
 from instep.cluster import job, progress
@@ -109,14 +112,17 @@ class CheckpointManager:
             while (name := self._choose(workers, step, faults | ruins)) is not None:
                 path = self.folder.path / name
                 sharing.check_shared(self.folder.path, workers, path, must_open=True)
-                content, fault = self._verify(path, workers)
-                if fault is not None:
+                content: dict[str, Any] = {}
+                if fault := self._fault_in(path, workers, functools.partial(_verify, path, workers, content)):
                     faults[name] = fault
                     continue
                 if content.get("ruin") and step is None and not takes_ruined:
                     ruins[name] = content["ruin"]
                     continue
                 restoration = Restoration(path, content, job.workers().rank, state, self._settings)
+                if fault := self._fault_in(path, workers, restoration.fetch):
+                    faults[name] = fault
+                    continue
                 try:
                     restoration.seek(accepts_change)
                     workers.gather("the position of a checkpoint")  # Any worker's data may have been refused.
@@ -159,22 +165,22 @@ class CheckpointManager:
         self.folder.ruined |= paths
 
     def _choose(self, workers: ProcessGroup, step: int | None, faults: dict[str, str]) -> str | None:
-        entries = self.folder.entries() if workers.is_chief else []
-        if workers.is_chief and step is not None and step not in (steps := sorted({entry.step for entry in entries})):
+        if workers.is_chief and step is not None and not any(self.folder.newest(step)):
+            steps = sorted({entry.step for entry in self.folder.entries()})
             raise InputError(f"{self.folder.path} has no checkpoint of step {step}. Its steps are {steps}.")
-        names = [e.path.name for e in entries if step in (None, e.step) and e.path.name not in faults]
-        return workers.gather("the choice of a checkpoint", next(iter(names), None))[0]  # type: ignore[no-any-return]
+        entries = self.folder.newest(step) if workers.is_chief else ()
+        name = next((entry.path.name for entry in entries if entry.path.name not in faults), None)
+        return workers.gather("the choice of a checkpoint", name)[0]  # type: ignore[no-any-return]
 
-    def _verify(self, path: Any, workers: ProcessGroup) -> tuple[dict[str, Any], str | None]:
-        """The manifest, and any worker's fault with it. Each checks a share of the files."""
-        content, fault = {}, None
-        with explained(f"The checkpoint {path} cannot be read"):
+    def _fault_in(self, path: AnyPath, workers: ProcessGroup, check: Callable[[], None]) -> str | None:
+        """The damage that any worker's check finds."""
+        fault = None
+        with self.folder.explained(f"The checkpoint {path} cannot be read"):
             try:
-                content = manifest.read(path / manifest.NAME)
-                manifest.verify(path, dict(list(content["files"].items())[workers.rank :: workers.count]))
+                check()
             except manifest.Damaged as error:
                 fault = str(error)
-        return content, next(filter(None, workers.gather("the check of a checkpoint", fault)), None)
+        return next(filter(None, workers.gather("the check of a checkpoint", fault)), None)
 
     def _report(self, faults: dict[str, str], workers: ProcessGroup, restored: str | None) -> None:
         present = {entry.path.name for entry in self.folder.entries()} if faults else set()
@@ -199,10 +205,16 @@ class CheckpointManager:
 
     def _check_step(self, step: int) -> None:
         passed_over = self.folder.damaged | self.folder.ruined
-        newest = next((entry.step for entry in self.folder.entries() if entry.path not in passed_over), None)
+        newest = next((entry.step for entry in self.folder.newest() if entry.path not in passed_over), None)
         if newest is not None and (step < newest or (step == newest and step != self._step)):
             repair = "Call restore() and count on from its step" if self._step is None else "Move the later steps away"
             raise InputError(
                 f"{self.folder.path} has a checkpoint of step {newest} already, so step {step} would not be the "
                 f"newest. {repair}, or save in another folder."
             )
+
+
+def _verify(path: AnyPath, workers: ProcessGroup, content: dict[str, Any]) -> None:
+    """Read the manifest into `content`. Each worker checks a share of the files."""
+    content |= manifest.read(path / manifest.NAME)
+    fetching.verify_share(path, content["files"], workers)

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from instep.base.errors import InputError
+from instep.base.storage import AnyPath
 
 FORMAT = 1
 NAME = "checkpoint.json"
@@ -17,21 +18,29 @@ class Damaged(Exception):
     """A checkpoint is not as it was written."""
 
 
-def write(folder: Path, content: Mapping[str, Any]) -> None:
-    """Write it through to the disk."""
+class TooNew(InputError):
+    """A checkpoint is of a later format."""
+
+
+def write(folder: AnyPath, content: Mapping[str, Any]) -> None:
+    """Write it through to the disk, and never over another."""
     text = json.dumps(content, allow_nan=False)
-    with (folder / NAME).open("x", encoding="ascii") as file:
-        file.write(f'{{"format": {FORMAT}, "crc32": {zlib.crc32(text.encode())}, "content": {text}}}\n')
-        file.flush()
-        os.fsync(file.fileno())
+    data = f'{{"format": {FORMAT}, "crc32": {zlib.crc32(text.encode())}, "content": {text}}}\n'.encode("ascii")
+    if isinstance(path := folder / NAME, Path):
+        with path.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+    elif not path.swap(None, data):
+        raise OSError(None, "another job has saved that step there")
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: AnyPath) -> dict[str, Any]:
     """The content of a manifest that is whole."""
     try:
         found = json.loads(path.read_bytes())
         if found["format"] > FORMAT:
-            raise InputError(
+            raise TooNew(
                 f"{path.parent} has checkpoint format {found['format']}, and this instep reads up to {FORMAT}. "
                 "Upgrade instep, or use another folder."
             )
@@ -60,8 +69,15 @@ def verify(folder: Path, files: Mapping[str, list[int]]) -> None:
             found = _measure(folder / name)
         except FileNotFoundError:
             raise Damaged(f"{name} is missing") from None
-        if found != [size, checksum]:
-            raise Damaged(f"{name} is altered" if found[0] == size else f"{name} has {found[0]} bytes of {size}")
+        check_size(name, found[0], size)
+        if found[1] != checksum:
+            raise Damaged(f"{name} is altered")
+
+
+def check_size(name: str, found: int | None, size: int) -> None:
+    """None is found for a missing file."""
+    if found != size:
+        raise Damaged(f"{name} is missing" if found is None else f"{name} has {found} bytes of {size}")
 
 
 def _measure(path: Path) -> list[int]:

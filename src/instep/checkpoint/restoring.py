@@ -7,12 +7,13 @@ import functools
 import random
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from instep.base.adapters import keras_state
 from instep.base.errors import InputError
+from instep.base.storage import AnyPath
 from instep.checkpoint import arrays, kinds, settings
+from instep.checkpoint.fetching import Copies
 from instep.data import randomness
 from instep.data.layers import learned
 from instep.data.position import Resumable
@@ -33,13 +34,14 @@ class Restoration:
     """It raises if the checkpoint does not fit `state`. Nothing but unbuilt objects has changed by then."""
 
     def __init__(
-        self, path: Path, content: Mapping[str, Any], rank: int, state: dict[str, Any], own: settings.Settings
+        self, path: AnyPath, content: Mapping[str, Any], rank: int, state: dict[str, Any], own: settings.Settings
     ) -> None:
         self.step: int = content["step"]
         self.changes: list[str] = []  # the settings that the script has changed, in words
         self._settings = own
         self._positions: list[tuple[Resumable, _Make]] = []
         self._path, self._index, self._state = path, content["arrays"], state
+        self._copies = Copies(path, content["files"], self._index)
         self._nodes = content["workers"][rank % len(content["workers"])]
         self._variables: dict[str, list[keras.Variable]] = {}  # by the name of their array
         self._wanted: dict[str, Any] = {}  # the other arrays, and their shardings
@@ -54,22 +56,27 @@ class Restoration:
         for follow in self._followers:
             follow()
 
+    def fetch(self) -> None:
+        """Get this worker's files, if they are in a bucket. Damage shows now, before anything has changed."""
+        for wanted in (self._wanted, _shardings(self._variables)):
+            self._copies.fetch(wanted)
+
     def seek(self, accepts_change: bool) -> None:
         """Go to the positions in the data, which may be refused."""
-        self._found = arrays.read(self._path / "arrays", self._index, self._wanted)
+        self._found = self._read(self._wanted)
         for owner, make in self._positions:
             owner.set_state(make(), accepts_change)
 
     def apply(self, with_random: bool = True) -> None:
         """Then set everything else. A later call undoes what has changed since."""
         stale = {name: own for name, own in self._variables.items() if not all(map(self._is_set, own))}
-        wanted = {name: sharding_of(own[0]) if len(own) == 1 else None for name, own in stale.items()}
+        wanted = _shardings(stale)
         # Sharded variables are set a few at a time, so that the state is never there twice.
         sharded = [name for name, sharding in wanted.items() if sharding is not None]
-        found = arrays.read(self._path / "arrays", self._index, {n: None for n in wanted if wanted[n] is None})
+        found = self._read({n: None for n in wanted if wanted[n] is None})
         self._state.update({name: make() for name, make in self._makers.items()})
         for names in (list(found), *arrays.in_batches(sharded, self._index)):
-            found = found or arrays.read(self._path / "arrays", self._index, {name: wanted[name] for name in names})
+            found = found or self._read({name: wanted[name] for name in names})
             for name in names:
                 value = found.pop(name)
                 for variable in stale[name]:
@@ -78,6 +85,9 @@ class Restoration:
             finish()
         if with_random:
             randomness.set_state(self._nodes["random"])
+
+    def _read(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
+        return arrays.read(self._copies.fetch(wanted), self._index, wanted)
 
     def _is_set(self, variable: keras.Variable) -> bool:
         given = self._given.get(id(variable))
@@ -275,6 +285,10 @@ class Restoration:
                 self._variables[name].append(variable)
         if len(names) != len(variables):
             raise self._misfit(f"{path} was saved with {len(names)} variable(s), and now has {len(variables)}")
+
+
+def _shardings(variables: Mapping[str, Sequence[keras.Variable]]) -> dict[str, Any]:
+    return {name: sharding_of(own[0]) if len(own) == 1 else None for name, own in variables.items()}
 
 
 def _has_parameters(value: Any) -> bool:

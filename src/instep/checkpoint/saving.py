@@ -12,10 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from instep.base.errors import ClusterError, InputError
+from instep.base import storage
+from instep.base.errors import BucketError, ClusterError, InputError
+from instep.base.storage import FULL, AnyPath, BucketPath
 from instep.checkpoint import arrays, divergence, manifest, sharing
 from instep.checkpoint.capture import Capture
-from instep.checkpoint.folder import FULL, UNFINISHED, Folder, explained
+from instep.checkpoint.folder import UNFINISHED, Folder
 from instep.cluster import heap, progress
 from instep.cluster.process_group import ProcessGroup, exit_now
 
@@ -30,11 +32,15 @@ class Vanished(ClusterError):
 
 def try_out(folder: Folder, workers: ProcessGroup) -> bool:
     """Claim the folder, and see that all workers share it. Return whether its files can be locked and renamed."""
-    with explained(f"Checkpoints cannot be saved in {folder.path}"):
+    with folder.explained(f"Checkpoints cannot be saved in {folder.path}"):
         own = folder.stage(None) if workers.is_chief else None
     try:
         name, is_posix = workers.gather("the start of a checkpoint", own and [own.name, _is_posix(own)])[0]
-        sharing.check_shared(folder.path, workers, folder.path / name, must_open=False)
+        sharing.check_shared(folder.path, workers, probe := folder.path / name, must_open=False)
+        if isinstance(probe, BucketPath):
+            with folder.explained(f"Checkpoints cannot be saved in {folder.path}"):
+                _try_writing(probe, workers)
+            workers.gather("a write to the checkpoints' bucket")
     finally:
         if own is not None:
             folder.discard(own)
@@ -46,7 +52,7 @@ def start(folder: Folder, workers: ProcessGroup, step: int, keep: int | None, ca
     index, tree = arrays.snapshot(capture.arrays, capture.shapes, workers.is_chief)
     if not (waits := arrays.is_worth_waiting_for(tree)):
         capture.keep()
-    with explained(f"Checkpoints cannot be saved in {folder.path}"):
+    with folder.explained(f"Checkpoints cannot be saved in {folder.path}"):
         own = folder.stage(step) if workers.is_chief else None
     try:
         told = workers.gather(f"the checkpoint of step {step}", [capture.nodes, index, own and own.name])
@@ -54,15 +60,19 @@ def start(folder: Folder, workers: ProcessGroup, step: int, keep: int | None, ca
         if not tree:
             return
         content = {"step": step, "arrays": index, "workers": [theirs[0] for theirs in told]}
-        save = _Save(folder, workers, folder.path / told[0][2], content, tree, capture, is_posix)
+        with folder.explained(f"Step {step} could not be saved in {folder.path}"):
+            save = _Save(folder, workers, folder.path / told[0][2], content, tree, capture, is_posix)
     except BaseException:
         if own is not None:
             folder.discard(own)
         raise
 
     def work() -> None:
-        with explained(f"Step {step} could not be saved in {folder.path}"):
-            save.lead(keep) if workers.is_chief else save.help()
+        with folder.explained(f"Step {step} could not be saved in {folder.path}"):
+            try:
+                save.lead(keep) if workers.is_chief else save.help()
+            finally:
+                save.local.close()
 
     thread = ThreadPoolExecutor(1, "instep-checkpoint", _give_way)
     folder.pending = thread.submit(work)
@@ -74,13 +84,16 @@ def start(folder: Folder, workers: ProcessGroup, step: int, keep: int | None, ca
 
 
 class _Save:
-    """One worker's part. Once it has been made, it needs nothing that is on the devices."""
+    """One worker's part. Once it has been made, it needs nothing that is on the devices.
+
+    Orbax writes in `local`, from where a bucket gets the files.
+    """
 
     def __init__(
         self,
         folder: Folder,
         workers: ProcessGroup,
-        staging: Path,
+        staging: AnyPath,
         content: dict[str, Any],
         tree: dict[str, Any],
         capture: Capture,
@@ -95,7 +108,7 @@ class _Save:
         self._watched, self._roles = capture.watched.keys() - shared.keys(), capture.roles
         self._flaws = divergence.flaws_of({n: own for n, own in capture.watched.items() if n not in capture.arrays})
         self._scan = divergence.start_scan({name: shared[name] for name in shared if name in capture.watched})
-        self._write = arrays.start_writing(staging / "arrays", tree, self._merges)
+        self._start_writing(tree)
         self._tree = {key: array for key, array in tree.items() if not arrays.is_shared_work(array)}
 
     def lead(self, keep: int | None) -> None:
@@ -115,7 +128,7 @@ class _Save:
             if attempts_left:
                 time.sleep(_DELETION_SECONDS)
                 self._staging = self._folder.stage(self._content["step"])
-                self._write = arrays.start_writing(self._staging / "arrays", self._tree, merges=False)
+                self._start_writing(self._tree)
         else:
             raise Vanished(
                 f"Step {self._content['step']} is not saved, since {self._folder.path} was deleted meanwhile."
@@ -128,7 +141,9 @@ class _Save:
         note = self._staging / f"worker-{self._workers.rank}.json"
         try:
             self._write()
-            files = manifest.describe(self._staging, arrays.own_files(self._staging / "arrays"))
+            own = arrays.own_files(self.local.path / "arrays", is_private=isinstance(self._staging, BucketPath))
+            files = manifest.describe(self.local.path, own)
+            self.local.push(own)
             note.write_text(json.dumps([files, self._scan()]))
             if self._has_vanished():
                 self._folder.discard(self._staging)  # Writing has made it again.
@@ -139,6 +154,14 @@ class _Save:
                 note.with_suffix(f".failed-{error.errno}").write_bytes(b"")  # A name takes no room on a full disk.
             if not self._is_from_deletion(error):
                 raise
+        except BucketError:
+            with contextlib.suppress(BucketError):
+                note.with_suffix(".failed-bucket").write_bytes(b"")
+            raise
+
+    def _start_writing(self, tree: dict[str, Any]) -> None:
+        self.local = storage.Mirror(self._staging)
+        self._write = arrays.start_writing(self.local.path / "arrays", tree, self._merges)
 
     def _is_from_deletion(self, error: OSError) -> bool:
         """TensorStore has several errors for a file that has gone, and not all have the system's number."""
@@ -151,35 +174,39 @@ class _Save:
 
     def _commit(self) -> None:
         folder, staging, index = self._folder, self._staging, self._content["arrays"]
+        local = self.local.path
         self._write()
+        self.local.push(path for path in local.rglob("*") if path.name != "zarr.json")  # `finish` may change those.
         on_host = {name: arrays.find(self._tree, index[name]) for name in index if name in self._watched}
         files: dict[str, list[int]] = {}
         flaws = divergence.worst(divergence.flaws_of(on_host), self._scan(), self._flaws)
         for theirs, their_flaws in map(self._hear, self._helpers):
             files, flaws = files | theirs, divergence.worst(flaws, their_flaws)
         if self._helpers:
-            arrays.finish(staging / "arrays", self._merges, map(index.__getitem__, self._padded))
-        others = [path for path in (staging / "arrays").rglob("*") if path.relative_to(staging).as_posix() not in files]
+            arrays.finish(local / "arrays", self._merges, map(index.__getitem__, self._padded))
+        others = [path for path in (local / "arrays").rglob("*") if path.relative_to(local).as_posix() not in files]
         sound_step, earlier = folder.last_sound() if flaws else (None, None)
         ruin = divergence.cause_in(flaws, self._roles, earlier)
-        is_news = ruin and sound_step == next((entry.step for entry in folder.entries()), None)
-        files |= manifest.describe(staging, others)
+        is_news = ruin and sound_step == next((entry.step for entry in folder.newest()), None)
+        files |= manifest.describe(local, others)
+        self.local.push()
         folder.commit(staging, {**self._content, "files": files, "flaws": flaws, "ruin": ruin})
         if is_news:
             rest = "start afresh" if sound_step is None else f"resume from step {sound_step}, which is kept"
             print(f"instep: at step {self._content['step']}, {ruin}. The next run will {rest}.", file=sys.stderr)
 
     def _hear(self, rank: int) -> Any:
-        note = self._staging / f"worker-{rank}.json"
+        note, began = self._staging / f"worker-{rank}.json", time.monotonic()
         while f"worker-{rank}.done" not in (names := sharing.names_in(self._staging)):
             if UNFINISHED not in names or f"worker-{rank}.failed-{errno.ENOENT}" in names:
                 raise FileNotFoundError
             if self._workers.has_lost_one or any(name.startswith(f"worker-{rank}.failed-") for name in names):
                 raise OSError(None, f"{self._workers.names[rank]} did not write its shards")
-            time.sleep(0.005)
-        told = json.loads(note.read_text())
-        note.unlink()
-        note.with_suffix(".done").unlink()
+            # Each look at a bucket is a request that is paid for.
+            time.sleep(0.005 if isinstance(note, Path) else min(0.02 + (time.monotonic() - began) / 10, 1.0))
+        told = json.loads(note.read_bytes())
+        note.unlink(missing_ok=True)
+        note.with_suffix(".done").unlink(missing_ok=True)
         return told
 
 
@@ -201,8 +228,20 @@ def _give_way() -> None:
             os.nice(10)
 
 
-def _is_posix(probe: Path) -> bool:
-    """Lustre may lack locks, and a mounted bucket lacks renaming too."""
+def _try_writing(probe: BucketPath, workers: ProcessGroup) -> None:
+    """Each worker has credentials of its own. And a server that knows no conditions may ignore them."""
+    (own := probe / f"worker-{workers.rank}").write_bytes(b"first")
+    if workers.is_chief and own.swap(None, b"second"):
+        raise BucketError(
+            f"the server of {own.bucket.url} ignores conditional writes, so it could not keep a second job out. Update "
+            "it, or use a folder that the workers share."
+        )
+
+
+def _is_posix(probe: AnyPath) -> bool:
+    """Lustre may lack locks, and a bucket lacks renaming too."""
+    if isinstance(probe, BucketPath):
+        return False
     try:
         with (probe / "file").open("wb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

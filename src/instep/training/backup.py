@@ -10,12 +10,12 @@ import time
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from instep.base.adapters import keras_callbacks, keras_trainer
 from instep.base.closures.reach import leaves_of
 from instep.base.errors import Preempted
+from instep.base.storage import AnyPath, BucketPath
 from instep.checkpoint import kinds
 from instep.checkpoint.folder import Folder, open_folder
 from instep.checkpoint.manager import CheckpointManager
@@ -38,8 +38,8 @@ import jax
 import keras
 import numpy as np
 
-_finished: collections.Counter[Path] = collections.Counter()  # by folder, the calls of `fit` that have ended well
-_diverged: dict[Path, weakref.ref[keras.Model]] = {}  # by folder, the model of a latest call that ended in NaN
+_finished: collections.Counter[AnyPath] = collections.Counter()  # by folder, the calls of `fit` that have ended well
+_diverged: dict[AnyPath, weakref.ref[keras.Model]] = {}  # by folder, the model of a latest call that ended in NaN
 _scripts_settings = Settings()
 
 
@@ -121,7 +121,7 @@ class Backup(Resumable):
         keras_callbacks.resume_at(self._model, None)
         if self._terms.resumes:
             folder = self._manager.folder
-            found = [bool(folder.entries()), keras_backup.is_in(folder.path)] if self._workers.is_chief else None
+            found = [any(folder.newest()), keras_backup.is_in(folder.path)] if self._workers.is_chief else None
             has_own, has_stock = self._workers.gather("the start of a backup", found)[0]
             if has_own or has_stock:
                 self.build()
@@ -271,7 +271,7 @@ class Backup(Resumable):
             if isinstance(callback, keras.callbacks.History):
                 self._model.history = callback
 
-    def _restore_stock(self, folder: Path) -> None:
+    def _restore_stock(self, folder: AnyPath) -> None:
         keras_callbacks.resume_at(self._model, epoch := keras_backup.restore(self._model, folder))
         if self._workers.is_chief:
             print(f"instep: resuming at epoch {epoch + 1} from Keras's own backup in {folder}", file=sys.stderr)
@@ -306,21 +306,28 @@ class Backup(Resumable):
         are_arrays = leaves and all(isinstance(leaf, np.ndarray) and leaf.ndim for leaf in leaves)
         return checksum_of_columns(map(Column.of, leaves)) if are_arrays else None
 
-    def _manager_in(self, path: Path) -> CheckpointManager:
+    def _manager_in(self, path: AnyPath) -> CheckpointManager:
         return CheckpointManager(path, self._terms.keep, self._terms.settings or _scripts_settings)
 
     def _later_folder(self, prefix: str) -> str:
         """Calls that have changed places are told apart by their data, unless that is allowed to change."""
         own = f"{prefix}-{self._passes.source.sample()}".rstrip("-")
-        found = sorted(self._root.glob(f"{prefix}-*"), key=lambda path: (path.name == own, path.stat().st_mtime))
-        return found[-1].name if found and self._settings.accept_data_change else own
+        others = self._root.glob(f"{prefix}-*") if self._settings.accept_data_change else ()
+        found = [(path.name == own, when, path.name) for path in others if (when := _changed_at(path)) is not None]
+        return max(found)[-1] if found else own
 
     def _loop_settings(self) -> str:
         counter = self._counter
         return f"steps_per_epoch={counter.steps_per_epoch} and steps_per_execution={counter.steps_per_execution}"
 
 
-def _delete(folder: Folder, root: Path) -> None:
+def _changed_at(folder: AnyPath) -> float | None:
+    if isinstance(folder, BucketPath):
+        return max((facts.st_mtime for _, facts in folder.entries(is_deep=True) if facts), default=None)
+    return folder.stat().st_mtime
+
+
+def _delete(folder: Folder, root: AnyPath) -> None:
     keras_backup.delete(folder.path)
     folder.clear()
     with contextlib.suppress(OSError):  # It holds more.

@@ -24,7 +24,7 @@ class BackupAndRestore(keras.callbacks.Callback):
     Keras's own callbacks and of any with `get_state()` and `set_state(state)`.
 
     Args:
-        backup_dir: A folder that all workers share.
+        backup_dir: A folder that all workers share, or one in a bucket: s3://... or gs://...
         save_freq: "epoch", or a number of steps.
         double_checkpoint: Keep the checkpoint before the newest too, in case that is damaged.
         delete_checkpoint: Delete the checkpoints when `fit` has ended well, so that the next run starts anew.

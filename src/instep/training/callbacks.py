@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from instep.base import storage
 from instep.base.adapters import keras_callbacks
 from instep.cluster import progress
 from instep.cluster.process_group import ProcessGroup
@@ -168,8 +169,9 @@ class JointCallbacks(keras.callbacks.CallbackList):
         taken = self._workers.gather("the callbacks", [_destination(callback) for callback in given])
         kept = []
         for callback in given:
-            if self._workers.is_chief or not _is_left_to_chief(callback, taken[0]):
+            if is_kept := self._workers.is_chief or not _is_left_to_chief(callback, taken[0]):
                 kept.append(callback)
+            _check_bucket(callback, writes=is_kept and self._kind == "train")
             if _destination(callback) is not None and requests.has_variables():
                 kept.append(_Helper())
             is_subclass = _destination(callback) is not None and type(callback) not in _DESTINATIONS
@@ -278,6 +280,16 @@ def _destination(callback: keras.callbacks.Callback) -> str | None:
             where = str(getattr(callback, attribute))
             return f"{kind.__name__} {where if '://' in where else os.path.abspath(where)}"
     return None
+
+
+def _check_bucket(callback: keras.callbacks.Callback, writes: bool) -> None:
+    """Keras would find out at the end of an epoch, and on the chief alone."""
+    for kind, attribute in _DESTINATIONS.items():
+        if isinstance(callback, kind) and (path := storage.in_bucket(getattr(callback, attribute))) is not None:
+            folder = path if kind is keras.callbacks.TensorBoard else path.parent
+            while "{" in folder.key:
+                folder = folder.parent
+            storage.check_writable(folder) if writes else folder.mkdir()
 
 
 def _is_left_to_chief(callback: keras.callbacks.Callback, taken: list[str | None]) -> bool:

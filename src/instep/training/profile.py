@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from instep.base import storage
 from instep.base.checks import whole_number
 from instep.base.errors import InputError
 from instep.base.frames import warn
@@ -30,20 +31,17 @@ class Profile(Watcher):
     def __init__(self, log_dir: str | os.PathLike[str], steps: int = 10, skip: int = 2) -> None:
         super().__init__()
         steps, skip = whole_number("Profile's steps", steps, 1), whole_number("Profile's skip", skip, 1)
-        if not isinstance(log_dir, str | os.PathLike) or "://" in str(log_dir):
+        if not isinstance(log_dir, str | os.PathLike):
             raise InputError(f"Profile's log_dir is {log_dir!r}. Give the path of a folder.")
-        self.log_dir, self.steps, self.skip = Path(log_dir), steps, skip
+        self.log_dir, self.steps, self.skip = storage.as_path(log_dir), steps, skip
         self.times: dict[str, float] = {}
         self._done = self._batch = 0
         self._folder: tempfile.TemporaryDirectory[str] | None = None  # while JAX traces
         self._marks: list[int] = []  # the steps that led up to each mark in the trace
 
     def on_train_begin(self, logs: Any = None) -> None:
-        try:
-            self.log_dir.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.log_dir).close()
-        except OSError as error:
-            raise InputError(f"The profile cannot be written in {self.log_dir} ({error}). Choose another.") from None
+        with storage.explained(f"The profile cannot be written in {self.log_dir}", "Choose another"):
+            storage.check_writable(self.log_dir)
         self.times, self._done, self._marks = {}, 0, []
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:

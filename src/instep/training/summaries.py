@@ -7,7 +7,11 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from instep.base import storage
+
 import numpy as np
+
+_LARGEST_UPLOAD = 2**18  # bytes. An object cannot grow, so each write sends all of its file.
 
 
 def forget_summaries(folder: str, step: int) -> None:
@@ -27,18 +31,39 @@ def write_summary(folder: str, step: int, scores: Mapping[str, Any]) -> None:
 def _write(folder: str, step: int, contents: list[dict[str, Any]]) -> None:
     from tensorboardX.proto.event_pb2 import Event
 
-    os.makedirs(folder, exist_ok=True)
-    writer = _writer(os.path.abspath(folder), os.stat(folder).st_ino)
-    for content in contents:
-        writer.write_event(Event(wall_time=time.time(), step=step, **content))
-    writer.flush()
+    (path := storage.as_path(folder)).mkdir(parents=True, exist_ok=True)
+    events = _events(path.absolute(), 0 if isinstance(path, storage.BucketPath) else path.stat().st_ino)
+    events.add([Event(wall_time=time.time(), step=step, **content) for content in contents])
+
+
+class _Events:
+    def __init__(self, folder: storage.AnyPath) -> None:
+        self._folder, self._files = folder, 0
+        self._begin_file()
+
+    def add(self, events: list[Any]) -> None:
+        for event in events:
+            self._writer.write_event(event)
+        self._writer.flush()
+        self._mirror.push()
+        is_uploaded = isinstance(self._folder, storage.BucketPath)
+        if is_uploaded and sum(file.stat().st_size for file in self._mirror.path.iterdir()) > _LARGEST_UPLOAD:
+            self.close()
+            self._begin_file()
+
+    def _begin_file(self) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+
+        self._mirror, self._files = storage.Mirror(self._folder), self._files + 1
+        self._writer = EventsWriter(str(self._mirror.path / "events"), f".{os.getpid()}.{self._files:06}")
+
+    def close(self) -> None:
+        self._writer.close()
 
 
 @functools.lru_cache(8)
-def _writer(folder: str, inode: int) -> Any:
+def _events(folder: storage.AnyPath, inode: int) -> _Events:
     """A folder that has been made anew needs a new file."""
-    from tensorboardX.event_file_writer import EventsWriter
-
-    writer = EventsWriter(os.path.join(folder, "events"), f".{os.getpid()}")
-    atexit.register(writer.close)
-    return writer
+    events = _Events(folder)
+    atexit.register(events.close)
+    return events

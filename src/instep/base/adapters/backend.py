@@ -64,6 +64,7 @@ def _load_the_hub_adapter(module: ModuleType) -> None:
 
 def _load_the_trainer_adapter() -> None:
     """In `model.fit(callbacks=[instep.callbacks.X()])`, Python finds `fit` before it asks instep for anything."""
+    importlib.import_module("instep.base.adapters.keras_buckets")
     importlib.import_module("instep.base.adapters.keras_trainer")
     importlib.import_module("instep.base.adapters.keras_stand_ins")
 

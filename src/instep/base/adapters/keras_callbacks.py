@@ -3,7 +3,10 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
+
+from instep.base import storage
 
 import keras
 from keras.src.utils.python_utils import default, is_default, pythonify_logs
@@ -29,8 +32,8 @@ def state_of(callback: keras.callbacks.Callback) -> dict[str, Any]:
     state = {name: getattr(callback, name) for name in names if hasattr(callback, name)}
     if "best" in state:
         state["monitor"] = str(callback.monitor)
-    if isinstance(callback, _stock.CSVLogger) and os.path.isfile(callback.filename):
-        state["bytes"] = os.path.getsize(callback.filename)
+    if isinstance(callback, _stock.CSVLogger) and (log := _log_of(callback)).is_file():
+        state["bytes"] = log.stat().st_size
     return state
 
 
@@ -46,9 +49,16 @@ def set_state(callback: keras.callbacks.Callback, state: dict[str, Any]) -> None
         callback.append = vars(callback).pop("_instep_append")
     elif callback.csv_file is None or callback.csv_file.closed:
         # The rows after the checkpoint are going to be written again.
-        if os.path.isfile(callback.filename) and os.path.getsize(callback.filename) > state.get("bytes", float("inf")):
-            os.truncate(callback.filename, state["bytes"])
+        if (log := _log_of(callback)).is_file() and log.stat().st_size > state.get("bytes", float("inf")):
+            if isinstance(log, Path):
+                os.truncate(log, state["bytes"])
+            else:
+                log.write_bytes(storage.read_range(log, 0, state["bytes"]))
         callback._instep_append, callback.append = callback.append, True
+
+
+def _log_of(callback: keras.callbacks.CSVLogger) -> storage.AnyPath:
+    return storage.in_bucket(callback.filename) or Path(callback.filename)
 
 
 def listens(callback: keras.callbacks.Callback, hook: str) -> bool:

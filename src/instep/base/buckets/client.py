@@ -23,7 +23,8 @@ PART_BYTES = 2**24
 THREADS = 8
 _NOTICE_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 2.0  # A lease must be renewed soon after the server is back.
-_T, _U = TypeVar("_T"), TypeVar("_U")
+_T = TypeVar("_T")
+_U = TypeVar("_U")
 
 
 class Facts(NamedTuple):

@@ -121,7 +121,7 @@ class S3(client.Bucket):
         import aiohttp
         from botocore import exceptions, parsers
 
-        lost = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
+        lost: tuple[Any, ...] = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
         lost += (exceptions.FlexibleChecksumError, parsers.ResponseParserError, aiohttp.ClientError)
         for cause in client.causes(error):
             kind = type(cause).__name__

@@ -13,6 +13,7 @@ import socket
 import sys
 import traceback
 import types
+import weakref
 from pathlib import Path
 
 from instep.base.errors import ClusterError, InputError, PeerError, Preempted
@@ -36,6 +37,7 @@ def main() -> None:
     heartbeat = Heartbeat(socket.socket(fileno=settings["link"]), settings["stall_timeout"])
     progress.now.after_success = [] if settings["may_restart"] else None
     own_process = os.getpid()
+    weakref.finalize(heartbeat, bool)  # From now on, finalizers wait for it. Some close the connections to buckets.
     atexit.register(_succeed, heartbeat, own_process)  # It runs last, after the other workers have finished too.
     try:
         run_program(program)
@@ -59,7 +61,10 @@ def _succeed(heartbeat: Heartbeat, own_process: int) -> None:
     if os.getpid() == own_process:
         heartbeat.tell(done=True, all_done=progress.now.spans_workers)
         for action in progress.now.after_success or ():
-            action()
+            try:
+                action()
+            except InputError as error:
+                print(f"instep: the job has ended well, and its backup is left: {error}", file=sys.stderr)
 
 
 def run_program(program: list[str], **names: object) -> None:

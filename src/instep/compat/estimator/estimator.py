@@ -6,13 +6,13 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from instep.base.adapters import keras_trainer
 from instep.base.checks import whole_number
 from instep.base.errors import InputError
 from instep.base.frames import warn
+from instep.base.storage import as_path
 from instep.checkpoint.manager import CheckpointManager
 from instep.checkpoint.settings import Settings
 from instep.cluster.process_group import ProcessGroup
@@ -51,7 +51,7 @@ def model_to_estimator(
     if config is not None and not isinstance(config, RunConfig):
         raise InputError(f"config is {config!r}. Give instep.estimator.RunConfig(...), or None.")
     config = config or RunConfig()
-    if model_dir and config.model_dir and Path(model_dir) != Path(config.model_dir):
+    if model_dir and config.model_dir and as_path(model_dir) != as_path(config.model_dir):
         raise InputError(f"model_dir is {model_dir}, and the RunConfig's is {config.model_dir}. Give one of them.")
     strategy = config.train_distribute or DEFAULT
     if config.train_distribute is None and config.num_worker_replicas > 1 and config.task_type != "evaluator":
@@ -137,7 +137,7 @@ class Estimator:
 
     def latest_checkpoint(self) -> str | None:
         """The path of the newest checkpoint."""
-        return next((str(entry.path) for entry in self._manager.folder.entries()), None)
+        return next((str(entry.path) for entry in self._manager.folder.newest()), None)
 
     def eval_dir(self, name: str | None = None) -> str:
         """Where the summaries of an evaluation go."""
@@ -176,8 +176,8 @@ class Estimator:
     ) -> Iterator[tuple[keras.Model, int]]:
         manager, step = self._manager, None
         if path is not None:
-            manager = CheckpointManager(Path(path).parent, None)
-            step = next((entry.step for entry in manager.folder.entries() if entry.path.name == Path(path).name), None)
+            manager = CheckpointManager((place := as_path(path)).parent, None)
+            step = next((entry.step for entry in manager.folder.newest() if entry.path.name == place.name), None)
             if step is None:
                 raise InputError(
                     f"{path} is no checkpoint, or no longer. Give a path such as latest_checkpoint() returns."

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from instep.base.errors import InputError
+from instep.base.storage import as_path, in_bucket
 from instep.tools.lm.config import Config
 from instep.tools.zoo.config import flag
 
@@ -87,7 +88,7 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
 def model_to_prompt(model_dir: str | None, pretrained: str | None) -> str | None:
     """The name of the language model that these flags of `predict` mean. None if they mean an image classifier."""
     if model_dir:
-        folder = Path(os.path.expanduser(model_dir))
+        folder = as_path(model_dir)
         if (folder / "tokens").is_dir() and not (folder / "results.json").is_file():
             raise InputError(f"The run in {folder} has not finished, so it has no export. Run instep train lm again.")
         return next((str(own) for own in (folder / "export", folder) if (own / "config.json").is_file()), None)
@@ -96,7 +97,7 @@ def model_to_prompt(model_dir: str | None, pretrained: str | None) -> str | None
     try:
         return pretrained if "model_type" in Source(pretrained or "").config else None
     except InputError:
-        if os.path.exists(os.path.expanduser(pretrained or "")):
+        if (in_bucket(pretrained) or Path(os.path.expanduser(pretrained or ""))).exists():
             return None  # The classifier says what it lacks.
         raise
 

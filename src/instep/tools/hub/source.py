@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from instep.base.errors import InputError
+from instep.base.storage import as_path, local_copy
 from instep.tools.hub.downloads import download, is_hub_name
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
@@ -16,17 +17,17 @@ _EXAMPLE = "distilbert/distilgpt2"
 class Source:
     """A model in the format of transformers. Each file is fetched when it is first asked for.
 
-    `name` is "org/name", "hf://org/name", a folder, or the JSON file of a config.
+    `name` is "org/name", "hf://org/name", a folder, also in a bucket, or the JSON file of a config.
     """
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name)
         self._found: dict[str, Path | None] = {}
-        path = Path(os.path.expanduser(self.name))
-        self.folder = path if path.is_dir() else path.parent if path.is_file() else None
         self._hub_name = self.name.removeprefix("hf://")
+        path = as_path(name) if self._hub_name == self.name else Path(name)
+        self.folder = path if path.is_dir() else path.parent if path.is_file() else None
         if path.is_file() and path.suffix == ".json":
-            self._found[CONFIG] = path
+            self._found[CONFIG] = local_copy(path)
         elif path.is_file():
             raise InputError(f"{name} is a file, and no {CONFIG}. Give the model's folder.")
         elif self.folder is None and (path.suffix == ".json" or not is_hub_name(self._hub_name)):
@@ -41,7 +42,7 @@ class Source:
         if file not in self._found and self.folder is None:
             self._found[file] = download(self._hub_name, file, "Or give a folder with the model's files.")
         elif file not in self._found and self.folder is not None:
-            self._found[file] = self.folder / file if (self.folder / file).is_file() else None
+            self._found[file] = local_copy(self.folder / file) if (self.folder / file).is_file() else None
         return self._found[file]
 
     def read_json(self, file: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Put aside whatever the program writes or deletes through Python, so that its own files stay as they are."""
 
 import builtins
+import hashlib
 import io
 import os
 import shutil
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from instep.base.adapters.patching import wrap
+from instep.base.buckets.client import Bucket, Facts
+from instep.base.storage import AnyPath
 from instep.cluster import program_cache
 
 import h5py
@@ -82,13 +85,33 @@ class _Overlay:
         """A copy stands in for the target, since a write through the link would reach the original."""
         stock(self.to_write(os.path.join(os.path.dirname(dst), src), True), self.to_write(dst), *args, **kwargs)
 
+    def put_object(self, _: Any, bucket: Bucket, key: str, content: bytes | Path) -> None:
+        (copy := self._object(bucket, key)).parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(content) if isinstance(content, bytes) else shutil.copyfile(content, copy)
+
+    def read_object(self, stock: Any, bucket: Bucket, key: str, *span: int) -> Any:
+        if not (copy := self._object(bucket, key)).is_file():
+            return stock(bucket, key, *span)
+        return copy.read_bytes()[slice(*span or [None])]
+
+    def look_at_object(self, stock: Any, bucket: Bucket, key: str) -> Any:
+        if not (copy := self._object(bucket, key)).is_file():
+            return stock(bucket, key)
+        return Facts((own := copy.stat()).st_size, own.st_mtime, str(own.st_mtime_ns))
+
+    def delete_object(self, _: Any, bucket: Bucket, key: str) -> None:
+        self._object(bucket, key).unlink(missing_ok=True)
+
+    def _object(self, bucket: Bucket, key: str) -> Path:
+        return Path(self._root, "objects", hashlib.sha256(os.fsencode(f"{bucket.url}/{key}")).hexdigest())
+
     def guard(self, event: str, arguments: tuple[Any, ...]) -> None:
         """For code that has got hold of the stock `open` earlier."""
         if event == "open" and arguments[2] & _WRITING and self.aside(arguments[0]):
             raise PermissionError(f"instep verify does not let the program write {arguments[0]}")
 
 
-def install(root: Path, spared: Sequence[Path]) -> Callable[[Path], str | None]:
+def install(root: Path, spared: Sequence[Path]) -> Callable[[AnyPath], str | None]:
     """The copies go in `root`, and the caches are spared. Returns a function that says where a change goes."""
     caches = [os.environ.get("XDG_CACHE_HOME") or "~/.cache", os.environ.get("HF_HOME"), program_cache.own_folder()]
     caches.append(os.environ.get("KERAS_HOME") or "~/.keras")
@@ -106,6 +129,10 @@ def install(root: Path, spared: Sequence[Path]) -> Callable[[Path], str | None]:
         (shutil, "rmtree", overlay.delete),
         (os, "rename replace", overlay.move),
         (os, "link symlink", overlay.link),
+        (Bucket, "write upload", overlay.put_object),
+        (Bucket, "read", overlay.read_object),
+        (Bucket, "facts", overlay.look_at_object),
+        (Bucket, "delete", overlay.delete_object),
     ):
         for name in names.split():
             wrap(owner, name, replacement)

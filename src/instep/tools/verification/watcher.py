@@ -8,6 +8,7 @@ from typing import Any
 
 from instep.base.errors import InputError
 from instep.base.observer import Observer, StepName
+from instep.base.storage import AnyPath
 from instep.state.replica_group import ReplicaGroup
 from instep.tools.verification.checker import Checker
 from instep.tools.verification.draws import Draws
@@ -27,7 +28,7 @@ _STATISTICS = (
 class Guard(Observer):
     """For any run, even one that is not compared. `aside` says where a change to a path goes."""
 
-    def __init__(self, aside: Callable[[Path], str | None]) -> None:
+    def __init__(self, aside: Callable[[AnyPath], str | None]) -> None:
         self._aside = aside
 
     def created(self, thing: Any, owner: Any = None, settings: dict[str, Any] | None = None) -> None:
@@ -37,7 +38,7 @@ class Guard(Observer):
                 "instep.create_strategy()."
             )
 
-    def checkpoint_folder(self, path: Path) -> Path:
+    def checkpoint_folder(self, path: AnyPath) -> AnyPath:
         """Orbax writes from C++, and a run that resumed a finished job would train no more."""
         return Path(self._aside(path) or path)
 
@@ -45,7 +46,7 @@ class Guard(Observer):
 class Watcher(Guard):
     """For a run that is compared."""
 
-    def __init__(self, aside: Callable[[Path], str | None], side: Side, steps: Steps) -> None:
+    def __init__(self, aside: Callable[[AnyPath], str | None], side: Side, steps: Steps) -> None:
         super().__init__(aside)
         self._side, self._steps, self._draws = side, steps, Draws(side, lambda: steps.pieces)
         self._normalisations: list[keras.Layer] = []

@@ -5,11 +5,11 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from instep.base.checks import whole_number
 from instep.base.errors import InputError
+from instep.base.storage import AnyPath, as_path
 
 
 class Defaults(NamedTuple):
@@ -104,10 +104,8 @@ class Config:
         object.__setattr__(self, "seed", whole_number("--seed", self.seed, 0, 2**32 - 1))
         if self.data_dir and self.recipe == "digits" and not self.use_synthetic_data:
             raise InputError("digits ships with instep and reads no --data-dir. Leave it out, or train mnist.")
-        if "://" in str(self.model_dir):
-            raise InputError(
-                f"--model-dir {self.model_dir} is a URL. Give a folder, such as one where that is mounted."
-            )
+        for folder in filter(None, (self.model_dir, self.data_dir)):
+            as_path(folder)
         self._check_model()
         self._check_pruning()
 
@@ -124,9 +122,9 @@ class Config:
         return self.batch_size or RECIPES[self.recipe].batch_size
 
     @property
-    def model_folder(self) -> Path:
+    def model_folder(self) -> AnyPath:
         """`model_dir`, or runs/RECIPE."""
-        return Path(os.path.expanduser(self.model_dir or f"runs/{self.recipe}"))
+        return as_path(self.model_dir or f"runs/{self.recipe}")
 
     @property
     def pruning(self) -> dict[str, Any] | None:

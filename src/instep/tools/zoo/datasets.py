@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from instep.base.errors import InputError
+from instep.base.storage import AnyPath, as_path
 from instep.tools.zoo.config import Config
 from instep.tools.zoo.readers import cifar, folders, idx, tfrecord
 from instep.tools.zoo.readers.images import ImageArrays, Splits, imagenet_classes
@@ -38,7 +39,7 @@ def load_digits(config: Config) -> Splits:
 def load_mnist(config: Config) -> Splits:
     """From IDX files, or from Keras's download."""
     if config.data_dir:
-        folder = Path(os.path.expanduser(config.data_dir))
+        folder = as_path(config.data_dir)
         train, test = (idx.read_split(folder, split, (28, 28), classes=10) for split in ("train", "t10k"))
         return _in_memory(train, test)
     try:
@@ -103,9 +104,7 @@ def _in_memory(train: Split, test: Split) -> Splits:
     return Splits(ImageArrays("the training split", *train), ImageArrays("the test split", *test), DIGITS)
 
 
-def _existing(given: str | os.PathLike[str], wanted: str) -> Path:
-    if "://" in str(given):
-        raise InputError(f"--data-dir {given} is not on a file system. Copy the data here, or mount the bucket.")
-    if not (path := Path(os.path.expanduser(given))).exists():
+def _existing(given: str | os.PathLike[str], wanted: str) -> AnyPath:
+    if not (path := as_path(given)).exists():
         raise InputError(f"--data-dir {path} does not exist. Give {wanted}.")
     return path

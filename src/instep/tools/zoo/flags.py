@@ -12,7 +12,7 @@ import click
 # The type, the value's name and the help of each field. Config holds the defaults and checks the values.
 _FLAGS: dict[str, tuple[type, str, str]] = {
     "data_dir": (str, "DIR", "The data's folder, or CIFAR-10's archive. [default: download, except for imagenet]"),
-    "model_dir": (str, "DIR", "Where the results go. [default: runs/RECIPE]"),
+    "model_dir": (str, "DIR", "Where the results go, also s3:// or gs://. [default: runs/RECIPE]"),
     "train_epochs": (int, "N", "The schedule's length. [default: digits 30, mnist 5, cifar10 182, imagenet 90]"),
     "train_steps": (int, "N", "Stop after N steps."),
     "batch_size": (int, "N", "Rows a step, over all replicas. [default: 64, cifar10 128, imagenet 32]"),

@@ -3,9 +3,9 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from instep.base.errors import InputError
+from instep.base.storage import as_path
 from instep.tools.zoo import outputs, results
 from instep.tools.zoo.bar import Bar, ScoringBar
 from instep.tools.zoo.loaders import UNREADABLE, Loading, RowLoader
@@ -24,9 +24,10 @@ def classify(paths: Sequence[str], output: str, model_dir: str | None, pretraine
     strategy = create_strategy()
     workers, faults = workers_of(strategy), dict[int, str]()
     with decoding.quietly(), workers.joint_work():
-        files, target = list(dict.fromkeys(_listed(paths))), Path(os.path.expanduser(output))
+        files, target = list(dict.fromkeys(_listed(paths))), as_path(output)
         if is_image_name(target.name):
             raise InputError(f"--output {target} is named like an image. Give a CSV file, such as predictions.csv.")
+        results.reach(target)
         if workers.is_chief:
             outputs.check(target, "predictions.csv")
         with strategy.scope():
@@ -34,7 +35,7 @@ def classify(paths: Sequence[str], output: str, model_dir: str | None, pretraine
                 source = Pretrained(pretrained)
                 model, view, classes = source.model(source.classes), source.view, source.classes
             else:
-                model, view, classes = results.load(Path(os.path.expanduser(model_dir or "")))
+                model, view, classes = results.load(as_path(model_dir or ""))
         loading = Loading(batch_size, view.shape, view.middle, on_unreadable=faults.__setitem__)
         batches = RowLoader(Files(files, [0] * len(files)), loading)
         bar = ScoringBar(Bar(workers.is_chief), "Classifying", batches.batch_size)
@@ -65,9 +66,9 @@ def classify(paths: Sequence[str], output: str, model_dir: str | None, pretraine
 def _listed(paths: Sequence[str]) -> Iterator[str]:
     """The paths in the order given, with a folder's images in its place."""
     for path in map(os.path.expanduser, paths):
-        if not os.path.exists(path):
+        if not (place := as_path(path)).exists():
             raise InputError(f"{path} does not exist. Give image files, or folders of them.")
-        found = [os.path.join(path, name) for name in images_below(path)] if os.path.isdir(path) else [path]
+        found = [os.path.join(path, name) for name in images_below(path)] if place.is_dir() else [path]
         if not found:
             raise InputError(f"{path} holds no files named like images, such as a.jpg or b.png. Give another folder.")
         yield from found

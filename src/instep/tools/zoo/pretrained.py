@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from instep.base.errors import InputError
+from instep.base.storage import as_path, local_copy
 from instep.tools.hub.downloads import download, is_hub_name
 from instep.tools.zoo import resnet
 from instep.tools.zoo.readers.images import imagenet_classes
@@ -105,7 +106,7 @@ class Pretrained:
 
 
 def _find(name: str) -> tuple[Path, Path]:
-    path = Path(os.path.expanduser(name))
+    path = as_path(name)
     if path.exists():
         folder = path if path.is_dir() else path.parent
         weights = path / _WEIGHTS if path.is_dir() else path
@@ -114,7 +115,7 @@ def _find(name: str) -> tuple[Path, Path]:
                 f"--pretrained {name} needs {_WEIGHTS}, and the {_CONFIG} that has its preprocessing. Put both in one "
                 "folder. A .bin or .pth file is never loaded, since a pickle can run code."
             )
-        return weights, folder / _CONFIG
+        return local_copy(weights), local_copy(folder / _CONFIG)
     if not is_hub_name(name):
         raise InputError(f"--pretrained {name} does not exist. Give a folder, or a name such as {_EXAMPLE}.")
     repair = f"Or give a folder with {_WEIGHTS} and {_CONFIG}."

@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from instep.base import storage
 from instep.base.errors import InputError
+from instep.base.storage import AnyPath, BucketPath
 from instep.cluster import progress
 from instep.tools.zoo.views import INTERPOLATIONS, View
 
@@ -21,15 +23,17 @@ MODEL, INPUT, RESULT, REPORT = _FILES = ("model.keras", "model.json", "result.js
 FORMAT = 1  # of model.json
 
 
-def prepare(folder: Path, files: Sequence[str] = _FILES) -> None:
+def reach(folder: AnyPath) -> None:
+    """Find out on this worker whether the bucket is there, if it is in one."""
+    if isinstance(folder, BucketPath):
+        folder.mkdir()
+
+
+def prepare(folder: AnyPath, files: Sequence[str] = _FILES) -> None:
     """Make the folder, and find out before training whether it can be written."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as staging:
-            Path(staging, "probe").write_bytes(b"probe")
-    except OSError as error:
-        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise InputError(f"The model folder {folder} cannot be written: {cause}. Choose another --model-dir.") from None
+    repair = "Choose another --model-dir"
+    with storage.explained(f"The model folder {folder} cannot be written", repair, repair):
+        storage.check_writable(folder)
     for name in files:
         if (folder / name).parent.is_file():
             raise InputError(f"{(folder / name).parent} is a file, and no folder. Move it, or change --model-dir.")
@@ -47,7 +51,7 @@ def describe_input(view: View, classes: Sequence[str]) -> str:
     return as_json({"format": FORMAT, "view": dataclasses.asdict(view), "classes": list(classes)})
 
 
-def save(folder: Path, save_model: Callable[[Path], None], texts: Mapping[str, str]) -> None:
+def save(folder: AnyPath, save_model: Callable[[Path], None], texts: Mapping[str, str]) -> None:
     """A classifier's files."""
     with staged(folder) as staging, progress.slow_work():
         save_model(staging / MODEL)
@@ -56,9 +60,16 @@ def save(folder: Path, save_model: Callable[[Path], None], texts: Mapping[str, s
 
 
 @contextlib.contextmanager
-def staged(folder: Path, outdated: Sequence[str] = ()) -> Iterator[Path]:
+def staged(folder: AnyPath, outdated: Sequence[str] = ()) -> Iterator[Path]:
     """A folder whose files move into the model folder once all are complete. `outdated` files then go, if not new."""
     try:
+        if isinstance(folder, BucketPath):
+            with contextlib.closing(storage.Mirror(folder)) as mirror:
+                yield mirror.path
+                mirror.push_in_turn(is_last=lambda file: file.parent == mirror.path and file.suffix == ".json")
+                for gone in (own for own in outdated if not (mirror.path / own).exists()):
+                    (folder / gone).unlink(missing_ok=True)
+            return
         for killed in folder.glob(".partial-results-*"):
             shutil.rmtree(killed, ignore_errors=True)
         with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-results-") as staging:
@@ -78,7 +89,7 @@ def staged(folder: Path, outdated: Sequence[str] = ()) -> Iterator[Path]:
         ) from None
 
 
-def load(folder: Path) -> tuple[keras.Model, View, list[str]]:
+def load(folder: AnyPath) -> tuple[keras.Model, View, list[str]]:
     """A finished run's model, what it takes, and its classes."""
     if missing := [name for name in (MODEL, INPUT) if not (folder / name).is_file()]:
         raise InputError(
@@ -86,10 +97,11 @@ def load(folder: Path) -> tuple[keras.Model, View, list[str]]:
             "has finished."
         )
     view, classes = _read_input(folder / INPUT)
+    local = storage.local_copy(folder / MODEL)
     try:
-        if not zipfile.is_zipfile(folder / MODEL):  # Keras would try its older format, which is not safe.
+        if not zipfile.is_zipfile(local):  # Keras would try its older format, which is not safe.
             raise ValueError("it is truncated, or no .keras file")
-        model = keras.models.load_model(folder / MODEL, compile=False, safe_mode=True)
+        model = keras.models.load_model(local, compile=False, safe_mode=True)
     except Exception as error:  # Keras, h5py and zipfile each have their own.
         cause = str(error).strip().partition("\n")[0][:300]
         raise InputError(f"{folder / MODEL} cannot be loaded: {cause}. Run instep train again to write it.") from None
@@ -98,7 +110,7 @@ def load(folder: Path) -> tuple[keras.Model, View, list[str]]:
     return model, view, classes
 
 
-def _read_input(path: Path) -> tuple[View, list[str]]:
+def _read_input(path: AnyPath) -> tuple[View, list[str]]:
     try:
         content = json.loads(path.read_bytes())
         if content["format"] > FORMAT:

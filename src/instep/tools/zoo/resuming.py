@@ -2,10 +2,10 @@
 
 import os
 import sys
-from pathlib import Path
 from typing import Any, Protocol
 
 from instep.base.errors import InputError
+from instep.base.storage import AnyPath
 from instep.checkpoint.manager import CheckpointManager
 from instep.cluster.process_group import ProcessGroup
 from instep.tools.zoo.config import PRUNING, RECIPES, Config, flag
@@ -20,7 +20,7 @@ class Flags(Protocol):
     """Those of any recipe that bear on resuming."""
 
     @property
-    def model_folder(self) -> Path: ...
+    def model_folder(self) -> AnyPath: ...
     @property
     def resume(self) -> bool: ...
     @property

@@ -66,6 +66,7 @@ def run(
 def _prepare(config: Config, strategy: Strategy, override: Sequence[Any] | None) -> tuple[Recipe, Splits]:
     """Find the data and check the model folder. The chief makes any download first, so that it happens once."""
     workers, may_download = workers_of(strategy), config.pretrained or not config.data_dir
+    results.reach(config.model_folder)
     if may_download and not workers.is_chief:
         workers.gather("the chief's downloads")
     recipe = recipe_for(config)

@@ -10,10 +10,11 @@ import weakref
 import zipfile
 import zlib
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import IO, NamedTuple
 
 from instep.base.errors import InputError
+from instep.base.storage import AnyPath, local_copy
 from instep.tools.zoo.readers.images import FETCH_AGAIN, Example, Images, Splits, check_label
 from instep.tools.zoo.readers.search import find_files
 
@@ -33,7 +34,7 @@ class _File(NamedTuple):
     content: IO[bytes]
 
 
-def read_splits(source: Path, needs_test: bool) -> Splits:
+def read_splits(source: AnyPath, needs_test: bool) -> Splits:
     """From a folder, from the archive, or from a folder that holds the archive."""
     try:
         files = _open(source)
@@ -100,13 +101,13 @@ class _Records(Images):
         return self._files[index], row - int(self._firsts[index])
 
 
-def _open(source: Path) -> dict[str, _File]:
+def _open(source: AnyPath) -> dict[str, _File]:
     """By name, in lower case. The binary files win over an archive, and a binary archive over any other."""
     paths = find_files(source, _MEMBER) if source.is_dir() else []
     if source.is_dir() and not any(path.suffix.lower() == ".bin" for path in paths):
         archives = sorted(find_files(source, _ARCHIVE), key=lambda path: "binary" not in path.name.lower())
         source = archives[0] if archives else source
-    found = (_File(str(path), path.open("rb")) for path in paths) if source.is_dir() else _unpacked(source)
+    found = (_File(str(path), local_copy(path).open("rb")) for path in paths) if source.is_dir() else _unpacked(source)
     files: dict[str, _File] = {}
     for file in found:
         if (other := files.setdefault(PurePosixPath(file.name).name.lower(), file)) is not file:
@@ -114,7 +115,7 @@ def _open(source: Path) -> dict[str, _File]:
     return files
 
 
-def _unpacked(archive: Path) -> Iterator[_File]:
+def _unpacked(archive: AnyPath) -> Iterator[_File]:
     """Copies without names on the disk, so that no member can be written to a path of its choice."""
     total = 0
     for name, member in _members(archive):
@@ -126,19 +127,19 @@ def _unpacked(archive: Path) -> Iterator[_File]:
         yield _File(f"{archive}/{name}", copy)
 
 
-def _members(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
-    if zipfile.is_zipfile(archive):
-        with zipfile.ZipFile(archive) as zipped:
+def _members(archive: AnyPath) -> Iterator[tuple[str, IO[bytes]]]:
+    if zipfile.is_zipfile(local := local_copy(archive)):
+        with zipfile.ZipFile(local) as zipped:
             for name in zipped.namelist():
                 if _MEMBER.fullmatch(PurePosixPath(name).name):
                     yield name, zipped.open(name)
         return
-    if not tarfile.is_tarfile(archive):
+    if not tarfile.is_tarfile(local):
         raise InputError(
             f"{archive} is not a tar or zip archive. Give --data-dir the folder that holds {_TRAIN[0]}, or "
             "cifar-10-binary.tar.gz."
         )
-    with tarfile.open(archive) as tar:
+    with tarfile.open(local) as tar:
         for member in tar:
             if _MEMBER.fullmatch(PurePosixPath(member.name).name) and member.isfile():
                 yield member.name, tar.extractfile(member)  # type: ignore[misc]

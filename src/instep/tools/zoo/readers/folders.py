@@ -5,8 +5,11 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+from instep.base import storage
 from instep.base.errors import InputError
+from instep.base.storage import AnyPath
 from instep.cluster import progress
 from instep.tools.zoo.readers import decoding
 from instep.tools.zoo.readers.images import Example, Images, Splits, checksum
@@ -23,7 +26,7 @@ _LITTER = re.compile(
     r"|@eaDir|@Recycle|@Recently-Snapshot|#recycle|#snapshot|~snapshot",
     re.DOTALL,
 )
-_HEADERS_CHECKED = 10_000
+_HEADERS_CHECKED, _OBJECTS_CHECKED = 10_000, 1_000
 _HELD_OUT = 5
 _MOST_SPLITS = 4
 
@@ -45,19 +48,23 @@ class Files(Images):
 
     def check_headers(self) -> "Files":
         """Name the files that are no images now, and not hours later. In a large set, look at a sample."""
-        sizes, faults = [], []
-        for path in map(self.name, range(0, self.rows, -(-self.rows // _HEADERS_CHECKED))):
-            progress.report_progress()
-            try:
-                with decoding.opened(path):
-                    sizes.append(os.path.getsize(path))
-            except decoding.UnreadableImage as error:
-                faults.append(f"{path} cannot be read: {error}.")
-        if faults:
+        is_remote = storage.in_bucket(self._root) is not None
+        rows = range(0, self.rows, -(-self.rows // (_OBJECTS_CHECKED if is_remote else _HEADERS_CHECKED)))
+        sizes = list((storage.each if is_remote else map)(_size_or_fault, map(self.name, rows)))
+        if faults := [fault for fault in sizes if isinstance(fault, str)]:
             more = [f"Nor can {len(faults) - 20} more."] * (len(faults) > 20)
             raise InputError("\n".join([*faults[:20], *more]) + " Replace or remove each such file.")
         self.stamp = checksum(sizes)
         return self
+
+
+def _size_or_fault(name: str) -> int | str:
+    progress.report_progress()
+    try:
+        with decoding.opened(name):
+            return (storage.in_bucket(name) or Path(name)).stat().st_size
+    except decoding.UnreadableImage as error:
+        return f"{name} cannot be read: {error}."
 
 
 def is_image_name(name: str) -> bool:
@@ -77,7 +84,7 @@ def images_below(folder: str, _above: frozenset[str] = frozenset()) -> Iterator[
             yield entry.name
 
 
-def read_splits(root: Path, needs_test: bool) -> Splits | None:
+def read_splits(root: AnyPath, needs_test: bool) -> Splits | None:
     """train/CLASS/... and val/CLASS/..., or CLASS/... with every fifth image held out. None if it is neither."""
     folders = {name.lower(): name for name in _subfolders(root)}
     if len(folders) <= _MOST_SPLITS and not any(_holds_images(root / name) for name in folders.values()):
@@ -117,7 +124,7 @@ def read_splits(root: Path, needs_test: bool) -> Splits | None:
     return Splits(_files(top, by_class, classes), scored, classes)
 
 
-def _test_split(top: Path, train: Path, classes: list[str]) -> Files:
+def _test_split(top: AnyPath, train: AnyPath, classes: list[str]) -> Files:
     by_class = {name: paths for name, paths in _by_class(top).items() if paths}
     if not by_class:
         raise InputError(
@@ -129,7 +136,7 @@ def _test_split(top: Path, train: Path, classes: list[str]) -> Files:
     return _files(top, by_class, classes)
 
 
-def _by_class(top: Path) -> dict[str, list[str]]:
+def _by_class(top: AnyPath) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for name in sorted(_subfolders(top), key=_composed):
         found.setdefault(_composed(name), []).extend(os.path.join(name, own) for own in images_below(str(top / name)))
@@ -143,24 +150,23 @@ def _composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _files(top: Path, by_class: dict[str, list[str]], classes: list[str]) -> Files:
+def _files(top: AnyPath, by_class: dict[str, list[str]], classes: list[str]) -> Files:
     labels = [label for label, name in enumerate(classes) for _ in by_class.get(name, ())]
     return Files([path for name in classes for path in by_class.get(name, ())], labels, str(top)).check_headers()
 
 
-def _holds_images(folder: Path) -> str | None:
+def _holds_images(folder: AnyPath) -> str | None:
     """The first image that lies in the folder itself."""
     return next((e.name for e in _entries(str(folder)) if is_image_name(e.name) and e.is_file()), None)
 
 
-def _subfolders(folder: Path) -> list[str]:
+def _subfolders(folder: AnyPath) -> list[str]:
     return [entry.name for entry in _entries(str(folder)) if entry.is_dir()]
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
+def _entries(folder: str) -> list[Any]:
     try:
-        with os.scandir(folder) as entries:
-            visible = [entry for entry in entries if not _LITTER.fullmatch(entry.name)]
+        visible = [entry for entry in storage.scan(folder) if entry.name and not _LITTER.fullmatch(entry.name)]
     except OSError as error:
         raise InputError(f"{folder} cannot be listed: {error.strerror}. Check its permissions.") from None
     return sorted(visible, key=lambda entry: entry.name)

@@ -5,10 +5,10 @@ import math
 import re
 import struct
 import zlib
-from pathlib import Path
 from typing import IO
 
 from instep.base.errors import InputError
+from instep.base.storage import AnyPath
 from instep.tools.zoo.readers.images import FETCH_AGAIN
 from instep.tools.zoo.readers.search import find_files, unreadable
 
@@ -19,7 +19,9 @@ _GZIP_MARK = b"\x1f\x8b"
 _UNSIGNED_BYTES = b"\x00\x00\x08"
 
 
-def read_split(folder: Path, split: str, image_shape: tuple[int, int], classes: int) -> tuple[np.ndarray, np.ndarray]:
+def read_split(
+    folder: AnyPath, split: str, image_shape: tuple[int, int], classes: int
+) -> tuple[np.ndarray, np.ndarray]:
     """The images and labels of the split "train" or "t10k"."""
     image_path, images = _read_named(folder, f"{split}-images-idx3-ubyte", dimensions=3)
     label_path, labels = _read_named(folder, f"{split}-labels-idx1-ubyte", dimensions=1)
@@ -41,18 +43,20 @@ def read_split(folder: Path, split: str, image_shape: tuple[int, int], classes: 
     return images, labels
 
 
-def read_idx(path: Path, dimensions: int) -> np.ndarray:
+def read_idx(path: AnyPath, dimensions: int) -> np.ndarray:
     """One file. Its content, not its name, says whether it is gzipped: browsers unpack files and keep the name."""
     try:
         with path.open("rb") as file:
-            return _parse(gzip.open(file) if file.peek(2).startswith(_GZIP_MARK) else file, path, dimensions)  # type: ignore[arg-type]
+            is_zipped = file.read(2) == _GZIP_MARK
+            file.seek(0)
+            return _parse(gzip.open(file) if is_zipped else file, path, dimensions)  # type: ignore[arg-type]
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise InputError(f"{path} is a truncated or damaged gzip file ({error}). {FETCH_AGAIN}") from None
     except OSError as error:
         raise unreadable(path, error) from None
 
 
-def _parse(file: IO[bytes], path: Path, dimensions: int) -> np.ndarray:
+def _parse(file: IO[bytes], path: AnyPath, dimensions: int) -> np.ndarray:
     header = file.read(4 + 4 * dimensions)
     expected = _UNSIGNED_BYTES + bytes([dimensions])
     if not expected.startswith(header[:4]):
@@ -78,7 +82,7 @@ def _parse(file: IO[bytes], path: Path, dimensions: int) -> np.ndarray:
     return np.frombuffer(data, np.uint8).reshape(shape)
 
 
-def _read_named(folder: Path, name: str, dimensions: int) -> tuple[Path, np.ndarray]:
+def _read_named(folder: AnyPath, name: str, dimensions: int) -> tuple[AnyPath, np.ndarray]:
     first, *others = _find(folder, name)
     values = read_idx(first, dimensions)
     for other in others:
@@ -87,7 +91,7 @@ def _read_named(folder: Path, name: str, dimensions: int) -> tuple[Path, np.ndar
     return first, values
 
 
-def _find(folder: Path, name: str) -> list[Path]:
+def _find(folder: AnyPath, name: str) -> list[AnyPath]:
     if not folder.is_dir():
         found = "is a file" if folder.exists() else "does not exist"
         raise InputError(f"--data-dir {folder} {found}. Give the folder that holds {name} and the other IDX files.")
