@@ -5,7 +5,7 @@ PYTEST := $(VENV)/bin/pytest -q -n 2 --dist loadgroup
 # These compare with one device, and are compiled as a user's program is.
 SAME_NUMBERS := tests/test_same_numbers.py tests/engine/test_global_batch.py tests/engine/test_meshes.py
 
-.PHONY: train test test-all test-gpu test-foreign test-lm lint docs benchmark
+.PHONY: train test test-all test-gpu test-foreign test-lm storage-programs lint docs benchmark benchmark-storage
 
 # Train the digits recipe on two workers.
 train: $(VENV)/.installed
@@ -33,6 +33,9 @@ test-foreign: $(FOREIGN)/.installed
 test-lm: $(VENV)/.installed $(FOREIGN)/.installed
 	TRANSFORMERS_PYTHON=$(abspath $(FOREIGN))/bin/python $(VENV)/bin/pytest -q --every-count tests/tools/lm
 
+# SeaweedFS and rclone, from conda-forge. Without them the tests of s3:// skip.
+storage-programs: $(VENV)/storage/bin/weed
+
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
@@ -46,6 +49,14 @@ docs: $(VENV)/.installed
 
 benchmark: $(VENV)/.installed
 	$(VENV)/bin/python benchmarks/run.py
+
+# 50 kills during saves to an S3 server that fails.
+benchmark-storage: $(VENV)/.installed storage-programs
+	$(VENV)/bin/python benchmarks/storage.py
+
+$(VENV)/storage/bin/weed: | $(VENV)/.installed
+	micromamba create --yes --quiet --prefix $(abspath $(VENV))/storage --override-channels --channel conda-forge \
+		"seaweedfs>=4.18" rclone
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

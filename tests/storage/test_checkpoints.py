@@ -1,5 +1,6 @@
 """Checkpoints and backups in a bucket."""
 
+import gc
 import json
 import os
 import re
@@ -96,6 +97,20 @@ def test_a_job_that_is_an_instant_quicker_keeps_the_folder(bucket, has_dead_job)
     with pytest.raises(instep.InputError, match=r"Another job \(process 7 on far\)"):
         saved(f"{bucket.url}/run", [1])
     assert (bucket.names("run/"), bucket.get("run/instep.lock")) == (["instep.lock"], quicker)
+
+
+def test_a_folder_that_is_collected_in_the_thread_of_the_requests_gives_up_its_lease(s3):
+    import fsspec.asyn
+
+    holder = [instep.Checkpoint(f"{s3.url}/run", value=1)]
+    holder[0].save(1)
+    holder[0].wait()
+    assert s3.orphans("run") == ["instep.lock"]
+    fsspec.asyn.get_loop().call_soon_threadsafe(lambda: (holder.clear(), gc.collect()))
+    deadline = time.monotonic() + 60
+    while s3.orphans("run") and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not s3.orphans("run")
 
 
 def test_a_server_that_ignores_conditions_is_refused(gs, monkeypatch):

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from helpers import INSTEP, assert_same, idx_bytes, launch, mirrored, run, script
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tools.lm.parts import needs_keras_hub, sentences, tensors_of, write_lines, write_model
 from tools.verification.programs import FIT
 from tools.zoo.parts import command, encoded, photo, result_in, write, write_cifar
 
@@ -183,3 +184,36 @@ def test_verify_leaves_a_bucket_as_it_is(s3):
     text = run([*INSTEP, "verify", script(FIT.rpartition("model.fit")[0], program), s3.url]).stdout
     assert text.startswith("SAME") and "ended early" not in text
     assert {request.method for request in s3.proxy.log} <= {"GET", "HEAD"} and s3.get("model.keras") == b"old"
+
+
+@needs_keras_hub
+@pytest.mark.every_count
+def test_a_language_model_trains_and_predicts_in_a_bucket_as_in_a_folder(s3):
+    write_model("model", files=2)
+    os.makedirs("data/more")
+    write_lines("data/a.jsonl", [{"text": text} for text in sentences(30)])
+    write("data/more/b.txt.gz", gzip.compress("\n".join(sentences(9, seed=1)).encode()))
+    write("prompts/a.txt", b"the\na\n")
+    for name in ("model", "data", "prompts"):
+        s3.copy_in(name, name)
+    for root in (".", s3.url):
+        flags = f"--pretrained {root}/model --data {root}/data --eval-share 0.2 --train-steps 3 --batch-size 4"
+        command(f"train lm {flags} --model-dir {root}/out")
+        command(f"predict --model-dir {root}/out --output {root}/out/a.jsonl --max-new-tokens 3 {root}/prompts/a.txt")
+    s3.copy_out("out", "copy")
+    assert sorted(os.listdir()) == ["copy", "data", "model", "out", "prompts"]
+    for name in ("export/model.safetensors", "export/config.json", "tokens/train.bin", "a.jsonl"):
+        assert Path("copy", name).read_bytes() == Path("out", name).read_bytes()
+    assert len({json.loads(Path(own, "results.json").read_text())["perplexity"] for own in ("copy", "out")}) == 1
+
+
+@needs_keras_hub
+@pytest.mark.every_count
+def test_a_keras_hub_model_is_exported_to_a_bucket(s3):
+    import keras_hub
+
+    write_model("model")
+    keras_hub.models.Backbone.from_preset("model").export_to_transformers(f"{s3.url}/out")
+    assert os.listdir() == ["model"]
+    s3.copy_out("out", "out")
+    assert_same(tensors_of("out"), tensors_of("model"))

@@ -4,7 +4,8 @@ import contextlib
 import io
 from collections.abc import Iterator
 
-from instep.base.errors import InputError
+from instep.base.errors import BucketError, InputError
+from instep.base.storage import in_bucket
 
 from PIL import Image, UnidentifiedImageError
 
@@ -22,11 +23,12 @@ class UnreadableImage(InputError):
 def opened(file: bytes | str) -> Iterator[Image.Image]:
     """The image, of which only the header has been read. Its content says what kind it is, and not its name."""
     try:
+        file = path.read_bytes() if (path := in_bucket(file)) else file
         with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise UnreadableImage(f"{_TOO_LARGE} ({image.width:,} x {image.height:,})")
             yield image
-    except UnreadableImage:
+    except (UnreadableImage, BucketError):
         raise
     except Image.DecompressionBombError:
         raise UnreadableImage(_TOO_LARGE) from None

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from instep.base.buckets.client import each
+from instep.base.buckets.client import each, when_dropped
 from instep.base.buckets.paths import KINDS, WILDCARD, BucketPath
 from instep.base.errors import BucketError, InputError
 from instep.base.scratch import Scratch
 
-__all__ = ["BucketPath", "each"]
+__all__ = ["BucketPath", "each", "when_dropped"]
 
 AnyPath: TypeAlias = Path | BucketPath
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -53,7 +53,7 @@ class Folder:
         self.ruined: set[AnyPath] = set()  # Training has gone back behind these.
         self._health: dict[AnyPath, Health] = {}
         self._lease = Lease(path)
-        weakref.finalize(self, self._lease.release)
+        weakref.finalize(self, storage.when_dropped, self._lease.release)
 
     def entries(self) -> list[Entry]:
         """The checkpoints, whole or not, with the newest first."""

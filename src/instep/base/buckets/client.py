@@ -241,6 +241,14 @@ def each(function: Callable[[_T], _U], items: Iterable[_T]) -> list[_U]:
         return list(pool.map(function, items))
 
 
+def when_dropped(action: Callable[[], object]) -> None:
+    """Run a finalizer that may make requests. The collector may have stopped the very thread that serves those."""
+    if threading.current_thread().name == "fsspecIO":
+        threading.Thread(target=action, name="instep-finalizer", daemon=False).start()
+    else:
+        action()
+
+
 def causes(error: BaseException | None) -> Iterator[Any]:
     """The error, and those that a library has wrapped in it."""
     while error is not None:

@@ -5,7 +5,7 @@ import os
 import shutil
 from typing import IO, Any
 
-from instep.base.buckets.client import Bucket
+from instep.base.buckets.client import Bucket, when_dropped
 from instep.base.scratch import Scratch
 
 _READ_AHEAD_BYTES = 2**20
@@ -74,6 +74,9 @@ class _Writer(io.BufferedIOBase):
             except FileNotFoundError:
                 appends = False
         self._is_changed = not appends
+
+    def __del__(self) -> None:
+        when_dropped(self.close)
 
     def writable(self) -> bool:
         return True

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from instep.base import storage
 from instep.base.adapters import hub_hooks, keras_trainer
 from instep.base.adapters.hub_hooks import intercept
 from instep.base.adapters.jaxprs import Slot, flatten, prune
@@ -87,10 +88,19 @@ def _make_generate_function(stock: _Stock, model: keras.Model) -> Any:
 def _write_once(stock: _Stock, model: keras.Model, *args: Any, **kwargs: Any) -> None:
     write, driver = functools.partial(stock, model, *args, **kwargs), keras_trainer.driver_of(model)
     folder = args[0] if args else kwargs.get("path", kwargs.get("preset_dir"))
+    if (target := storage.in_bucket(folder)) is not None:
+        rest = {name: value for name, value in kwargs.items() if name not in ("path", "preset_dir")}
+        write = functools.partial(_upload, target, lambda local: stock(model, local, *args[1:], **rest))
     if driver is None or folder is None:
         write()
     else:
         driver.write(os.fspath(folder), write)
+
+
+def _upload(target: storage.BucketPath, write: Callable[[str], None]) -> None:
+    with contextlib.closing(storage.Mirror(target)) as mirror:
+        write(str(mirror.path))
+        mirror.push_in_turn(is_last=lambda file: file.name == CONFIG)
 
 
 @intercept("export_backbone")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from instep.base.errors import InputError
+from instep.base.storage import AnyPath, as_path, in_bucket
 from instep.tools.zoo.config import flag
 
 PARALLELISM = ("shard", "tensor", "shard_group", "micro_batch", "remat")
@@ -56,19 +57,16 @@ class Config:
                 raise InputError(f"{flag(name)} is {value}. Give a finite number.")
         if self.eval_data and self.eval_share is not None:
             raise InputError("--eval-share does not go with --eval-data. Leave one of them out.")
-        if "://" in self.model_dir:
-            raise InputError(
-                f"--model-dir {self.model_dir} is a URL. Give a folder, such as one where that is mounted."
-            )
-        if Path(os.path.expanduser(self.pretrained)).resolve() == (self.model_folder / "export").resolve():
+        source = in_bucket(self.pretrained) or Path(os.path.expanduser(self.pretrained))
+        if source.resolve() == (self.model_folder / "export").resolve():
             raise InputError(
                 f"--pretrained {self.pretrained} is what this run would replace at its end. Give another --model-dir."
             )
 
     @property
-    def model_folder(self) -> Path:
+    def model_folder(self) -> AnyPath:
         """`model_dir`."""
-        return Path(os.path.expanduser(self.model_dir))
+        return as_path(self.model_dir)
 
     @property
     def peak_rate(self) -> float:

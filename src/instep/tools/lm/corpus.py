@@ -1,6 +1,7 @@
 """Turn the data's files into packed rows in the model folder, once, and check every document on the way."""
 
 import collections
+import contextlib
 import hashlib
 import itertools
 import json
@@ -10,7 +11,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from instep.base import storage
 from instep.base.errors import InputError
+from instep.base.storage import AnyPath
 from instep.cluster import progress
 from instep.tools.hub.families import Architecture
 from instep.tools.lm import documents
@@ -34,7 +37,7 @@ class Corpus:
         self._config, self._architecture, self._tokenizer, self._length = config, architecture, tokenizer, length
         self._files = documents.list_files(config.data, "--data", say)
         self._held_out = documents.list_files(config.eval_data, "--eval-data", say)
-        if both := {*map(Path.resolve, self._files)} & {*map(Path.resolve, self._held_out)}:
+        if both := {str(own.resolve()) for own in self._files} & {str(own.resolve()) for own in self._held_out}:
             say(f"{min(both)} is in both --data and --eval-data, so its perplexity is not that of held-out text.")
         self._say = say
         self._seen: collections.Counter[str] = collections.Counter()
@@ -50,7 +53,12 @@ class Corpus:
                 raise ValueError
         except (OSError, ValueError, KeyError, TypeError):
             try:
-                facts = self._write(folder, key)
+                folder.mkdir(exist_ok=True)
+                (folder / _FACTS).unlink(missing_ok=True)
+                with contextlib.closing(storage.Mirror(folder)) as mirror:
+                    facts = self._write(mirror.path, key)
+                    with progress.slow_work():
+                        mirror.push_in_turn(is_last=lambda file: file.name == _FACTS)
             except OSError as error:
                 raise InputError(f"The tokens cannot be saved in {folder}: {error}. Free some space.") from None
         for notice in facts["notices"]:
@@ -65,8 +73,6 @@ class Corpus:
         return hashlib.sha256(json.dumps(everything).encode()).hexdigest()
 
     def _write(self, folder: Path, key: str) -> dict[str, Any]:
-        folder.mkdir(exist_ok=True)
-        (folder / _FACTS).unlink(missing_ok=True)
         share = self._share()
         with (folder / TRAIN).open("wb") as first, (folder / HELD_OUT).open("wb") as second:
             train, held_out = Packer(first, self._length), Packer(second, self._length)
@@ -96,7 +102,7 @@ class Corpus:
             return self._config.eval_share or 0.0
         return min(_USUAL_SHARE, _MOST_HELD_OUT_BYTES / max(sum(path.stat().st_size for path in self._files), 1))
 
-    def _pieces(self, files: Sequence[Path]) -> Iterator[Tokens]:
+    def _pieces(self, files: Sequence[AnyPath]) -> Iterator[Tokens]:
         for path in files:
             unit, is_empty = documents.unit_of(path, self._config.documents), True
             self._note(unit, str(path))
@@ -164,9 +170,9 @@ class Corpus:
             yield "There are too few documents to hold any out, so there is no perplexity. Give --eval-data."
 
 
-def _digest(path: Path) -> str:
+def _digest(path: AnyPath) -> str:
     try:
         with path.open("rb") as file, progress.slow_work():
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Give a file that can.") from None

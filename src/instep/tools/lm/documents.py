@@ -1,15 +1,18 @@
 """Read text files and JSON Lines, one document at a time."""
 
+import functools
 import gzip
+import io
 import itertools
 import json
-import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from instep.base import storage
 from instep.base.errors import InputError
+from instep.base.storage import AnyPath
 
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _TEXT = (".txt", ".text", ".md")
@@ -30,10 +33,10 @@ class Document(NamedTuple):
     tools: Any = None
 
 
-def list_files(paths: Sequence[str], name: str, say: Callable[[str], None]) -> list[Path]:
+def list_files(paths: Sequence[str], name: str, say: Callable[[str], None]) -> list[AnyPath]:
     """The files in the order given, with a folder's in its place. `name` is the flag."""
     files = []
-    for path in (Path(os.path.expanduser(own)) for own in paths):
+    for path in map(storage.as_path, paths):
         if not path.exists():
             raise InputError(f"{name} {path} does not exist. Give text files or JSON Lines, or folders of them.")
         if not path.is_dir() and not path.is_file():
@@ -48,7 +51,7 @@ def list_files(paths: Sequence[str], name: str, say: Callable[[str], None]) -> l
     return files
 
 
-def read(path: Path, unit: str | None) -> Iterator[Document]:
+def read(path: AnyPath, unit: str | None) -> Iterator[Document]:
     """`unit` is what a document is in a text file: "line", "paragraph", "file", or None to go by blank lines."""
     if _suffix(path) in _TABLES:
         raise InputError(f"{path} is a table. Save it as JSON Lines, with an object on each line. {_FORMS}")
@@ -58,7 +61,7 @@ def read(path: Path, unit: str | None) -> Iterator[Document]:
     return _texts(path, unit)
 
 
-def unit_of(path: Path, unit: str | None = None) -> str:
+def unit_of(path: AnyPath, unit: str | None = None) -> str:
     """What the file's documents are. In JSON Lines that is "object"."""
     first = next((line for _, line in lines(path) if line.strip()), None)
     if first is None:
@@ -71,11 +74,11 @@ def unit_of(path: Path, unit: str | None = None) -> str:
     return "paragraph" if len(list(itertools.islice(filter(None, blocks), 2))) > 1 else "line"
 
 
-def lines(path: Path) -> Iterator[tuple[int, str]]:
+def lines(path: AnyPath) -> Iterator[tuple[int, str]]:
     """Each with its number, and without its end."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    opener: Any = functools.partial(gzip.open, mode="rt") if path.suffix.lower() == ".gz" else io.TextIOWrapper
     try:
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+        with path.open("rb") as raw, opener(raw, encoding="utf-8-sig", errors="surrogateescape") as file:
             for number, line in enumerate(file, 1):
                 if not is_unicode(line):
                     raise InputError(f"{path}, line {number} is not UTF-8 text. Save the file as UTF-8.")
@@ -86,7 +89,7 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
         raise InputError(f"{path} cannot be read: {error}. Put a sound file in its place.") from None
 
 
-def objects(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def objects(path: AnyPath) -> Iterator[tuple[str, dict[str, Any]]]:
     """Those of a file of JSON Lines, each with its place."""
     for number, line in lines(path):
         if not line.strip():
@@ -142,7 +145,7 @@ def _parsed(place: str, given: dict[str, Any]) -> Document:
     return Document(place, value[forms[0]], value.get("prompt"))
 
 
-def _texts(path: Path, unit: str) -> Iterator[Document]:
+def _texts(path: AnyPath, unit: str) -> Iterator[Document]:
     def block_of(numbered: tuple[int, str]) -> Any:
         return {"line": numbered[0], "paragraph": bool(numbered[1].strip()), "file": None}[unit]
 
@@ -152,13 +155,13 @@ def _texts(path: Path, unit: str) -> Iterator[Document]:
             yield Document(f"{path}, line {numbers[0]}", text)
 
 
-def _files_below(folder: Path) -> Iterator[Path]:
-    for path in folder.iterdir():
-        if not path.name.startswith("."):
-            yield from _files_below(path) if path.is_dir() else [path]
+def _files_below(folder: AnyPath) -> Iterator[AnyPath]:
+    for entry in storage.scan(folder):
+        if entry.name and not entry.name.startswith("."):
+            yield from _files_below(folder / entry.name) if entry.is_dir() else [folder / entry.name]
 
 
-def _suffix(path: Path) -> str:
+def _suffix(path: AnyPath) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 

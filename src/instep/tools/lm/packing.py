@@ -3,9 +3,9 @@
 import bisect
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, BinaryIO
 
+from instep.base import storage
 from instep.data.columns import Column
 from instep.data.dataset import Dataset
 from instep.data.pipeline import Pipeline
@@ -62,8 +62,11 @@ class Batches:
     With a `seed`, the order follows from it and the epoch.
     """
 
-    def __init__(self, path: Path, length: int, batch_size: int, identity: str, seed: int | None = None) -> None:
+    def __init__(
+        self, path: storage.AnyPath, length: int, batch_size: int, identity: str, seed: int | None = None
+    ) -> None:
         self._path, self._length, self._batch_size = path, length, batch_size
+        self._latest: tuple[list[int], list[bytes]] = ([], [])  # The three columns ask for the same rows in turn.
         self.rows = path.stat().st_size // (4 * length)
         self._epochs = None if seed is None else Shuffle(self.rows, seed, reshuffle=True)
         ids, positions, labels = (Column(read, self.rows + 1) for read in (self._ids, self._positions, self._labels))
@@ -89,11 +92,16 @@ class Batches:
     def _cells(self, rows: Any) -> np.ndarray:
         rows = np.arange(self.rows + 1)[rows] if isinstance(rows, slice) else np.asarray(rows)
         cells = np.full((len(rows), self._length), _BEGINS, "<u4")
-        with self._path.open("rb") as file:
-            for place, row in enumerate(rows.tolist()):
-                file.seek(4 * self._length * row)
-                file.readinto(cells[place].data)
+        if (latest := self._latest)[0] != (numbers := rows.tolist()):
+            read = storage.each if isinstance(self._path, storage.BucketPath) else map
+            self._latest = latest = numbers, list(read(self._row, numbers))
+        for place, data in enumerate(latest[1]):
+            cells[place, : len(data) // 4] = np.frombuffer(data, "<u4")
         return cells
+
+    def _row(self, number: int) -> bytes:
+        size = 4 * self._length
+        return storage.read_range(self._path, size * number, size * min(number + 1, self.rows))
 
     def _ids(self, rows: Any) -> np.ndarray:
         return np.asarray(self._cells(rows) >> _BITS, "int32")

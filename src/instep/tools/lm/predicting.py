@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from instep.base.adapters import hub_models
 from instep.base.errors import InputError
+from instep.base.storage import AnyPath, as_path, in_bucket
 from instep.tools.hub.backbones import load_backbone
 from instep.tools.hub.families import architecture_of
 from instep.tools.hub.source import Source
@@ -52,11 +53,11 @@ def continue_prompts(request: Request) -> None:
     """The work of `instep predict`, on each worker."""
     strategy = create_strategy()
     workers, bar = workers_of(strategy), Bar(strategy.is_chief and bool(request.output))
-    target = Path(os.path.expanduser(request.output)) if request.output else None
+    target = as_path(request.output) if request.output else None
     with workers.joint_work():
         prompts = list(_prompts(request))
         if target and workers.is_chief:
-            outputs.check(target, "continuations.jsonl", map(Path, filter(os.path.isfile, request.paths)))
+            outputs.check(target, "continuations.jsonl", filter(None, map(_file_of, request.paths)))
         source = Source(request.model)
         architecture, words = architecture_of(source), Tokenizer(source)
         is_chat = _was_trained_on_chats(source) if request.chat is None else request.chat
@@ -85,8 +86,7 @@ def continue_prompts(request: Request) -> None:
 
 def _prompts(request: Request) -> Iterator[_Prompt]:
     for number, text in enumerate([*request.prompt, *request.paths], 1):
-        path = Path(os.path.expanduser(text))
-        if number <= len(request.prompt) or not (os.path.exists(path) or re.fullmatch(r"\S+\.(txt|jsonl?|gz)", text)):
+        if number <= len(request.prompt) or (path := _file_of(text)) is None:
             yield _Prompt(f"Prompt {number}", text)
         elif not path.is_file():
             raise InputError(f"{text} is no file of prompts. If it is a prompt itself, give it with --prompt.")
@@ -94,6 +94,12 @@ def _prompts(request: Request) -> Iterator[_Prompt]:
             yield from (_Prompt(f"{path}, line {own}", line) for own, line in documents.lines(path) if line.strip())
         else:
             yield from (_from_object(*found) for found in documents.objects(path))
+
+
+def _file_of(text: str) -> AnyPath | None:
+    """An argument that is no prompt names one."""
+    path = in_bucket(text) or Path(os.path.expanduser(text))
+    return path if in_bucket(text) or os.path.exists(path) or re.fullmatch(r"\S+\.(txt|jsonl?|gz)", text) else None
 
 
 def _from_object(place: str, value: dict[str, Any]) -> _Prompt:
@@ -162,7 +168,7 @@ def _row(prompt: _Prompt, asked: list[int], made: list[int], words: Tokenizer) -
     return {"prompt": prompt.given, "completion": text, "tokens": len(made), "finish": "end" if has_ended else "length"}
 
 
-def _write(rows: list[dict[str, Any]], target: Path | None, is_chat: bool) -> None:
+def _write(rows: list[dict[str, Any]], target: AnyPath | None, is_chat: bool) -> None:
     def as_text(value: Any) -> str:
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 

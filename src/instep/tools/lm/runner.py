@@ -46,6 +46,7 @@ class _Job:
     def __init__(self, config: Config, workers: ProcessGroup) -> None:
         """Everything is checked here that can be without the model. The chief downloads first, and so only once."""
         self.config, self.workers, self.bar = config, workers, Bar(workers.is_chief)
+        results.reach(config.model_folder)
         facts = None
         if workers.is_chief:
             facts = self._prepare()

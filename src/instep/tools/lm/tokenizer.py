@@ -3,12 +3,11 @@
 import datetime
 import functools
 import json
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from instep.base.errors import InputError
+from instep.base.storage import as_path
 from instep.tools.hub.source import Source
 from instep.tools.lm import chat
 from instep.tools.lm.documents import Document
@@ -86,7 +85,7 @@ class Tokenizer:
         return np.array(encoding.ids, "uint32"), learned
 
     def _find_template(self, given: str | None) -> str | None:
-        path = Path(os.path.expanduser(given)) if given else self._source.find(TEMPLATE)
+        path = as_path(given) if given else self._source.find(TEMPLATE)
         if path is not None:
             try:
                 return path.read_text("utf-8-sig")
