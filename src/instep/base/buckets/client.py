@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from instep.base.adapters import jitter
+from instep.base.buckets import jitter
 from instep.base.errors import BucketError
 
 PATIENCE_SECONDS = 120.0  # for one request

@@ -7,6 +7,7 @@ from typing import Any
 
 from instep.base.checks import whole_number
 from instep.base.errors import InputError
+from instep.base.storage import in_bucket
 from instep.tools.hub import language_model
 from instep.tools.hub.downloads import is_hub_name
 from instep.tools.hub.families import architecture_of
@@ -24,7 +25,7 @@ def is_published(model: Any) -> bool:
     if not isinstance(model, str | os.PathLike):
         return False
     text = os.path.expanduser(os.fspath(model))
-    if (path := Path(text)).is_dir():
+    if (path := in_bucket(text) or Path(text)).is_dir():
         return (path / CONFIG).is_file() and not (path / "metadata.json").exists()  # Keras's folders have that.
     is_name = is_hub_name(text) and not path.exists() and path.suffix not in (".keras", ".h5", ".py")
     return is_name or text.startswith("hf://") or path.suffix == ".json"

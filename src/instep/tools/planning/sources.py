@@ -15,6 +15,7 @@ from typing import Any
 
 from instep.base.adapters import keras_state
 from instep.base.errors import InputError
+from instep.base.storage import AnyPath, in_bucket, local_copy
 from instep.state import context
 from instep.state.sharding.policy import ShardingPolicy, Uninitialized
 
@@ -47,21 +48,20 @@ def make_model(source: Any) -> keras.Model:
     """The model that `source` is, returns or names."""
     if isinstance(source, str | os.PathLike):
         text = os.path.expanduser(os.fspath(source))
-        source = (
-            _read(Path(text)) if ":" not in text or os.path.exists(text) or text.endswith(".keras") else _find(text)
-        )
+        is_file = ":" not in text or in_bucket(text) or os.path.exists(text) or text.endswith(".keras")
+        source = _read(in_bucket(text) or Path(text)) if is_file else _find(text)
     model = source() if callable(source) and not isinstance(source, keras.Layer) else source
     if not isinstance(model, keras.Model):
         raise InputError(f"The planner needs a keras.Model, and got a {type(model).__name__}. {_FORMS}")
     return model
 
 
-def _read(path: Path) -> Any:
+def _read(path: AnyPath) -> Any:
     """Only the file's description of the model is read, in Keras's safe mode."""
     if not path.exists():
         raise InputError(f"{path} does not exist. {_FORMS}")
     try:
-        with ((path if path.is_dir() else zipfile.Path(path)) / "config.json").open("rb") as file:
+        with ((path if path.is_dir() else zipfile.Path(local_copy(path))) / "config.json").open("rb") as file:
             config = json.loads(file.read(_LARGEST_CONFIG))
     except (OSError, ValueError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is no .keras file with a config of at most 64 MiB ({error}). {_FORMS}") from None
