@@ -56,7 +56,7 @@ def take_over(generators: Iterable[Any], functions: Iterable[Any] = ()) -> None:
             _guard(generator)
     new = [sys.modules[name] for name in sys.modules.copy() if name not in _searched and name in sys.modules]
     _searched.update(sys.modules.copy())
-    spaces = [object.__getattribute__(own, "__dict__") for own in new if isinstance(own, types.ModuleType)]
+    spaces = [object.__getattribute__(own, "__dict__") for own in new if issubclass(type(own), types.ModuleType)]
     for names in (*spaces, vars(sys.modules["__main__"]), *(getattr(own, "__globals__", {}) for own in functions)):
         if not _replacements.keys().isdisjoint(map(id, list(names.values()))):  # as after `from random import random`
             names.update(
