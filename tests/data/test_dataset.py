@@ -116,6 +116,24 @@ def test_ignore_errors_leaves_out_what_a_function_fails_on():
         assert listed(Dataset.range(4).map(lambda n: 6 // (int(n) - 1), 2).ignore_errors(True)) == [-6, 6, 3]
 
 
+def test_ignore_errors_reaches_through_the_stages_before_it():
+    risky = Dataset.range(4).map(lambda n: 6 // (int(n) - 1))
+    assert listed(risky.filter(lambda n: n > 0).ignore_errors()) == [6, 3]
+    assert listed(risky.flat_map(lambda n: Dataset.from_tensors(n)).ignore_errors()) == [-6, 6, 3]
+
+
+def test_arrays_that_are_changed_in_place_spoil_nothing():
+    def refilled():
+        row = np.zeros(1)
+        for row[0] in range(3):
+            yield row
+
+    assert listed(Dataset.from_generator(refilled).map(np.sum).batch(3)) == [[0, 1, 2]]
+    for source in (Dataset.from_source, Dataset.from_tensor_slices):
+        halved = source(np.full((1, 1), 8.0)).map(lambda row: np.divide(row, 2, out=row))
+        assert listed(halved.repeat(2)) == [[4], [4]]
+
+
 def test_a_source_is_read_by_its_index():
     source = collections.UserList({"x": [n, n], "name": str(n)} for n in range(5))
     batches = list(Dataset.from_source(source, 2).skip(1).batch(3))
@@ -159,6 +177,8 @@ def test_a_model_outside_any_scope_takes_a_dataset():
         (lambda: Dataset.from_tensor_slices((np.ones(2), np.ones(3))), "same number of rows"),
         (lambda: list(Dataset.from_tensor_slices([[1], [2, 3]]).batch(2)), "padded_batch"),
         (lambda: Dataset.from_generator(iter([1])), "the function itself"),
+        (lambda: list(Dataset.from_source([{"a": None}, {"a": 1}]).batch(2)), "None in some rows"),
+        (lambda: list(Dataset.from_source([{"a": 1}, {"a": None}]).batch(2)), "None in some rows"),
         (lambda: Dataset.range(3).batch(0), "batch_size is 0"),
         (lambda: Dataset.range(3).shard(2, 2), "from 0"),
         (lambda: list(Dataset.range(3).map(np.ones).batch(2)), "padded_batch"),

@@ -119,6 +119,26 @@ def test_a_resumed_pass_has_its_draws_without_a_seed(name):
     np.testing.assert_equal([list(other), list(other)], [list(elements), list(saved)])
 
 
+def test_a_look_before_a_resume_leaves_nothing_in_a_cache_and_inner_shuffles_resume():
+    def make():
+        parts = [Dataset.range(20).shuffle(20), Dataset.range(20, 40).shuffle(20)]
+        cached = Dataset.range(40).shuffle(40).map(lambda x: x + np.random.rand()).cache().shuffle(40)
+        return Dataset.zip(cached, Dataset.range(2).interleave(parts.__getitem__))
+
+    saved, other = make(), make()
+    first, _ = list(saved), list(other.take(30))
+    other.set_state(through_json(saved.get_state()))
+    assert (second := list(other)) == list(saved)
+    assert [own[1] for own in first] != [own[1] for own in second]
+
+
+@pytest.mark.every_count
+def test_a_process_that_dies_is_an_error_even_where_errors_are_ignored():
+    dataset = Dataset.range(3).map(lambda row: os._exit(3) if row else row, 1, use_multiprocessing=True)
+    with pytest.raises(instep.InputError, match="has ended"):
+        list(dataset.ignore_errors())
+
+
 def test_a_function_without_parallel_calls_runs_alone():
     inside, most = [], []
 

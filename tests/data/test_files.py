@@ -94,6 +94,29 @@ def test_json_may_nest_and_leave_out():
     assert math.isnan(found[1].pop("n")) and found == [rows[0] | {"note": ""}, rows[1]]
 
 
+@pytest.mark.parametrize(
+    ("contents", "options", "expected"),
+    [
+        ({"a.csv": "x,y\n", "b.csv": "", "c.csv": "x,y\n1,2.5"}, {}, [[1, 2.5]]),
+        ({"a.jsonl": "", "b.jsonl": '{"x": "NaN", "y": NaN}\n{"x": "", "y": 1.5}'}, {}, [["NaN", math.nan], ["", 1.5]]),
+        ({"a.jsonl": '{"x": 1, "y": 1}\n{"x": 2, "y": "b"}'}, {"columns": ["x"]}, [[1], [2]]),
+        ({"a.jsonl": '{"x": []}\n' * 2000 + '{"x": [1]}'}, {"types": {"x": "int32"}}, [[[]]] * 2000 + [[[1]]]),
+        ({"a.csv": "x,y\n1,True\n2,"}, {}, [[1, 1], [2, math.nan]]),
+        (
+            {"a.csv": f"x,y\n{2**60 + 1},{2**64 - 1}\n,{2**64 - 2}"},
+            {},
+            [[f"{2**60 + 1}", f"{2**64 - 1}"], ["", f"{2**64 - 2}"]],
+        ),
+        ({"a.csv": "5.1,iris\n2,rose"}, {"column_names": ["x", "y"]}, [[5.1, "iris"], [2, "rose"]]),
+        ({"a.tsv": 'x\ty, cm\n"a\t1\nb"\t2'}, {"use_quotes": False}, [['"a', 1], ['b"', 2]]),
+    ],
+)
+def test_the_less_usual_tables(contents, options, expected):
+    for name, content in contents.items():
+        write(name, content)
+    np.testing.assert_equal([list(row.values()) for row in plain(list(Dataset.from_files("*", **options)))], expected)
+
+
 def test_a_pandas_frame_with_text_gives_batches_of_dicts():
     frame = pd.DataFrame(ROWS[:5])
     for dataset in (rows := Dataset.from_tensor_slices((dict(frame), frame.id)), rows.map(lambda x, y: (x, y))):
@@ -137,8 +160,11 @@ EARLY = {
     "a new key": ({"a.jsonl": '{"x": 1}', "b.jsonl": '{"x": 1, "y": 2}'}, None, "b.jsonl, line 1 .*unexpected field"),
     "two delimiters": ({"a.csv": "x;y,z\n1;2,3"}, None, "a.csv, line 1 could .* ',' or by ';'. Give delimiter"),
     "thousands": ({"a.csv": "x;y\n1,500;2"}, None, "'1,500' in the column 'x', whose comma could"),
+    "labels": ({"a.tsv": "x\ty\n6,22\t2"}, None, "'6,22' in the column 'x', whose comma could"),
+    "points for thousands": ({"a.csv": "x;y\n1.234,5;1.200"}, None, "whose comma could"),
+    "plain quotes": ({"a.tsv": 'x\ty\n1\tfine\n2\t"Jaws" is good'}, None, "a.tsv, line 3 .*use_quotes=False"),
     "a name twice": ({"a.csv": "x,x\n1,2"}, None, "names the column 'x' twice"),
-    "no header": ({"a.csv": "3,4.5\n1,2"}, None, "it is no header"),
+    "no header": ({"a.csv": "3,4.5,iris\n1,2,rose"}, None, "it is no header"),
     "a title": ({"a.csv": "Sales\nx,y\n1,2"}, None, "a.csv, line 2 cannot be read"),
     "an open quote": ({"a.csv": 'x,y\n1,2\n3,"4\n5,6'}, None, "a.csv, line 3 .*quote"),
     "nothing": ({"a.csv": ""}, None, "a.csv is empty"),
@@ -154,6 +180,7 @@ EARLY = {
 LATE = {
     "another type": ({"a.csv": changed(NUMBERS, 8000, "1,2.5")}, None, r"a.csv, line 8,000 .*'2\.5'.*types="),
     "a gap": ({"a.csv": changed(NUMBERS, 7000, "1,")}, None, "a.csv, line 7,000 .*'b' holds int64, and has no value"),
+    "a late column": ({"a.csv": "a,b\n" + "1,\n" * 9000 + "1,2"}, None, "line 9,002 .*'b' has a number, and was empty"),
     "a short row": ({"a.csv": changed(NUMBERS, 6000, "1")}, None, "a.csv, line 6,000 .*Expected 2 columns"),
     "latin-1": ({"a": b"x\n" * 9000 + b"\xe9\n"}, lambda: TextLineDataset("a"), "a, line 9,001 is not UTF-8"),
     "a flipped bit": ({"a": WHOLE[:-9] + b"?" + WHOLE[-8:]}, lambda: TFRecordDataset("a"), "a, record 200 is damaged"),

@@ -123,7 +123,7 @@ def test_a_pytorch_dataset_draws_by_its_row_in_any_number_of_threads():
             return 12
 
         def __getitem__(self, index):
-            return torch.rand(2), index
+            return torch.rand(2) if index % 3 else torch.full((2,), 1.0 + index), index
 
     def passes(threads):
         torch.manual_seed(0)
@@ -133,4 +133,4 @@ def test_a_pytorch_dataset_draws_by_its_row_in_any_number_of_threads():
 
     (first, second), after = passes(1)
     assert ([first, second], after) == passes(4) and after == torch.rand(1, generator=torch.manual_seed(0))
-    assert len({*np.ravel([*first.values(), *second.values()])}) == 48
+    assert len({*np.ravel([*first.values(), *second.values()])}) == 32 + 4

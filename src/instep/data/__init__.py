@@ -1,5 +1,6 @@
 """Datasets with the meanings of tf.data."""
 
+from instep.base.adapters import grain_threads
 from instep.data import keras_input
 from instep.data.dataset import AUTOTUNE, INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Dataset
 from instep.data.file_datasets import TextLineDataset, TFRecordDataset
@@ -24,3 +25,4 @@ __all__ = [
 ]
 
 keras_input.install()
+grain_threads.keep_layers_on_this_worker()

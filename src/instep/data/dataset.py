@@ -92,7 +92,8 @@ class Dataset(Resumable):
             )
 
         def convert(value: Any) -> Any:
-            return elements.to_element(value) if output_signature is None else elements.conform(value, output_signature)
+            own = elements.to_element(value) if output_signature is None else elements.conform(value, output_signature)
+            return elements.copy(own)  # The generator may refill its arrays before they are read.
 
         def start(_: Pass, skip: int) -> Iterator[Any]:
             return refs.numbered(map(convert, itertools.islice(elements.call(generator, *args), skip, None)), skip)
@@ -125,6 +126,8 @@ class Dataset(Resumable):
         format: str | None = None,
         delimiter: str | None = None,
         decimal: str | None = None,
+        column_names: Sequence[str] | None = None,
+        use_quotes: bool = True,
     ) -> Dataset:
         """Each row of CSV, JSON Lines or Parquet files, as a dict. The files come in the order of their names.
 
@@ -135,8 +138,11 @@ class Dataset(Resumable):
             format: "csv", "jsonl" or "parquet", where the names do not tell.
             delimiter: That of CSV, where the header does not tell.
             decimal: "." or ",", where CSV's numbers do not tell.
+            column_names: For CSV without a header.
+            use_quotes: False for CSV whose quotes are plain text, as in many files with tabs.
         """
-        return Dataset(sources.rows_of(pattern, format, columns, types, delimiter, decimal))
+        dialect = {"delimiter": delimiter, "decimal": decimal, "column_names": column_names, "use_quotes": use_quotes}
+        return Dataset(sources.rows_of(pattern, format, columns, types, **dialect))
 
     @staticmethod
     def list_files(file_pattern: Any, shuffle: bool | None = None, seed: int | None = None) -> Dataset:
@@ -272,17 +278,16 @@ class Dataset(Resumable):
         return tested._expanded("filter", work, deciding.ROWS_AT_ONCE, lambda made: [(0, made.ref)] * made.size, reader)
 
     def ignore_errors(self, log_warning: bool = False) -> Dataset:
-        """The elements that a `map` does not fail on. A damaged file is still an error."""
+        """The elements that no function fails on. A damaged file is still an error."""
 
-        def work(ref: Any, at: Pass) -> tuple[list[Any], None]:
-            try:
-                return [self._reader.read(ref, at)], None
-            except Exception as error:
-                if log_warning:
-                    warn(f"An element is left out, for {type(error).__name__}: {error}")
-                return [], None
+        def forgive(error: Exception) -> None:
+            if log_warning:
+                warn(f"An element is left out, for {type(error).__name__}: {error}")
 
-        return self._expanded("ignore_errors", work, deciding.ROWS_AT_ONCE)
+        kept = self._expanded(
+            "ignore_errors", lambda ref, at: ([self._reader.read(ref, at)], None), deciding.ROWS_AT_ONCE
+        )
+        return kept._then(lambda at, skip: kept._start(at._replace(forgive=forgive), skip))
 
     def unbatch(self) -> Dataset:
         """Each row of each element."""
@@ -433,8 +438,8 @@ class Dataset(Resumable):
                 "as Parquet and read that with Dataset.from_files."
             )
         own = self._pipeline
-        cache = Cache(self._start, own.talks or own.replays, own.talks)
-        return self._then(cache.items, reader=readers.Cached(self._reader), caches=(*own.caches, cache))
+        cache = Cache(self._start, own.talks or own.replays, own.talks, (*own.shuffles, *own.draws))
+        return self._then(cache.items, reader=readers.Cached(self._reader, cache), caches=(*own.caches, cache))
 
     def prefetch(self, buffer_size: int) -> Dataset:
         """Have a thread run the whole pipeline up to `buffer_size` elements ahead. AUTOTUNE means 2."""
@@ -622,4 +627,4 @@ class _Item:
     source: Any
 
     def __call__(self, index: int) -> Any:
-        return elements.to_element(elements.call(self.source.__getitem__, index))
+        return elements.copy(elements.to_element(elements.call(self.source.__getitem__, index)))

@@ -6,9 +6,10 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from instep.base.errors import InputError
+from instep.base.errors import ClusterError, InputError
 from instep.data import elements
 from instep.data.landmarks import SPACING
+from instep.data.processes import ProcessEnded
 from instep.data.refs import ABSENT, Held, Origin, key_of
 from instep.data.sameness import differ
 from instep.data.sharing import error_of
@@ -55,6 +56,11 @@ class RowsOf(Sequence[Any]):
 def shared_out(work: Work, refs: Iterator[Any], at: Pass, most: int) -> Iterator[Made]:
     """The work on each reference, in order. Each thread does up to `most` between two exchanges."""
     share = at.share
+    if at.forgive is not None:
+        strict = work
+
+        def work(ref: Any, at: Pass) -> tuple[Sequence[Any], Any]:
+            return forgiving(lambda: strict(ref, at), at, ((), None))  # type: ignore[no-any-return]
 
     def origin(ref: Any) -> Origin:
         return Origin(lambda: work(ref, at)[0])
@@ -86,6 +92,17 @@ def shared_out(work: Work, refs: Iterator[Any], at: Pass, most: int) -> Iterator
             if count is None:
                 raise error_of(note)
             yield Made(ref, owner, count, note, kept, origin(ref))
+
+
+def forgiving(task: Callable[[], Any], at: Pass, otherwise: Any) -> Any:
+    """Its result. Under `ignore_errors`, an error that the element can be blamed for gives `otherwise`."""
+    try:
+        return task()
+    except Exception as error:
+        if at.forgive is None or isinstance(error, MemoryError | ClusterError | ProcessEnded):
+            raise
+        at.forgive(error)
+        return otherwise
 
 
 def waves(refs: Iterator[Any], sizes: Iterator[int]) -> Iterator[list[Any]]:
@@ -128,7 +145,9 @@ def bucketed(
         oldest = list(state or [0] * len(sizes))
         first, waiting = min(oldest), [list[Held]() for _ in sizes]
         for place, made in enumerate(shared_out(work, start(at, first), at, ROWS_AT_ONCE), first):
-            if place >= oldest[number := made.note]:
+            if (number := made.note) is None:
+                continue
+            if place >= oldest[number]:
                 oldest[number] = oldest[number] if waiting[number] else place
                 waiting[number] += made.held()
             if len(waiting[number]) == sizes[number]:

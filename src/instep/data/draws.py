@@ -10,13 +10,14 @@ from typing import Any
 
 from instep.base.adapters import generators
 from instep.base.adapters.generators import NUMPY, PYTHON, current
-from instep.data import randomness
+from instep.data import elements, randomness
 from instep.data.generators import Surroundings
 
 import keras
 import numpy as np
 
-_torchs_turn = threading.RLock()
+_torchs_turn = threading.Condition()
+_hopeful: set[int] = set()  # the threads in a call that is taken not to draw from PyTorch's generator
 
 
 class Draws:
@@ -29,7 +30,7 @@ class Draws:
         self.passes = 0
         self.paths: dict[int, str] = {}
         self._surroundings = Surroundings([function])
-        self._lock, self._has_run, self._uses_torch = threading.RLock(), False, True
+        self._lock, self._has_run, self._uses_torch = threading.RLock(), False, False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Draws, (self.function, self._is_parallel), {"seed": self.seed, "passes": self.passes}
@@ -53,43 +54,60 @@ class Draws:
             seeded.prepare()
         outer, current.streams = current.streams, _Call(seeded, key)
         try:
-            if self._has_run and self._is_parallel and not self._uses_torch:
-                return function(element)
+            torch = sys.modules.get("torch")
+            call = (
+                function if torch is None else functools.partial(self._beside_torch, torch.default_generator, function)
+            )
+            if self._has_run and self._is_parallel:
+                return call(element)
             with self._lock:  # A first call may build a layer.
-                self._uses_torch = self._uses_torch and sys.modules.get("torch") is not None
-                result = self._seeding_torch(function, element) if self._uses_torch else function(element)
-                self._has_run = True
+                result, self._has_run = call(element), True
             return result
         finally:
             current.streams = outer
 
-    def _seeding_torch(self, function: Callable[[Any], Any], element: Any) -> Any:
-        """PyTorch's generator cannot be stepped into, so the calls take turns if the first has drawn from it."""
-        generator, streams = sys.modules["torch"].default_generator, current.streams
+    def _beside_torch(self, generator: Any, function: Callable[[Any], Any], element: Any) -> Any:
+        """Its generator cannot be stepped into. A call that has drawn is made again, and then each seeds it in turn."""
+        streams, thread = current.streams, threading.get_ident()
         assert isinstance(streams, _Call)
-        with _torchs_turn:
-            before = generator.get_state()
-            seeded = generator.manual_seed(streams.seed_named("torch") % 2**63).get_state()
+        if not self._uses_torch:
+            with _torchs_turn:
+                before, is_outermost = generator.get_state(), thread not in _hopeful
+                _hopeful.add(thread)
             try:
-                result = function(element)
-                self._uses_torch = self._has_run or not seeded.equal(generator.get_state())
+                result = function(elements.copy(element))
+            finally:
+                with _torchs_turn:
+                    if has_drawn := not before.equal(generator.get_state()):
+                        generator.set_state(before)
+                    _hopeful.difference_update([thread] * is_outermost)
+                    self._uses_torch |= has_drawn
+                    _torchs_turn.notify_all()
+            if not self._uses_torch:
                 return result
+            current.streams = streams = _Call(streams.draws, streams.key)
+        with _torchs_turn:
+            _torchs_turn.wait_for(lambda: _hopeful <= {thread})
+            before = generator.get_state()
+            generator.manual_seed(streams.seed_named("torch") % 2**63)
+            try:
+                return function(element)
             finally:
                 generator.set_state(before)
 
 
 class _Call(generators.Streams):
     def __init__(self, draws: Draws, key: Any) -> None:
-        self._draws, self._key, self.kept = draws, key, {}
+        self.draws, self.key, self.kept = draws, key, {}
 
     def seed_for(self, generator: Any, otherwise: int | None = None) -> int:
-        return self.seed_named(self._draws.paths.get(id(generator), ""), otherwise)
+        return self.seed_named(self.draws.paths.get(id(generator), ""), otherwise)
 
     def seed_named(self, name: str, otherwise: int | None = None) -> int:
-        seeds = self._draws.seed or {}
+        seeds = self.draws.seed or {}
         if name in seeds or otherwise is not None:
-            return _digest(seeds.get(name, otherwise), self._key)
-        return _digest(seeds["python"], name, self._key)
+            return _digest(seeds.get(name, otherwise), self.key)
+        return _digest(seeds["python"], name, self.key)
 
 
 @functools.singledispatch

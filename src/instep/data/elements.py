@@ -12,6 +12,7 @@ from instep.data.position import Resumable
 import numpy as np
 
 _LEAVES = {np.ndarray, str, bytes, Column, *np.sctypeDict.values()}
+_SOME_NONE = "A batch has None in some rows, where others have a value. Fill those in a map, or filter them out."
 _PYTHON_TYPES = {np.dtype("float64"): np.float32, np.dtype("int64"): np.int32}
 
 
@@ -102,8 +103,11 @@ def stack(elements: Sequence[Any]) -> Any:
         if isinstance(arrays[0], bytes):  # NumPy's own type for bytes drops the zeros at their end.
             return np.fromiter(arrays, object, len(arrays))
         check_shapes([getattr(array, "shape", ()) for array in arrays])
-        return np.array(arrays)
+        if (batch := np.array(arrays)).dtype == object and any(own is None for own in arrays):
+            raise InputError(_SOME_NONE)
+        return batch
 
+    _check_nones(elements)
     return map_arrays(stack_arrays, *elements)
 
 
@@ -130,6 +134,7 @@ def pad_and_stack(elements: Sequence[Any], is_piece: bool, shapes: Any, values: 
         batch = _pad_arrays(list(map(_to_array, (first, *rest))), shape, value)
         return Padded(batch, value) if is_piece else batch
 
+    _check_nones(elements)
     if isinstance(elements[0], tuple | Mapping):
         shapes, values = for_each_array(shapes), for_each_array(values)
     return map_arrays(pad, elements[0], shapes, values, *elements[1:])
@@ -199,6 +204,17 @@ def conform(element: Any, signature: Any) -> Any:
         return _to_leaf(value) if dtype == "string" else array
 
     return map_arrays(conform_array, signature, element)
+
+
+def _check_nones(elements: Sequence[Any]) -> None:
+    """Where the first has None, the batch would have nothing."""
+
+    def has_none(value: Any) -> bool:
+        parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple) else ()
+        return value is None or any(map(has_none, parts))
+
+    if has_none(elements[0]) and len({len(arrays_of(element)) for element in elements}) > 1:
+        raise InputError(_SOME_NONE)
 
 
 def _copied(value: Any) -> Any:

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from instep.data.deciding import shared_out
+from instep.data.deciding import forgiving, shared_out
 from instep.data.landmarks import SPACING
 from instep.data.pipeline import Pipeline
-from instep.data.readers import Mapped
+from instep.data.readers import GIVEN, Mapped
 from instep.data.refs import Inner, key_of
 from instep.data.stages import Pass, Start
 
+_EMPTY = Pipeline.of_rows(0, "nothing", GIVEN)
 _Opened = Callable[[int], Iterator[Any]]  # a dataset's references, without so many of its first
 
 
@@ -77,14 +78,14 @@ class Interleaving:
         pipeline: Pipeline = self.datasets.read(ref, at)
         if not _is_in_memory(pipeline):
             return [], False
-        inside = self._inside(pipeline, ref, -1, at)._replace(trail=None)
+        inside = self._inside(ref, -1, at)._replace(trail=None)
         return [pipeline.reader.read(own, inside) for own in pipeline.start(inside, 0)], True
 
     def _opened(self, ref: Any, place: int, at: Pass) -> tuple[_Opened, Pipeline]:
         """On every worker."""
         at.share.bring([ref] * at.share.count)
-        pipeline: Pipeline = self.datasets.read(ref, at)
-        inside, key = self._inside(pipeline, ref, place, at), key_of(ref)
+        pipeline: Pipeline = forgiving(lambda: self.datasets.read(ref, at), at, _EMPTY)
+        inside, key = self._inside(ref, place, at), key_of(ref)
         read = functools.partial(pipeline.reader.read, at=inside)
 
         def start(skip: int) -> Iterator[Inner]:
@@ -92,10 +93,9 @@ class Interleaving:
 
         return start, pipeline
 
-    def _inside(self, pipeline: Pipeline, ref: Any, place: int, at: Pass) -> Pass:
-        numbers = {**dict.fromkeys(pipeline.shuffles, 1), **at.numbers}
+    def _inside(self, ref: Any, place: int, at: Pass) -> Pass:
         path = (*at.path, self.name, place)
-        return at._replace(numbers=numbers, path=path, outer=self.datasets.key(ref, at), caches={})
+        return at._replace(path=path, outer=self.datasets.key(ref, at), caches={})
 
 
 def _is_in_memory(pipeline: Pipeline) -> bool:

@@ -30,6 +30,10 @@ _starting = threading.Lock()
 _SHARED_BYTES = 2**16  # A smaller array is quicker through a pipe.
 
 
+class ProcessEnded(InputError):
+    """No element is to blame."""
+
+
 class Processes:
     """They start with the first call, get the function as it is then, and last as long as this object."""
 
@@ -55,8 +59,9 @@ class Processes:
         try:
             calls.send_bytes(cloudpickle.dumps((element, self._draws.seed, key)))
             value, error = next(answers)
-        except (OSError, RuntimeError, StopIteration) as failure:
-            raise InputError(
+        except (OSError, RuntimeError, StopIteration, ValueError) as failure:
+            self.stop()
+            raise ProcessEnded(
                 f"A process that runs {_name(self._draws.function)} has ended ({failure}). It may have run out of "
                 "memory. Leave out use_multiprocessing to see the cause."
             ) from None

@@ -2,14 +2,14 @@
 
 import abc
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from instep.data import elements
 from instep.data.draws import Draws
 from instep.data.processes import Processes
 from instep.data.refs import Piece, element_of, key_of
-from instep.data.stages import Pass
+from instep.data.stages import Cache, Pass
 
 import numpy as np
 
@@ -179,7 +179,7 @@ class Cached(Reader):
     """It keeps what this worker has read. A reference is a place in the first pass, and another reader's."""
 
     inner: Reader
-    _kept: dict[Any, Any] = field(default_factory=dict)
+    cache: Cache
 
     def __post_init__(self) -> None:
         self.columns, self.is_work, self.is_fresh = self.inner.columns, self.inner.is_work, False
@@ -189,10 +189,14 @@ class Cached(Reader):
         place, own = ref
         if not self.is_work:
             return self.inner.read(own, at)
-        key = place if (rows := self.inner.rows(own)) is None else (place, key_of(own), rows, _is_piece(own))
-        if key not in self._kept:
-            self._kept[key] = self.inner.read(own, at.first())
-        return self._kept[key]
+        key = (
+            (place, key_of(own))
+            if (rows := self.inner.rows(own)) is None
+            else (place, key_of(own), rows, _is_piece(own))
+        )
+        if key not in (kept := self.cache.elements):
+            kept[key] = self.inner.read(own, at.first())
+        return kept[key]
 
     def rows(self, ref: tuple[int, Any]) -> int | None:
         return self.inner.rows(ref[1])

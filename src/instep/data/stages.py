@@ -34,6 +34,7 @@ class Pass(NamedTuple):
     share: Share = Share()
     threads: int = 1
     caches: dict["Cache", list[Any]] | None = None  # those that are full
+    forgive: Callable[[Exception], None] | None = None  # hears the errors that `ignore_errors` passes over
 
     def repeat(self, round_number: int) -> "Pass":
         """This pass, inside a round of a `repeat`."""
@@ -66,9 +67,16 @@ class Shuffle:
     passes: int = 0
     has_own_seed: bool = False  # from the user
 
+    def key(self, at: Pass) -> str:
+        """All that its order follows from. In a dataset that a function has given, that call stands for the pass."""
+        if at.outer is None:
+            return repr((self.seed, at.numbers[self], at.repeats) if self.reshuffle else self.seed)
+        seed = self.seed if self.has_own_seed else at.outer[0].seed["python"]
+        return repr((seed, at.outer[1], at.repeats) if self.reshuffle else seed)
+
     def mix(self, start: Start, size: Size, at: Pass, skip: int, name: str = "shuffle") -> Iterator[Any]:
         """Give a random item of the buffer, and refill its place."""
-        key = repr((self.seed, at.numbers[self], at.repeats) if self.reshuffle else self.seed)
+        key = self.key(at)
         seed, marks = random.Random(key).getrandbits(128), at.landmarks(name)
         first = self._first_draw(seed, int(min(skip, (marks.reached if size is None else size) - self.buffer_size)))
         items = start(at, first and first + self.buffer_size)
@@ -147,8 +155,7 @@ def sampled(
 ) -> Iterator[Any]:
     """Each item from a part that is drawn by its weight, with that part's number."""
     marks = at.landmarks(name)
-    key = repr((order.seed, at.numbers[order], at.repeats) if order.reshuffle else order.seed)
-    seed = random.Random(key).getrandbits(128)
+    seed = random.Random(order.key(at)).getrandbits(128)
 
     def run(state: Any) -> Iterator[Any]:
         draws, saved = state or (0, [0 if weight else None for weight in weights])
@@ -174,18 +181,23 @@ def sampled(
 class Cache:
     """The order of one `cache`, which is the first pass's. It keeps the references, where those hold elements."""
 
-    def __init__(self, start: Start, holds: bool, talks: bool) -> None:
-        self._start, self._holds, self._talks = start, holds, talks
+    def __init__(self, start: Start, holds: bool, talks: bool, seeded: Sequence[Any]) -> None:
+        self._start, self._holds, self._talks, self._seeded = start, holds, talks, seeded
+        self._seeds: list[Any] = []
+        self.elements: dict[Any, Any] = {}  # that this worker has read
         self._complete: dict[int, list[Any]] = {}  # by the number of workers that hold it between them
         self._expected: list[str] | None = None  # of its first item, in the run that saved a checkpoint
 
     def complete(self, workers: int) -> list[Any] | None:
-        """The references, once a pass has come to their end."""
+        """The references, once a pass has come to their end. It drops what came of earlier seeds."""
+        if (seeds := [stage.seed for stage in self._seeded]) != self._seeds:
+            self._seeds, self._complete, self.elements = seeds, {}, {}
         return self._complete.get(workers if self._talks else 1)
 
     def items(self, at: Pass, skip: int) -> Iterator[Any]:
         """A pass, with each item's place."""
-        complete = self.complete(at.share.count) if at.caches is None else at.caches.get(self)
+        complete = self.complete(at.share.count)
+        complete = complete if at.caches is None else at.caches.get(self)
         if complete is not None:
             return enumerate(islice(complete, skip, None), skip)
         if not self._holds or (skip and self._talks):
@@ -200,7 +212,7 @@ class Cache:
     def expect(self, mark: list[str] | None, refills: bool) -> None:
         """A resumed run fills it again, which must give the same."""
         if refills or (mark is not None and mark != self.mark()):
-            self._complete = {}
+            self._complete, self.elements = {}, {}
         self._expected = mark
 
     def _fill(self, at: Pass) -> Iterator[Any]:

@@ -167,7 +167,7 @@ def files_named(names: Sequence[str], compression_type: str | None = None) -> li
         return list(storage.each(look_at, names)) if any(map(storage.in_bucket, names)) else list(map(look_at, names))
 
 
-def pipeline_of(files: Sequence[File], form: Format, size: Size = None) -> Pipeline:
+def pipeline_of(files: Sequence[File], form: Format, size: Size = None, most: int | None = None) -> Pipeline:
     """The records of the files, in order. They are known by their names, sizes and first bytes, wherever they lie."""
 
     def beginning(file: File) -> int:
@@ -176,7 +176,10 @@ def pipeline_of(files: Sequence[File], form: Format, size: Size = None) -> Pipel
 
     listed = [(file.path.name, file.size) for file in files], list(map(beginning, files[:_KNOWN_FILES]))
     description = f"{len(files)} file(s) of {sum(file.size for file in files):,} bytes"
-    start, choices = _Reading(files, form, form.step(files)).start, (f"the files #{zlib.crc32(repr(listed).encode())}",)
+    start, choices = (
+        _Reading(files, form, min(form.step(files), max(most or _LARGEST_BLOCK, _LEAST_BLOCK))).start,
+        (f"the files #{zlib.crc32(repr(listed).encode())}",),
+    )
     return Pipeline(start, size, description, choices=choices, talks=True, depth=1)
 
 

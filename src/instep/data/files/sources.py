@@ -55,16 +55,16 @@ def read_file(path: Any) -> bytes:
         return storage.as_path(name).read_bytes()
 
 
-def lines_of(names: Any, compression_type: str | None) -> Pipeline:
-    """That of text files."""
-    return blocks.pipeline_of(blocks.files_named(names_in(names), compression_type), Lines())
+def lines_of(names: Any, compression_type: str | None, most: int | None) -> Pipeline:
+    """That of text files, in blocks of at `most` so many bytes."""
+    return blocks.pipeline_of(blocks.files_named(names_in(names), compression_type), Lines(), most=most)
 
 
-def records_of(names: Any, compression_type: str | None) -> Pipeline:
+def records_of(names: Any, compression_type: str | None, most: int | None) -> Pipeline:
     """That of TFRecords."""
     files, form = blocks.files_named(names_in(names), compression_type), Records()
     list((storage.each if len(files) > 1 else map)(form.check_end, files[:_CHECKED_FILES]))
-    return blocks.pipeline_of(files, form)
+    return blocks.pipeline_of(files, form, most=most)
 
 
 def rows_of(
@@ -72,24 +72,21 @@ def rows_of(
     kind: str | None,
     columns: Sequence[str] | None,
     types: Mapping[str, Any] | None,
-    delimiter: str | None,
-    decimal: str | None,
+    **dialect: Any,
 ) -> Pipeline:
     """That of tables."""
-    from instep.data.files import parquet, tables, text_tables  # pyarrow is slow to import.
+    from instep.data.files import csv, json_lines, parquet, tables  # pyarrow is slow to import.
 
     files, choice = blocks.files_named(names := matching(patterns)), tables.Choice(columns, types)
     kinds = {kind or _format_of(name): name for name in reversed(names)}
     if len(kinds) > 1 or not kinds.keys() <= _FORMATS.keys():
         what = f"format is {kind!r}" if kind else f"{' and '.join(sorted(kinds.values()))} are of different formats"
         raise InputError(f"{what}. Give files of one of {', '.join(_FORMATS)}.")
-    if "csv" not in kinds and (delimiter or decimal):
-        raise InputError(f"delimiter and decimal are for CSV, and {names[0]} is not. Leave them out.")
+    if "csv" not in kinds and (given := [name for name in dialect if dialect[name] not in (None, True)]):
+        raise InputError(f"{given[0]} is for CSV, and {names[0]} is not. Leave it out.")
     if "parquet" in kinds:
         return blocks.pipeline_of(files, groups := parquet.Parquet(files, choice), groups.rows)
-    form = (
-        text_tables.Csv(files, choice, delimiter, decimal) if "csv" in kinds else text_tables.JsonLines(files, choice)
-    )
+    form = csv.Csv(files, choice, csv.Dialect(**dialect)) if "csv" in kinds else json_lines.JsonLines(files, choice)
     form.examine()
     return blocks.pipeline_of(files, form)
 

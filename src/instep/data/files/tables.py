@@ -50,6 +50,8 @@ class Choice:
         def kind(name: str) -> pa.DataType:
             own = found.field(name).type
             has_gaps = name in with_gaps and (pa.types.is_integer(own) or pa.types.is_boolean(own))
+            if pa.types.is_list(own) and name in self.types:
+                return pa.list_(self.types[name])
             return self.types.get(name, pa.float64() if has_gaps else pa.string() if pa.types.is_null(own) else own)
 
         return pa.schema([(name, kind(name)) for name in self.columns or found.names])
