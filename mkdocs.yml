@@ -49,7 +49,7 @@ nav:
       - Launching: launch.md
       - Several machines: clusters.md
       - Failure and checkpoints: checkpoints.md
-      - Buckets: storage.md
+      - Object storage: storage.md
       - Parameter servers: servers.md
       - Ray: ray.md
   - Runners:

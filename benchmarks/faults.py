@@ -61,7 +61,7 @@ class Job:
             self.wait_until(lambda: sum(own == start for own, _, _ in self.steps()) >= steps)
             self.ports.update(link.laddr.port for link in worker.net_connections() if link.status == "LISTEN")
         if moment == "save":
-            self.wait_until(lambda: any(self.folder.glob("backup/.instep-partial-*")), pause=0.001)
+            self.wait_until(lambda: any(self.folder.glob("backup/step-*/instep-unfinished")), pause=0.001)
             time.sleep(0.01 * part)
         worker.send_signal(SIGNALS[fault])
         return time.time()

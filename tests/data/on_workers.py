@@ -1,6 +1,7 @@
 """Each worker writes what its datasets gave it, and how much work they took, to found-N.json."""
 
 import contextlib
+import gzip
 import json
 import os
 import sys
@@ -13,6 +14,7 @@ from instep.training.strategies.base import workers_of
 
 import keras
 import numpy as np
+import pyarrow.parquet
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from data.parts import LIBRARY, with_chance
@@ -20,8 +22,16 @@ from data.pipelines import ENDINGS, build, plain
 
 strategy, ROWS = instep.create_strategy(), 1024
 calls, bytes_read, found = [], [], {}
-stock = storage.read_range
-storage.read_range = lambda *span: bytes_read.append(len(data := stock(*span))) or data
+
+
+def counting(owner, name, size):
+    stock = getattr(owner, name)
+    setattr(owner, name, lambda *a, **k: bytes_read.append(size(data := stock(*a, **k))) or data)
+
+
+counting(storage, "read_range", len)
+counting(gzip.GzipFile, "read", len)
+counting(pyarrow.parquet.ParquetFile, "read_row_group", lambda table: table.nbytes)
 
 
 class Source:

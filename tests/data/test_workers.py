@@ -55,10 +55,8 @@ def test_each_worker_has_its_share_of_the_calls_and_the_bytes(job):
     for name, figure in ((name, key) for name, own in alone.items() for key in ("calls", "bytes") if key in own):
         shares = [own[name][figure] / alone[name][figure] for own in found if alone[name][figure]]
         print(name, figure, np.round(shares, 3))
-        assert max(shares, default=0) < 1 / len(found) + 0.06 * (2 if name == "fit" else 1), (
-            name,
-            figure,
-        )  # It reads ahead to build.
+        # fit has read ahead to build its model, and each worker samples a CSV file for its types.
+        assert max(shares, default=0) < 1 / len(found) + (0.12 if name == "fit" else 0.06), (name, figure)
 
 
 @pytest.mark.parametrize(
