@@ -14,22 +14,25 @@ from pathlib import Path
 
 import click
 import google_crc32c
+import numpy as np
 
 BATCH, BUFFER = 256, 1000
 KINDS = ("csv", "jsonl", "parquet", "tfrecord", "txt")
+SOURCE = "from_source"
 
 
 @click.command()
-@click.option("--rows", default=100_000, show_default=True, help="In the smaller set, in four files.")
+@click.option("--rows", default=30_000, show_default=True, help="In the smaller set, in four files.")
 @click.option("--measure", nargs=3, hidden=True)
 def main(rows: int, measure: tuple[str, str, str] | None) -> None:
-    """Each pipeline shuffles in a buffer of 1,000 rows, and makes batches of 256."""
+    """Each pipeline shuffles in a buffer of 1,000 rows, and makes batches of 256. The times are also taken without."""
     if measure:
         return print(json.dumps(_measure(Path(measure[0]), measure[1], int(measure[2]))))
-    print("| | Rows | Peak MiB | Rows a second | First batch, ms | Resumed at 90%, ms |\n|---|---|---|---|---|---|")
-    for kind, count in itertools.product(KINDS, (rows, 10 * rows)):
+    print("| | Rows | Peak MiB | Rows a second | First batch, ms | Resumed at 90% | The same unshuffled | |")
+    print("|---" * 8 + "|")
+    for kind, count in itertools.product((*KINDS, SOURCE), (rows, 10 * rows)):
         with tempfile.TemporaryDirectory() as folder:
-            for number in range(4):
+            for number in range(4 * (kind != SOURCE)):
                 _write(Path(folder, f"{number}.{kind}"), count // 4)
             command = [sys.executable, __file__, "--measure", folder, kind, str(count)]
             figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
@@ -39,24 +42,31 @@ def main(rows: int, measure: tuple[str, str, str] | None) -> None:
 def _measure(folder: Path, kind: str, rows: int) -> list[float]:
     from instep.data import Dataset, TextLineDataset, TFRecordDataset
 
-    def make() -> Dataset:
+    def make(shuffles: bool) -> Dataset:
         reader = {"txt": TextLineDataset, "tfrecord": TFRecordDataset}.get(kind, Dataset.from_files)
-        return reader(sorted(folder.iterdir())).shuffle(BUFFER, seed=0).batch(BATCH)
+        if kind == SOURCE:
+            dataset = Dataset.from_source(range(rows)).map(lambda _: np.random.rand(500))
+        else:
+            dataset = reader(sorted(folder.iterdir()))
+        return (dataset.shuffle(BUFFER, seed=0) if shuffles else dataset).batch(BATCH)
 
-    def milliseconds(position: dict | None) -> float:
+    def milliseconds(shuffles: bool, position: dict | None) -> float:
         time.sleep(0.2)  # for the blocks that the last pass had asked for
-        started, dataset = time.perf_counter(), make()
+        started, dataset = time.perf_counter(), make(shuffles)
         if position:
             dataset.set_state(position)
         next(iter(dataset))
         return 1000 * (time.perf_counter() - started)
 
-    batches, count = iter(make()), int(0.9 * rows / BATCH)
-    started = time.perf_counter()
-    next(itertools.islice(batches, count - 1, None))
-    rate, position = count * BATCH / (time.perf_counter() - started), batches.get_state()
+    rates, positions, count = [], {}, int(0.9 * rows / BATCH)
+    for shuffles in (True, False):
+        started, batches = time.perf_counter(), iter(make(shuffles))
+        next(itertools.islice(batches, count - 1, None))
+        rates.append(count * BATCH / (time.perf_counter() - started))
+        positions[shuffles] = batches.get_state()
     peak = int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-    return [peak, rate, *(statistics.median(milliseconds(own) for _ in range(3)) for own in (None, position))]
+    cases = [(shuffles, own) for shuffles, position in positions.items() for own in (None, position)]
+    return [peak, rates[0], *(statistics.median(milliseconds(*case) for _ in range(3)) for case in cases)]
 
 
 def _write(path: Path, count: int) -> None:

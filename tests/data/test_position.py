@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import types
+from pathlib import Path
 
 import instep
 from instep.base.closures import inventory
@@ -284,3 +285,18 @@ def test_a_table_of_data_is_searched_once_and_a_new_generator_is_still_found(mon
     assert (set(surroundings.generators()), len(searches)) == ({"0/jitter/parts/chance", "0/jitter/later"}, 1)
     rows.append(random.Random())
     assert len(surroundings.generators()) == 3
+
+
+OF_THE_RELEASE = {
+    "mapped": lambda: ROWS_OF(ROWS).map(lambda x: 2 * x).shuffle(9).batch(4).prefetch(2),
+    "filtered": lambda: ROWS_OF(ROWS).shuffle(40).filter(lambda x: x % 3).repeat(2).batch(4),
+    "noisy": lambda: ROWS_OF(ROWS).map(lambda x: x + np.random.rand()).shuffle(9).batch(4),
+    "generated": lambda: Dataset.from_generator(lambda: range(40)).map(abs).shuffle(9).batch(4),
+}
+
+
+@pytest.mark.parametrize("name", OF_THE_RELEASE)
+def test_a_position_of_format_1_goes_on_with_the_rows_that_the_release_gave(name):
+    saved = json.loads((Path(__file__).parents[1] / "survival" / "format-1-positions.json").read_text())[name]
+    (dataset := OF_THE_RELEASE[name]()).set_state(saved["position"])
+    assert [[np.floor(batch).tolist() for batch in dataset] for _ in range(2)] == saved["passes"]
