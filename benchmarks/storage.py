@@ -21,7 +21,7 @@ SCRIPT = Path(__file__).resolve().parent / "contenders" / "to_a_bucket.py"
 # With each, about the writes and deletions of one save and a half.
 JOBS = {("fit", "parameters"): 180, ("loop", "none"): 30, ("fit", "none"): 18, ("loop", "optimizer"): 140}
 FAULTS = (500, 503, "drop", "lose", "cut")
-KILLS_A_JOB, FAULT_SHARE, OUTAGE_SECONDS, HANG_SECONDS = 5, 0.05, 30, 900
+KILLS_A_JOB, FAULT_SHARE, OUTAGE_SECONDS, HANG_SECONDS = 10, 0.05, 30, 900
 
 
 def start(kind: tuple[str, str], folder: str, scratch: Path, environment: dict[str, str]) -> psutil.Popen:
@@ -63,8 +63,9 @@ class Job:
         for _ in range(self.kills + 1):
             self.launcher = start(self.kind, f"{self.place.url}/run", self.scratch, self.place.environment)
             result = result_of(self.launcher, self.scratch)
-            if self.launcher not in self.killed:
-                break
+            with self.guard:
+                if self.launcher not in self.killed:
+                    break
         if self.downtime.is_alive():
             self.downtime.join()
         return result

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -49,7 +50,8 @@ def lease_of(age=0.0):
     return json.dumps(note | {"time": time.time() - age}).encode()
 
 
-def test_the_newest_are_kept_and_each_manifest_is_written_last(bucket):
+def test_the_newest_are_kept_and_each_manifest_is_written_last(bucket, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", os.getcwd())  # No copy is left either.
     saved(f"{bucket.url}/run", (1, 2, 3), keep=2)
     assert {name.partition("/")[0] for name in bucket.names("run/")} == {"step-2", "step-3"}
     assert (restored(f"{bucket.url}/run"), bucket.orphans("run"), os.listdir()) == (3, [], [])
@@ -59,6 +61,7 @@ def test_the_newest_are_kept_and_each_manifest_is_written_last(bucket):
 
 
 @pytest.mark.parametrize("damage", ["altered", "has 3 bytes", "missing"])
+@pytest.mark.every_count(cases="has|missing")
 def test_a_damaged_checkpoint_is_passed_over(s3, damage):
     saved(f"{s3.url}/run", (1, 2))
     data = s3.get(name := "run/step-2/arrays/array_0/c/0")
@@ -72,6 +75,7 @@ def test_a_damaged_checkpoint_is_passed_over(s3, damage):
     assert restored(f"{s3.url}/run") == 2
 
 
+@pytest.mark.every_count
 def test_a_second_job_is_kept_out_until_the_first_is_dead(bucket, monkeypatch):
     monkeypatch.setattr(lease, "_PATIENCE_SECONDS", 0.3)
     bucket.put("run/instep.lock", lease_of())
@@ -89,6 +93,7 @@ def test_a_second_job_is_kept_out_until_the_first_is_dead(bucket, monkeypatch):
 
 
 @pytest.mark.parametrize("has_dead_job", [False, True])
+@pytest.mark.every_count(cases="gs|s3-False")
 def test_a_job_that_is_an_instant_quicker_keeps_the_folder(bucket, has_dead_job):
     if has_dead_job:
         bucket.put("run/instep.lock", lease_of(age=10_000))
@@ -99,6 +104,7 @@ def test_a_job_that_is_an_instant_quicker_keeps_the_folder(bucket, has_dead_job)
     assert (bucket.names("run/"), bucket.get("run/instep.lock")) == (["instep.lock"], quicker)
 
 
+@pytest.mark.every_count
 def test_a_folder_that_is_collected_in_the_thread_of_the_requests_gives_up_its_lease(s3):
     import fsspec.asyn
 
@@ -120,6 +126,7 @@ def test_a_server_that_ignores_conditions_is_refused(gs, monkeypatch):
     assert not gs.names()
 
 
+@pytest.mark.every_count
 def test_credentials_that_only_read_restore_and_cannot_save(s3, monkeypatch):
     saved(f"{s3.url}/run", [1])
     for name, value in s3.store.environment(s3.proxy.port, "reader").items():
@@ -130,6 +137,7 @@ def test_credentials_that_only_read_restore_and_cannot_save(s3, monkeypatch):
 
 
 @pytest.mark.parametrize("steps", [[], [4]])
+@pytest.mark.every_count(cases="steps0")
 def test_what_a_killed_job_left_is_cleared_away_and_a_users_files_are_not(s3, steps):
     saved(url := f"{s3.url}/run", (1, 2, 3))
     s3.put("run/instep.lock", lease_of(age=10_000))
@@ -185,6 +193,7 @@ def fitted(callbacks, crash_at=None):
 
 
 @pytest.mark.parametrize("kind", [instep.callbacks.BackupAndRestore, keras.callbacks.BackupAndRestore])
+@pytest.mark.every_count(cases="BackupAndRestore0")
 def test_fit_resumes_with_its_log_and_deletes_its_backup(s3, kind, capsys):
     def callbacks():
         return [kind(f"{s3.url}/backup", save_freq=3), keras.callbacks.CSVLogger(f"{s3.url}/log.csv")]
@@ -228,6 +237,7 @@ def test_format_1_opens_from_a_bucket(s3):
     assert [batch.tolist() for batch in batches] == [[9, 3, 10], [8, 11, 5]]
 
 
+@pytest.mark.every_count
 def test_a_backup_of_format_1_resumes_from_a_bucket(s3, capsys):
     rclone(s3, SURVIVAL / "format-1-backup", f"{s3.url}/backup")
     s3.put("backup/instep.lock", lease_of(age=10_000))

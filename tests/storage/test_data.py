@@ -15,6 +15,7 @@ from data.parts import framed
 from tools.zoo.parts import write_shard
 
 
+@pytest.mark.every_count(cases="gs")
 def test_each_kind_of_file_is_read(bucket):
     records = [bytes([number]) * number for number in range(20)]
     table = "id,text\n" + "".join(f"{number},row {number}\n" for number in range(20))
@@ -35,6 +36,7 @@ def test_each_kind_of_file_is_read(bucket):
     assert list(names.map(read_file)) == [files[name] for name in sorted(files)]
 
 
+@pytest.mark.every_count
 def test_the_imagenet_recipe_reads_shards(s3):
     write_shard("data/train-00000-of-00001", [b"first", b"second"], [3, 9])
     s3.copy_in("data", "data")
@@ -43,6 +45,7 @@ def test_the_imagenet_recipe_reads_shards(s3):
 
 
 @pytest.mark.parametrize("read", [Dataset.from_files, Dataset.list_files, TFRecordDataset, TextLineDataset, read_file])
+@pytest.mark.every_count(cases="list|T|read")
 def test_a_missing_bucket_or_file_is_named(s3, read):
     for url, message in (("s3://absent/a.csv", "s3://absent does not exist"), (f"{s3.url}/a.csv", rf"{s3.url}/a\.csv")):
         with pytest.raises(instep.InputError, match=message):

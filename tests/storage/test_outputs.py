@@ -34,6 +34,7 @@ def scalars(folder, tag):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.every_count(cases="gs")
 def test_each_kind_of_keras_file_is_saved_and_loaded(bucket):
     model = line()
     for name, options in (("a.keras", {}), ("b.h5", {}), ("c", {"zipped": False})):
@@ -49,6 +50,7 @@ def test_each_kind_of_keras_file_is_saved_and_loaded(bucket):
     assert not os.listdir()
 
 
+@pytest.mark.every_count
 def test_a_save_that_fails_leaves_the_earlier_file(s3):
     (model := line()).save_weights(f"{s3.url}/a.weights.h5")
     before, model.layers[0].save_own_variables = s3.get("a.weights.h5"), lambda store: 1 / 0
@@ -57,6 +59,7 @@ def test_a_save_that_fails_leaves_the_earlier_file(s3):
     assert s3.get("a.weights.h5") == before
 
 
+@pytest.mark.every_count(cases="gs")
 def test_the_callbacks_write_to_a_bucket(bucket):
     callbacks = [
         keras.callbacks.ModelCheckpoint(f"{bucket.url}/out/{{epoch}}/model.keras"),
@@ -72,6 +75,7 @@ def test_the_callbacks_write_to_a_bucket(bucket):
 
 
 @pytest.mark.parametrize("kind", ["ModelCheckpoint", "CSVLogger", "TensorBoard", "Profile"])
+@pytest.mark.every_count(cases="CSV|Tensor|Profile")
 def test_a_callback_that_could_not_write_says_so_before_the_first_step(s3, monkeypatch, kind):
     for name, value in s3.store.environment(s3.proxy.port, "reader").items():
         monkeypatch.setenv(name, value)
@@ -82,6 +86,7 @@ def test_a_callback_that_could_not_write_says_so_before_the_first_step(s3, monke
     assert model.get_weights() == [1]
 
 
+@pytest.mark.every_count
 def test_an_estimator_keeps_its_checkpoints_and_summaries_there(s3):
     batches = instep.data.Dataset.from_tensors(ONES).repeat()
     config = instep.estimator.RunConfig(save_summary_steps=1, log_step_count_steps=None)
@@ -138,6 +143,7 @@ def test_a_recipe_gives_in_a_bucket_what_it_gives_in_a_folder(s3, recipe, flags)
 
 
 @pytest.mark.parametrize("flags", ["digits --model-dir", "mnist --data-dir", "imagenet --data-dir"])
+@pytest.mark.every_count(cases="mnist|imagenet")
 def test_a_command_names_a_missing_bucket(s3, flags):
     assert command(f"train {flags} s3://absent/a", code=2).output.count("s3://absent does not exist. Create") == 1
 

@@ -73,6 +73,7 @@ def test_patterns_match_as_pythons_do(bucket):
     assert kinds == [(True, False), (False, True), (False, False)]
 
 
+@pytest.mark.every_count(cases="gs")
 def test_ranges_and_seeks_give_the_files_bytes(bucket):
     Path("file").write_bytes(data := random.Random(0).randbytes(5000))
     bucket.put("file", data)
@@ -96,6 +97,7 @@ def test_ranges_and_seeks_give_the_files_bytes(bucket):
     assert storage.read_range(path.with_name("empty"), 0, 9) == path.with_name("empty").read_bytes() == b""
 
 
+@pytest.mark.every_count
 def test_a_large_file_goes_both_ways_in_parts(bucket, monkeypatch):
     monkeypatch.setattr(client, "PART_BYTES", 5 * 2**20)
     Path("large").write_bytes(data := random.Random(0).randbytes(11 * 2**20))
@@ -103,6 +105,7 @@ def test_a_large_file_goes_both_ways_in_parts(bucket, monkeypatch):
     assert bucket.get("large") == data == storage.local_copy(path).read_bytes()
 
 
+@pytest.mark.every_count
 def test_a_listing_goes_past_a_thousand_keys(s3):
     names = sorted(f"{number}.txt" for number in range(1010))
     with ThreadPoolExecutor(4) as pool:
@@ -112,6 +115,7 @@ def test_a_listing_goes_past_a_thousand_keys(s3):
     assert sum("continuation-token" in request.path for request in s3.proxy.log) == 2
 
 
+@pytest.mark.every_count(cases="gs")
 def test_of_several_conditional_writes_one_succeeds(bucket):
     path, old = storage.as_path(f"{bucket.url}/lock"), None
     for turn in range(2):
@@ -122,6 +126,7 @@ def test_of_several_conditional_writes_one_succeeds(bucket):
 
 
 @pytest.mark.parametrize("fault", [503, "drop", "lose", "cut"])
+@pytest.mark.every_count(cases="503|drop|cut")
 def test_a_request_that_fails_for_a_while_is_repeated(s3, fault):
     path, state = storage.as_path(f"{s3.url}/file"), random.getstate()
     path.mkdir()
@@ -132,6 +137,7 @@ def test_a_request_that_fails_for_a_while_is_repeated(s3, fault):
     assert random.getstate() == state
 
 
+@pytest.mark.every_count
 def test_googles_library_repeats_a_request_without_a_draw_from_the_global_generator(gs):
     gs.put("file", b"content")
     faults, state = [503], random.getstate()
@@ -148,6 +154,7 @@ def test_a_large_upload_survives_the_loss_of_each_answer_and_leaves_no_parts(s3,
     assert s3.get("large") == data and not s3.store.uploads(s3.prefix)
 
 
+@pytest.mark.every_count
 def test_a_lasting_outage_is_an_error_and_no_missing_file(s3, impatient):
     s3.proxy.fault = lambda request: 503
     with pytest.raises(instep.InputError, match=r"s3://runs has failed for 1 s \(HTTP 503\)"):
@@ -170,6 +177,7 @@ def test_a_missing_bucket_is_named_and_not_made(bucket):
         ({"AWS_PROFILE": "absent"}, r"needs credentials.*ProfileNotFound"),
     ],
 )
+@pytest.mark.every_count(cases="changes[123]")
 def test_refused_credentials_are_explained_and_never_shown(s3, monkeypatch, changes, message):
     for name, value in changes.items():
         monkeypatch.setenv(name, value)

@@ -25,7 +25,7 @@ def verify_share(path: storage.AnyPath, files: Files, workers: ProcessGroup) -> 
 
 
 class Copies:
-    """Of a checkpoint in a bucket, for as long as this object lasts. One on a file system is read where it lies."""
+    """Of a checkpoint in a bucket, until it is closed or dropped. One on a file system is read where it lies."""
 
     def __init__(self, path: storage.AnyPath, files: Files, index: arrays.Index) -> None:
         self._path, self._files, self._index = path, files, index
@@ -47,6 +47,11 @@ class Copies:
             self._get(common + described)
             self._get([name for key, names in below.items() for name in self._chunks(key, names, *by_key[key])])
         return self._local / "arrays"
+
+    def close(self) -> None:
+        """Delete them."""
+        if self._scratch:
+            self._scratch.close()
 
     def _chunks(self, key: str, names: Sequence[str], entry: Mapping[str, Any], sharding: Any) -> Iterator[str]:
         """Those of an array's files that hold some of this worker's shards."""

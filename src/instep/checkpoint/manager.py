@@ -103,8 +103,12 @@ class CheckpointManager:
         with_random: bool = True,
         accepts_change: bool = False,
         takes_ruined: bool = False,
+        stays_open: bool = False,
     ) -> Restoration | None:
-        """Restore the newest checkpoint that is whole and that training had not ruined, or that of `step`."""
+        """Restore the newest checkpoint that is whole and that training had not ruined, or that of `step`.
+
+        If it `stays_open`, the result can be applied again, and the caller closes it.
+        """
         with workers.joint_work(), progress.slow_work():
             self._make_way()
             faults: dict[str, str] = {}
@@ -122,6 +126,7 @@ class CheckpointManager:
                 restoration = Restoration(path, content, job.workers().rank, state, self._settings)
                 if fault := self._fault_in(path, workers, restoration.fetch):
                     faults[name] = fault
+                    restoration.close()
                     continue
                 try:
                     restoration.seek(accepts_change)
@@ -131,6 +136,8 @@ class CheckpointManager:
                     if any(entry.path == path for entry in self.folder.entries()) or workers.count > 1:
                         raise
                     continue  # A reader alone may find that the job has deleted it meanwhile.
+                if not stays_open:
+                    restoration.close()
                 self._step = restoration.step
                 self._report(faults, workers, name)
                 self._report_ruins(ruins, workers, name)

@@ -86,6 +86,10 @@ class Restoration:
         if with_random:
             randomness.set_state(self._nodes["random"])
 
+    def close(self) -> None:
+        """There will be no further `apply`."""
+        self._copies.close()
+
     def _read(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
         return arrays.read(self._copies.fetch(wanted), self._index, wanted)
 

@@ -125,7 +125,9 @@ class Backup(Resumable):
             has_own, has_stock = self._workers.gather("the start of a backup", found)[0]
             if has_own or has_stock:
                 self.build()
-            self._restoration = self._manager.restore(self._state(), self._workers, accepts_change=self.accepts_change)
+            self._restoration = self._manager.restore(
+                self._state(), self._workers, accepts_change=self.accepts_change, stays_open=True
+            )
             if has_stock and self._restoration is None:
                 self._restore_stock(folder.path)
         else:
@@ -147,7 +149,7 @@ class Backup(Resumable):
             self._restoration.apply()
             self._put_back()
         if not self.is_repeating:
-            self._restoration = None
+            self._end_restoration()
 
     def begin(self) -> None:
         """The callbacks have had their start of training."""
@@ -158,7 +160,8 @@ class Backup(Resumable):
 
     def end_repeat(self) -> None:
         """The step that was counted again is over."""
-        self.is_repeating, self._restoration = False, None
+        self.is_repeating = False
+        self._end_restoration()
         self._model.stop_training = self._is_stopped or self.steps_left <= 0
 
     def after_step(self, batch: int, logs: Any) -> None:
@@ -259,6 +262,11 @@ class Backup(Resumable):
             self._shares_draws |= training_draws and before != randomness.get_state()
             yield batch
             before = randomness.get_state()
+
+    def _end_restoration(self) -> None:
+        if self._restoration is not None:
+            self._restoration.close()
+        self._restoration = None
 
     def _put_back(self) -> None:
         state = copy.deepcopy(self._saved)

@@ -178,7 +178,8 @@ class Bucket(abc.ABC):
             else:
                 self._given_up_at = -math.inf
                 return result
-            if not _may_pass(fault):
+            # Credentials that have worked come from a service, which may be out for a while too.
+            if not _may_pass(fault) and not (fault.status == NO_CREDENTIALS and self._is_there):
                 raise self._error(fault, key, verb)
             now = time.monotonic()
             failed_at = min(failed_at, now)
