@@ -79,7 +79,7 @@ def _write(path: Path, count: int) -> None:
     if path.suffix == ".csv":
         pyarrow.csv.write_csv(table, path)
     elif path.suffix == ".parquet":
-        pyarrow.parquet.write_table(table, path, row_group_size=5000)
+        pyarrow.parquet.write_table(table, path)
     else:
         lines = (json.dumps(row).encode() + b"\n" for row in table.to_pylist())
         path.write_bytes(b"".join(map(_framed, lines) if path.suffix == ".tfrecord" else lines))

@@ -10,11 +10,11 @@ from pathlib import Path
 import instep
 from instep.base import storage
 from instep.data import Dataset, TextLineDataset, TFRecordDataset
+from instep.data.files import parquet
 from instep.training.strategies.base import workers_of
 
 import keras
 import numpy as np
-import pyarrow.parquet
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from data.parts import LIBRARY, with_chance
@@ -31,7 +31,8 @@ def counting(owner, name, size):
 
 counting(storage, "read_range", len)
 counting(gzip.GzipFile, "read", len)
-counting(pyarrow.parquet.ParquetFile, "read_row_group", lambda table: table.nbytes)
+counting(parquet.Parquet, "read", lambda block: 700 * block.units)
+parquet._PART_ROWS = 10
 
 
 class Source:

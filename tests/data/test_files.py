@@ -15,7 +15,7 @@ from data.parts import framed, through_json
 from data.pipelines import plain
 from instep.base import storage
 from instep.data import Dataset, FixedLenFeature, TextLineDataset, TFRecordDataset, parse_example
-from instep.data.files import blocks
+from instep.data.files import blocks, parquet
 
 import numpy as np
 import pandas as pd
@@ -77,7 +77,8 @@ def test_several_files_may_order_their_columns_otherwise():
     assert batch["id"].tolist() == list(range(900))
 
 
-def test_parquet_keeps_types_lists_and_gaps():
+def test_parquet_keeps_types_lists_and_gaps(monkeypatch):
+    monkeypatch.setattr(parquet, "_PART_ROWS", 50)
     frame = pd.DataFrame(ROWS).assign(ids=[list(range(n % 3)) for n in range(900)], kind=pd.Categorical(["x"] * 900))
     frame["count"] = pd.array([None if n == 800 else n for n in range(900)], "Int32")
     frame[frame.id < 400].to_parquet("a.parquet", row_group_size=64)
@@ -85,6 +86,9 @@ def test_parquet_keeps_types_lists_and_gaps():
     rows = plain(list(dataset := Dataset.from_files("*.parquet")))
     assert len(dataset) == 900 and math.isnan(rows[800]["count"])
     rows[800]["count"] = 800
+    next(itertools.islice(elements := iter(dataset), 720, None))
+    dataset.set_state(through_json(elements.get_state()))
+    assert [row["id"] for row in dataset] == list(range(721, 900))
     assert rows == [row | {"ids": list(range(n % 3)), "kind": "x", "count": n} for n, row in enumerate(ROWS)]
 
 

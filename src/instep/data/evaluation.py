@@ -87,7 +87,7 @@ def _in_pieces(reader: Reader, refs: Iterator[Any], at: Pass, rows_of: RowsOfWor
 
 
 def _in_turns(reader: Reader, refs: Iterator[Any], at: Pass, rows_of: RowsOfWorkers) -> Iterator[Batch]:
-    share, is_cheap = at.share, False
+    share, is_cheap, is_first = at.share, False, True
     planned: collections.deque[tuple[list[Any], int | None]] = collections.deque()
 
     def timed(ref: Any) -> tuple[Any, float]:
@@ -95,16 +95,15 @@ def _in_turns(reader: Reader, refs: Iterator[Any], at: Pass, rows_of: RowsOfWork
         return reader.read(ref, at), time.perf_counter() - started
 
     def tasks() -> Iterator[Task]:
-        for wave in waves(refs, (1 if is_cheap else share.count for _ in itertools.count())):
+        for number, wave in enumerate(waves(refs, (1 if is_cheap else share.count for _ in itertools.count()))):
             is_divided = len(wave) > 1
             planned.append((wave, share.next_tag() if is_divided else None))
             own = [*wave, *[()] * share.count] if is_divided else wave * share.count
-            share.bring(own[: share.count])
+            share.bring([own[0] if number else tuple(wave[:2]), *own[1 : share.count]])
             has_none = is_divided and share.rank >= len(wave)
             yield _nothing if has_none else functools.partial(Outcome.of, functools.partial(timed, own[share.rank]))
 
-    is_first = True
-    for outcome in (results := results_of(tasks(), at.threads, 2 * at.threads)):
+    for outcome in results_of(tasks(), at.threads, 2 * at.threads):
         wave, tag = planned.popleft()
         if tag is None:
             yield Batch(wave[0], outcome.result()[0])
@@ -121,7 +120,6 @@ def _in_turns(reader: Reader, refs: Iterator[Any], at: Pass, rows_of: RowsOfWork
             seen = _prints(outcome.value[0]) if is_first and rank == share.rank == 1 else probe if rank == 1 else None
             yield Batch(ref, value, count, rows, seen)
         is_first = False
-    results.close()
 
 
 def _hand_out(outcome: Outcome, tag: int, at: Pass, rows_of: RowsOfWorkers, is_whole: bool) -> tuple[Any, list[Any]]:

@@ -64,6 +64,7 @@ class Content:
     def __init__(self, file: File) -> None:
         self.file = file
         self._stream: gzip.GzipFile | None = None
+        self.open: Any = None  # for a `Format`, between the spans that continue one another
         self._kept, self._place = b"", 0  # what was last read, and where that begins
 
     def read(self, start: int, stop: int) -> bytes:
@@ -98,6 +99,10 @@ class Format(abc.ABC):
     def step(self, files: Sequence[File]) -> int:
         """The length of a span. Small data gets small ones, so that it can still be divided."""
         return min(max(sum(file.size for file in files) // _LEAST_BLOCKS, _LEAST_BLOCK), _LARGEST_BLOCK)
+
+    def continues(self, file: File, start: int) -> bool:
+        """Whether that span is best read after the one before, from the same `Content`."""
+        return file.is_gzip and start > 0
 
     @abc.abstractmethod
     def read(self, content: Content, start: int, stop: int, is_exact: bool) -> Block:
@@ -220,16 +225,18 @@ class _Reading:
         """From a record's beginning on. Each worker reads its next block while the earlier ones are used."""
         jobs: collections.deque[_Job] = collections.deque()
         upcoming: tuple[int, int] | None = number, place
-        stream: tuple[int, Content, int] | None = None  # A compressed file has one reader.
+        latest: tuple[_Job, Content] | None = None
 
         def submit(number: int, start: int, stop: int, is_exact: bool) -> _Job:
-            nonlocal stream
-            if not self.files[number].is_gzip or stream is None or stream[0] != number:
-                stream = number, Content(self.files[number]), share.next_owner()
-            tag, (_, content, owner) = share.next_tag(), stream
-            arguments = share, tag, content, start, stop, is_exact
+            nonlocal latest
+            if latest and latest[0].number == number and self.form.continues(self.files[number], start):
+                content, owner, before = latest[1], latest[0].owner, latest[0].future
+            else:
+                content, owner, before = Content(self.files[number]), share.next_owner(), None
+            arguments = share, (tag := share.next_tag()), before, content, start, stop, is_exact
             future = _readers(os.getpid()).submit(self._read, *arguments) if owner == share.rank else None
-            return _Job(number, start, stop, owner, tag, future)
+            latest = _Job(number, start, stop, owner, tag, future), content
+            return latest[0]
 
         def fill(is_exact: bool = False) -> None:
             nonlocal upcoming
@@ -260,7 +267,9 @@ class _Reading:
                 place = block.end
             fill()
 
-    def _read(self, share: Share, tag: int, content: Content, *span: Any) -> tuple[Any, Sequence[Any]]:
+    def _read(self, share: Share, tag: int, before: Any, content: Content, *span: Any) -> tuple[Any, Sequence[Any]]:
+        if before is not None:
+            before.result()
         note: list[Any]
         try:
             with storage.explained(f"{content.file.path} cannot be read"):

@@ -93,7 +93,7 @@ class Csv(TextTable):
                 for own in self._delimiter or _DELIMITERS
             }
             fitting = [own for own, names in ways.items() if len(names) > 1] or list(ways)[:1]
-            fitting = ["\t"] if "\t" in fitting and {".tsv", ".tab"} & set(file.path.suffixes) else fitting
+            fitting = ["\t"] if "\t" in fitting and re.search(r"(?i)\.t(sv|ab)\b", file.path.name) else fitting
             if len(fitting) > 1:
                 raise Fault(
                     f"could have its columns parted by {fitting[0]!r} or by {fitting[1]!r}. Give delimiter=.", 0

@@ -1,6 +1,7 @@
-"""Parquet, through pyarrow. A block is a row group."""
+"""Parquet, through pyarrow. A block is a row group, or a part of a large one."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from instep.base import storage
@@ -11,6 +12,8 @@ from instep.data.files.tables import Choice, Gap, TableRows
 import pyarrow as pa
 import pyarrow.parquet
 
+_PART_BYTES, _PART_ROWS = 2**22, 2**16
+
 
 class Parquet(Format):
     """The footers of all its files are read at once."""
@@ -19,6 +22,7 @@ class Parquet(Format):
 
     def __init__(self, files: Sequence[File], choice: Choice) -> None:
         self._footers = dict(zip(files, storage.each(_footer, files), strict=True))
+        self._parts = {file: list(_parts_of(footer)) for file, footer in self._footers.items()}
         self.rows: int = sum(self._footers[file].num_rows for file in files)
         schemas = {file: _without_index(footer.schema.to_arrow_schema()) for file, footer in self._footers.items()}
         groups = (footer.row_group(n) for footer in self._footers.values() for n in range(footer.num_row_groups))
@@ -38,27 +42,49 @@ class Parquet(Format):
                     )
 
     def extent(self, file: File) -> int:
-        return int(self._footers[file].num_row_groups)
+        return len(self._parts[file])
 
     def step(self, files: Sequence[File]) -> int:
         return 1
 
+    def continues(self, file: File, start: int) -> bool:
+        return start < self.extent(file) and self._parts[file][start][1] > 0
+
     def read(self, content: Content, start: int, stop: int, is_exact: bool) -> Block:
-        if start >= self.extent(file := content.file):
+        if start >= self.extent(content.file):
             return Block(start, stop)
+        group, part, rows = self._parts[content.file][start]
         try:
-            with file.path.open("rb", buffering=0) as opened:
-                reader = pyarrow.parquet.ParquetFile(
-                    opened, metadata=self._footers[file], page_checksum_verification=True
-                )
-                table = reader.read_row_group(start, self._schema.names, use_threads=False)
+            content.open = content.open or itertools.islice(self._batches(content.file, group, rows), part, None)
+            table = next(content.open)
             return Block(start, stop, table.num_rows, rows=TableRows.of(table, self._schema))
         except (pa.ArrowException, Gap, OSError) as error:
             if isinstance(error, OSError) and error.errno:
                 raise
             return Block(
-                start, fault=(f"begins a group that cannot be read: {error}. Write it again, or give types=.", 0)
+                start, fault=(f"begins a part that cannot be read: {error}. Write it again, or give types=.", 0)
             )
+
+    def _batches(self, file: File, group: int, rows: int) -> Iterator[pa.Table]:
+        """Of that many rows each, although pyarrow's may be shorter."""
+        with file.path.open("rb", buffering=0) as opened:
+            options = {"buffer_size": _PART_BYTES // 4, "pre_buffer": False, "page_checksum_verification": True}
+            reader = pyarrow.parquet.ParquetFile(opened, metadata=self._footers[file], **options)
+            batches, left = reader.iter_batches(rows, [group], self._schema.names, use_threads=False), []
+            for batch in batches:
+                table = pa.Table.from_batches([*left, batch])
+                if table.num_rows >= rows:
+                    yield table.slice(0, rows)
+                left = table.slice(rows if table.num_rows >= rows else 0).to_batches()
+            if any(own.num_rows for own in left):
+                yield pa.Table.from_batches(left)
+
+
+def _parts_of(footer: Any) -> Iterator[tuple[int, int, int]]:
+    """For each, its group, its number in that, and the most rows that those parts have."""
+    for number, group in enumerate(map(footer.row_group, range(footer.num_row_groups))):
+        rows = min(max(group.num_rows * _PART_BYTES // max(group.total_byte_size, 1), 1), _PART_ROWS)
+        yield from ((number, part, rows) for part in range(-(-group.num_rows // rows)))
 
 
 def _footer(file: File) -> Any:
