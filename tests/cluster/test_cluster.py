@@ -75,6 +75,7 @@ START = "import instep; instep.create_strategy(communication_options=instep.Comm
 
 
 @pytest.mark.parametrize("index", [0, 1])
+@pytest.mark.every_count(cases="0")
 def test_a_peer_that_never_starts_is_named(monkeypatch, index):
     workers = addresses(2)
     monkeypatch.setenv("TF_CONFIG", config({"worker": workers}, index=index))

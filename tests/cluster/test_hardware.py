@@ -45,6 +45,7 @@ BACKWARDS = """
 """
 
 
+@pytest.mark.every_count
 def test_rows_keep_the_order_of_the_tasks_where_jax_numbers_them_otherwise_as_on_a_tpu_slice():
     first, second = sorted(line for line in launch(2, script(BACKWARDS)).stdout.splitlines() if "/job:" in line)
     for task, line in enumerate((first, second)):

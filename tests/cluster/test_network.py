@@ -264,6 +264,7 @@ def test_the_one_address_to_listen_on(names, table, expected):
 
 
 @pytest.mark.skipif(not network.is_here("::1"), reason="there is no IPv6")
+@pytest.mark.every_count
 def test_workers_whose_names_have_only_ipv6_addresses_join():
     program = script("""
         import socket, instep, jax

@@ -174,6 +174,7 @@ def test_the_doctor_joins_two_workers_and_times_an_all_reduce(starter):
         assert done.stdout.count(finding) == 1
 
 
+@pytest.mark.every_count
 def test_the_doctor_names_a_worker_that_does_not_answer():
     with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
         workers = [f"127.0.0.1:{probe.getsockname()[1]}" for probe in (one, other)]

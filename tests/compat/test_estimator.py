@@ -118,6 +118,7 @@ TASK = """
 """
 
 
+@pytest.mark.every_count
 def test_a_chief_and_a_worker_train_while_an_evaluator_follows():
     with ExitStack() as stack:
         cluster = {job: [stack.enter_context(reserved_address())] for job in ("chief", "worker", "evaluator")}

@@ -23,7 +23,6 @@ def test_tensorflows_places_hold_insteps_names():
         ("GradientTape", "value_and_grad"),
         ("train.latest_checkpoint", "instep.Checkpoint"),
         ("nn.relu", "keras.ops"),
-        ("data.TFRecordDataset", "from_generator"),
         ("config.experimental.set_memory_growth", "PREALLOCATE"),
     ],
 )

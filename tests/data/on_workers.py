@@ -111,7 +111,7 @@ with strategy.scope():
     model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
 calls.clear()
 scale, noise = keras.layers.Rescaling(1 / ROWS), keras.layers.GaussianNoise(0.1)
-labelled = rows().shuffle(ROWS).map(lambda x: (noted(x)[None], x % 2)).batch(20)
+labelled = rows().shuffle(ROWS).map(lambda x: (noted(x)[None], x % 2)).batch(12)
 labelled = labelled.map(lambda x, y: (noise(scale(x), training=True), y), 2).prefetch(2)
 model.fit(labelled, epochs=2, verbose=0, class_weight={0: 1, 1: 3})
 found["fit"] = {"weights": plain(model.get_weights()), "calls": sum(calls)}

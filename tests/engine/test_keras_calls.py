@@ -107,7 +107,7 @@ def batches_of(*sizes):
 
 @pytest.mark.parametrize("name", MODELS)
 @THREE
-@pytest.mark.every_count(cases="mirrored_3-eager-(in_a_loop|recurrent|masked|noisy|by_row)")
+@pytest.mark.every_count(cases="mirrored_3-eager-(?!centred)")
 def test_a_layer_sees_the_global_batch(strategy, mode, name):
     def make():
         return keras.Sequential([keras.Input((3,)), *MODELS[name](), layers.Reshape((-1,)), layers.Dense(2)])
@@ -137,6 +137,7 @@ def test_they_do_with_sharded_weights(where):
 
 
 @THREE
+@pytest.mark.every_count(cases="mirrored_3-eager")
 def test_a_stateful_lstm(strategy, mode):
     with strategy.scope():
         stack = [keras.Input(batch_shape=(7, 3)), layers.Reshape((3, 1)), layers.LSTM(2, stateful=True)]
@@ -206,6 +207,7 @@ LOSSES = {
 
 
 @THREE
+@pytest.mark.every_count(cases="mirrored_3-eager")
 def test_a_loss_has_the_value_and_the_gradient_of_one_device(strategy, mode):
     with strategy.scope():
         w = instep.Variable(normal(3, 2))

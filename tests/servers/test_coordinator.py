@@ -33,6 +33,7 @@ def small_model():
 
 
 @pytest.mark.parametrize("mode", ["compiled", "eager", "two in a trace", "steps"])
+@pytest.mark.every_count(cases="eager")
 def test_a_custom_loop_gives_the_numbers_of_stock_keras(in_order, coordinator, mode):
     x, y = table(32)
     with in_order.scope():
@@ -71,6 +72,7 @@ def test_a_custom_loop_gives_the_numbers_of_stock_keras(in_order, coordinator, m
 
 
 @pytest.mark.parametrize("compile_", [instep.function, lambda fn: fn], ids=["compiled", "eager"])
+@pytest.mark.every_count(cases="eager")
 def test_no_increment_is_lost_between_workers(strategy, coordinator, compile_):
     await_workers(strategy)
     with strategy.scope():

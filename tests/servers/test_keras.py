@@ -34,6 +34,7 @@ def test_no_staleness_matches_stock_keras(played, in_order, tmp_path, group, nam
     assert_same(Stage(in_order, tmp_path).play(scenarios_in(group)[name]), played(group, name, 0)[0])
 
 
+@pytest.mark.every_count
 def test_steps_that_overlap_are_each_applied_and_scoring_is_exact(strategy):
     await_workers(strategy)
     strategy._pool.scheduler.max_staleness = math.inf

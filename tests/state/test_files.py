@@ -23,10 +23,12 @@ def compiled(*widths, **options):
 
 
 def host_peak(work):
+    """Without what stays. A CPU device may adopt the NumPy array of its shard."""
     tracemalloc.start()
     try:
         result = work()
-        return result, tracemalloc.get_traced_memory()[1]
+        kept, peak = tracemalloc.get_traced_memory()
+        return result, peak - kept
     finally:
         tracemalloc.stop()
 

@@ -88,6 +88,7 @@ def test_rules_cut_a_vocabulary_that_no_axis_divides():
 
 
 @pytest.mark.parametrize("is_posix", [True, False])
+@pytest.mark.every_count(cases="False")
 def test_a_checkpoint_of_two_workers_has_the_true_shapes_and_opens_on_three_devices(is_posix):
     program = f"""
         import instep, keras, numpy as np

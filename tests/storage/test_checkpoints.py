@@ -93,7 +93,7 @@ def test_a_second_job_is_kept_out_until_the_first_is_dead(bucket, monkeypatch):
 
 
 @pytest.mark.parametrize("has_dead_job", [False, True])
-@pytest.mark.every_count(cases="gs|s3-False")
+@pytest.mark.every_count(cases="gs|s3-True")
 def test_a_job_that_is_an_instant_quicker_keeps_the_folder(bucket, has_dead_job):
     if has_dead_job:
         bucket.put("run/instep.lock", lease_of(age=10_000))
@@ -246,6 +246,7 @@ def test_a_backup_of_format_1_resumes_from_a_bucket(s3, capsys):
     assert not s3.names()
 
 
+@pytest.mark.every_count
 def test_two_workers_each_write_and_read_only_their_own_shards(s3):
     program = """
         os.environ["AWS_SDK_UA_APP_ID"] = f"worker{int(not strategy.is_chief)}"

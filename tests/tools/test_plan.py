@@ -82,6 +82,7 @@ def test_a_device_holds_what_the_plan_says(make, settings):
     assert option.weight_bytes + option.optimizer_bytes == pytest.approx(held, rel=0.02)
 
 
+@pytest.mark.every_count
 def test_memory_is_near_that_of_xlas_own_analysis():
     """The quick compiler fuses nothing, so this takes a process with a user's settings."""
     program = script(f"""
@@ -204,6 +205,7 @@ def test_a_given_model_stays_as_it_is():
     assert not model.optimizer.built
 
 
+@pytest.mark.every_count
 def test_workers_get_one_plan_for_their_job_and_train_by_it():
     program = script("""
         import instep, json, keras, numpy as np

@@ -25,6 +25,7 @@ def config(**changes):
     return "config.json"
 
 
+@pytest.mark.every_count
 def test_llama_3_8b_fits_on_eight_devices_and_its_step_lowers_for_cuda():
     text = run([sys.executable, LOWERING, "8b", "--layers", 1]).stdout
     assert "8,030,261,248 parameters" in text

@@ -86,6 +86,7 @@ def test_a_job_outlives_a_kill_a_stall_and_a_sigterm_bit_for_bit():
     assert (f"saved step {20 - result()[1]} " in reports[2], Path("backup").exists()) == (True, False)
 
 
+@pytest.mark.every_count
 def test_sigterm_to_the_launcher_saves_and_the_next_start_may_have_other_workers():
     command = [*INSTEP, "launch", "--workers", "2", "--max-restarts", "3", script(JOB), "wait_for_a_signal()"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as launcher:

@@ -228,6 +228,7 @@ def test_each_fit_of_a_script_has_a_kept_backup_of_its_own():
     assert script() == (pytest.approx(0.8**8), [0, 0])
 
 
+@pytest.mark.every_count
 def test_fits_that_have_ended_hold_nothing_while_a_launcher_may_yet_restart(monkeypatch):
     def fit():
         model, x = line(optimizers.SGD(0.1)), np.ones((8, 1), "float32")

@@ -371,6 +371,7 @@ def test_there_is_one_progress_bar_and_no_noise(job):
         ("on_epoch_begin=lambda *_: worker and os.kill(os.getpid(), 9)", "worker 1 was killed by signal 9"),
     ],
 )
+@pytest.mark.every_count(cases="on_epoch")
 def test_a_worker_that_fails_in_training_is_the_one_reported(body, report):
     program = script(PREAMBLE, f"make().fit(x, y, epochs=10**6, callbacks=[keras.callbacks.LambdaCallback({body})])")
     error = launch(2, program, code=1, timeout=120).stderr

@@ -46,6 +46,7 @@ def mean_nats(folder, pairs):
 @pytest.mark.parametrize(
     "kind, flags", [("gpt2", "--tensor 2 --micro-batch 1 --remat --shard parameters"), ("llama", "--lora-rank 2")]
 )
+@pytest.mark.every_count(cases="llama")
 def test_losses_and_perplexity_are_those_of_the_documents_alone(kind, flags):
     write_model("model", kind)
     pairs = [(text[:3], text[3:]) for text in sentences(12)]
@@ -74,6 +75,7 @@ def test_predict_gives_the_likeliest_tokens_in_the_order_of_the_prompts():
         assert row["completion"].removeprefix("'") == expected
 
 
+@pytest.mark.every_count
 def test_a_finished_run_is_exported_again_or_goes_on():
     write_model("model", n_layer=1)
     write_lines("data.jsonl", [{"text": text} for text in sentences(30)])

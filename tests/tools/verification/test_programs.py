@@ -9,7 +9,7 @@ import pytest
 from helpers import INSTEP, run, script
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
-USUAL = ("a regulariser on each replica", "optax with a learning rate for each count", "optax")
+USUAL = ("a regulariser on each replica", "optax")
 
 
 def cases(names):
