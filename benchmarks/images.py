@@ -18,10 +18,12 @@ from starts import HERE, ON_CPU, Contender, ranks, run_processes
 
 _PILLOW = ["numpy", f"pillow=={importlib.metadata.version('pillow')}"]
 _LOADER = functools.partial(Contender, "with_dataloader.py", ["torch==2.13.0", *_PILLOW], ranks)
+_TF_DATA = functools.partial(Contender, "with_tf_data.py", ["tensorflow==2.22.*", *_PILLOW], ranks)
 CONTENDERS = {
     "instep, the recipe": Contender("with_instep_input.py", arguments=["recipe"]),
     "instep, the DataLoader's rows": Contender("with_instep_input.py", arguments=["source"]),
-    "tf.data": Contender("with_tf_data.py", ["tensorflow==2.22.*", *_PILLOW], ranks),
+    "tf.data, with antialiasing as in all the others": _TF_DATA(["antialias"]),
+    "tf.data, without": _TF_DATA(["plain"]),
     "DataLoader without processes": _LOADER(["0"]),
     "DataLoader with one": _LOADER(["1"]),
 }

@@ -1,6 +1,7 @@
 """One worker's share of the images through tf.data, which decodes only the part of a JPEG that the crop needs."""
 
 import os
+import sys
 
 import crops
 import tensorflow as tf
@@ -17,7 +18,8 @@ def crop(path, label):
         use_image_if_no_bounding_boxes=True,
     )
     image = tf.io.decode_and_crop_jpeg(content, tf.concat([corner[:2], size[:2]], 0), channels=3)
-    return tf.image.random_flip_left_right(tf.cast(tf.image.resize(image, [224, 224]), "uint8")), label
+    image = tf.image.resize(image, [224, 224], antialias=sys.argv[2] == "antialias")
+    return tf.image.random_flip_left_right(tf.cast(image, "uint8")), label
 
 
 paths = list(map(str, crops.Crops().paths))
