@@ -111,6 +111,8 @@ def test_json_may_nest_and_leave_out():
             {},
             [[f"{2**60 + 1}", f"{2**64 - 1}"], ["", f"{2**64 - 2}"]],
         ),
+        ({"a.csv": 'x, y, z\n1, a b, "c, d"\n, e, f'}, {}, [[1, "a b", "c, d"], [math.nan, "e", "f"]]),
+        ({"a.csv": "x,y\n$1,1.2.3\n2,4"}, {"types": {"x": "string"}}, [["$1", "1.2.3"], ["2", "4"]]),
         ({"a.csv": "5.1,iris\n2,rose"}, {"column_names": ["x", "y"]}, [[5.1, "iris"], [2, "rose"]]),
         ({"a.tsv": 'x\ty, cm\n"a\t1\nb"\t2'}, {"use_quotes": False}, [['"a', 1], ['b"', 2]]),
     ],
@@ -166,6 +168,10 @@ EARLY = {
     "thousands": ({"a.csv": "x;y\n1,500;2"}, None, "'1,500' in the column 'x', whose comma could"),
     "labels": ({"a.tsv": "x\ty\n6,22\t2"}, None, "'6,22' in the column 'x', whose comma could"),
     "points for thousands": ({"a.csv": "x;y\n1.234,5;1.200"}, None, "whose comma could"),
+    **{
+        cell: ({"a.csv": f'x,y\n1.5,a\nNA,b\n"{cell}",c'}, None, "in the column 'x', which could be numbers or text")
+        for cell in ("1,234.5", "1 234.5", "$3", "40%", "(2.5)", "\u22122", "2-", "#DIV/0!", "?")
+    },
     "plain quotes": ({"a.tsv": 'x\ty\n1\tfine\n2\t"Jaws" is good'}, None, "a.tsv, line 3 .*use_quotes=False"),
     "a name twice": ({"a.csv": "x,x\n1,2"}, None, "names the column 'x' twice"),
     "no header": ({"a.csv": "3,4.5,iris\n1,2,rose"}, None, "it is no header"),

@@ -20,6 +20,8 @@ import pyarrow.csv
 _DELIMITERS = ",;\t|"
 _NUMBER, _WITH_A_COMMA = re.compile(r"[-+]?\d*[.,]?\d+"), re.compile(r"[-+]?\d+(\.\d{3})*(,\d+)?([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+# A number as a spreadsheet shows it, one of its errors, or a mark for a missing one.
+_FORMATTED = re.compile(r"[-+\u2212($€£¥ ]*(\d{1,3}([,'\s]\d{3})+|\d+)([.,\uff0e]\d+)?[-)%$€£¥\s]*|#[A-Z/0]+[!?]|[-?]")
 
 
 class Dialect(NamedTuple):
@@ -29,6 +31,12 @@ class Dialect(NamedTuple):
     decimal: str | None = None
     column_names: Sequence[str] | None = None
     use_quotes: bool = True
+
+
+class _Header(NamedTuple):
+    delimiter: str
+    names: list[str]
+    is_spaced: bool  # whether a space follows each delimiter
 
 
 class Csv(TextTable):
@@ -49,7 +57,7 @@ class Csv(TextTable):
             raise InputError(f"column_names is {self._names!r}. Give a list of names.")
         super().__init__(files, choice)
         self._delimiter, self._decimal = delimiter, decimal
-        self._headers: dict[File, tuple[str, list[str]]] = {}
+        self._headers: dict[File, _Header] = {}
         self._untyped: list[str] = []  # the columns that were empty in the sample
 
     def find_end(self, data: bytes, least: int, file: File) -> int:
@@ -67,7 +75,7 @@ class Csv(TextTable):
         """The cells in quotes, which may hold the end of a line. Any other quote is a character like the rest."""
         if not self._uses_quotes:
             return iter(())
-        delimiters = self._delimiter or (self._headers[file][0] if file in self._headers else _DELIMITERS)
+        delimiters = self._delimiter or (self._headers[file].delimiter if file in self._headers else _DELIMITERS)
         before = re.escape(delimiters).encode() + rb"\r\n" + codecs.BOM_UTF8[-1:] * data.startswith(codecs.BOM_UTF8)
         return re.finditer(rb'(?<![^%s])"[^"]*+(?:""[^"]*+)*+("|\Z)' % before, data)
 
@@ -83,8 +91,7 @@ class Csv(TextTable):
         with_place(content.file, lambda: self._header(content.file))
         return super().read(content, start, stop, is_exact)
 
-    def _header(self, file: File) -> tuple[str, list[str]]:
-        """Its delimiter, and the names of its columns."""
+    def _header(self, file: File) -> _Header:
         if file not in self._headers:
             text = decoded(self._start_of(file, 1).lstrip(b"\r\n "))
             quoting = csv.QUOTE_MINIMAL if self._uses_quotes else csv.QUOTE_NONE
@@ -98,8 +105,10 @@ class Csv(TextTable):
                 raise Fault(
                     f"could have its columns parted by {fitting[0]!r} or by {fitting[1]!r}. Give delimiter=.", 0
                 )
-            names = list(self._names or _checked([name.strip() for name in ways[fitting[0]]]))
-            self._headers[file] = fitting[0], names
+            cells = ways[fitting[0]]
+            names = list(self._names or _checked([name.strip() for name in cells]))
+            is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+            self._headers[file] = _Header(fitting[0], names, is_spaced)
         return self._headers[file]
 
     def _infer(self, sample: bytes) -> bool:
@@ -111,6 +120,7 @@ class Csv(TextTable):
         if self._decimal is None and self._has_decimal_commas(table):
             self._decimal = ","
             table = self._table(sample, self._first, True, None)
+        self._refuse_formatted_numbers(table)
         self._untyped = [field.name for field in table.schema if pa.types.is_null(field.type)]
         self._adopt(table)
         return True
@@ -118,15 +128,38 @@ class Csv(TextTable):
     def _reads_as(self, found: pa.DataType, wanted: pa.DataType) -> bool:
         return not pa.types.is_boolean(found) or wanted == pa.string()
 
+    def _chosen(self, table: pa.Table) -> list[str]:
+        return [name for name in self._choice.columns or table.column_names if name in table.column_names]
+
+    def _texts(self, table: pa.Table) -> dict[str, list[str]]:
+        """The cells of the columns that would be text, although nobody has asked for that."""
+        names = (n for n in self._chosen(table) if table[n].type == pa.string() != self._choice.types.get(n))
+        return {name: _cells(table[name]) for name in names}
+
+    def _refuse_formatted_numbers(self, table: pa.Table) -> None:
+        missing = set(pyarrow.csv.ConvertOptions().null_values)
+        for name, texts in self._texts(table).items():
+            cells = [cell for cell in texts if cell not in missing]
+            if all(map(_FORMATTED.fullmatch, cells)) and any(re.search(r"\d", cell) for cell in cells):
+                for cell in cells:
+                    if not (cell.isascii() and (_NUMBER.fullmatch(cell) or _WITH_A_COMMA.fullmatch(cell))):
+                        raise Fault(
+                            f"has {cell!r} in the column {name!r}, which could be numbers or text. Save plain numbers, "
+                            f'and leave missing ones empty, or keep the text with types={{{name!r}: "string"}}.'
+                        )
+
     def _has_decimal_commas(self, table: pa.Table) -> bool:
         """Only beside semicolons is that plain."""
-        chosen = [name for name in self._choice.columns or table.column_names if name in table.column_names]
-        texts = {n: _cells(table[n]) for n in chosen if table[n].type == pa.string() != self._choice.types.get(n)}
-        numbers = {name: own for name, own in texts.items() if all(map(_WITH_A_COMMA.fullmatch, own))}
+        numbers = {name: own for name, own in self._texts(table).items() if all(map(_WITH_A_COMMA.fullmatch, own))}
         if not (cells := [(name, cell) for name, own in numbers.items() for cell in own if "," in cell]):
             return False
-        has_points = any(pa.types.is_floating(table[n].type) for n in chosen) or any("." in cell for _, cell in cells)
-        if has_points or self._header(self._first)[0] != ";" or all(_THOUSANDS.fullmatch(cell) for _, cell in cells):
+        has_points = any(pa.types.is_floating(table[n].type) for n in self._chosen(table))
+        has_points = has_points or any("." in cell for _, cell in cells)
+        if (
+            has_points
+            or self._header(self._first).delimiter != ";"
+            or all(_THOUSANDS.fullmatch(cell) for _, cell in cells)
+        ):
             raise Fault(
                 f"has {cells[0][1]!r} in the column {cells[0][0]!r}, whose comma could mark decimals, thousands or a "
                 'list. Give decimal=",", or keep the text with decimal=".". Save numbers without marks for thousands.'
@@ -136,7 +169,7 @@ class Csv(TextTable):
     def _rows(self, data: bytes, file: File, is_first: bool) -> Sequence[Any]:
         if not data.strip():
             return ()
-        if misfit := self._choice.misfit(self.schema, self._header(file)[1], self._first.path):
+        if misfit := self._choice.misfit(self.schema, self._header(file).names, self._first.path):
             raise Fault(misfit)
         if not (table := self._table(data, file, is_first, self._written)).num_rows:
             return ()
@@ -146,7 +179,7 @@ class Csv(TextTable):
         return TableRows.of(table, self.schema)
 
     def _table(self, data: bytes, file: File, has_header: bool, schema: pa.Schema | None) -> pa.Table:
-        delimiter, names = self._header(file)
+        delimiter, names, is_spaced = self._header(file)
         blank = rb"[%s ]*\r?" % re.escape(delimiter).encode()
         has_header = has_header and not self._names
         ending = re.compile(rb" *(?:[\r\n%s]|\Z)" % re.escape(delimiter).encode())
@@ -162,6 +195,8 @@ class Csv(TextTable):
             data = b"".join([own for own in records if not re.fullmatch(blank + rb"\n?", own)][has_header:])
         if not data.strip():
             return pa.table({name: pa.nulls(0) for name in names})
+        if is_spaced:
+            data = re.sub(rb'("[^"]*")|(%s) ' % re.escape(delimiter).encode(), rb"\1\2", data)
         return pyarrow.csv.read_csv(
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
