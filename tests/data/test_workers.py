@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import os
 import sys
 from pathlib import Path
@@ -55,8 +56,9 @@ def test_each_worker_has_its_share_of_the_calls_and_the_bytes(job):
     for name, figure in ((name, key) for name, own in alone.items() for key in ("calls", "bytes") if key in own):
         shares = [own[name][figure] / alone[name][figure] for own in found if alone[name][figure]]
         print(name, figure, np.round(shares, 3))
+        even = math.ceil(4 / len(found)) / 4 if (name, figure) == ("gzip", "bytes") else 1 / len(found)  # four files
         # fit has read ahead to build its model, and each worker samples a CSV file for its types.
-        assert max(shares, default=0) < 1 / len(found) + (0.12 if name == "fit" else 0.06), (name, figure)
+        assert max(shares, default=0) < even + (0.12 if name == "fit" else 0.06), (name, figure)
 
 
 @pytest.mark.parametrize(
