@@ -167,7 +167,7 @@ def test_a_bad_line_is_named(line, message):
         ("a.jsonl", b"", "is empty"),
         ("a.jsonl", b'{"text": ""}', "has only empty texts"),
         ("a.txt", "cat".encode("utf-16"), "line 1 is not UTF-8"),
-        ("a.txt.gz", gzip.compress(b"cat\n" * 99)[:-9], "cannot be read"),
+        ("a.txt.gz", gzip.compress(b"cat\n" * 99, mtime=0)[:-9], "cannot be read"),
         ("a.csv", b"text\ncat\n", "is a table"),
     ],
 )

@@ -70,8 +70,8 @@ class Parquet(Format):
         with file.path.open("rb", buffering=0) as opened:
             options = {"buffer_size": _PART_BYTES // 4, "pre_buffer": False, "page_checksum_verification": True}
             reader = pyarrow.parquet.ParquetFile(opened, metadata=self._footers[file], **options)
-            batches, left = reader.iter_batches(rows, [group], self._schema.names, use_threads=False), []
-            for batch in batches:
+            left: list[pa.RecordBatch] = []
+            for batch in reader.iter_batches(rows, [group], self._schema.names, use_threads=False):
                 table = pa.Table.from_batches([*left, batch])
                 if table.num_rows >= rows:
                     yield table.slice(0, rows)
