@@ -20,6 +20,7 @@ def custom_lowering(original: core.Primitive, on_cpu: Callable[..., Any]) -> cor
     """`on_cpu(devices, stock, *operands, **parameters)` computes it. It has the original's name, and no derivative."""
     lowered = core.Primitive(original.name)
     lowered.abstract_eval = original.abstract_eval  # type: ignore[method-assign]
+    lowered.multiple_results = original.multiple_results
     lowered.def_impl(original.bind)
     batching.fancy_primitive_batchers[lowered] = batching.fancy_primitive_batchers[original]
 
@@ -27,7 +28,7 @@ def custom_lowering(original: core.Primitive, on_cpu: Callable[..., Any]) -> cor
         stock = functools.partial(original.bind, **parameters)
         is_own = is_cpu and not ctx.module_context.lowering_parameters.for_export  # An export must run anywhere.
         function = functools.partial(on_cpu, _devices(ctx), stock, **parameters) if is_own else stock
-        return mlir.lower_fun(function, multiple_results=False)(ctx, *operands)
+        return mlir.lower_fun(function, multiple_results=original.multiple_results)(ctx, *operands)
 
     mlir.register_lowering(lowered, functools.partial(lower, is_cpu=False))
     mlir.register_lowering(lowered, functools.partial(lower, is_cpu=True), platform="cpu")

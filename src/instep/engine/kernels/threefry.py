@@ -1,7 +1,7 @@
 """JAX's random bits, written out. For a CPU JAX makes a loop of the hash, whose every turn passes over memory."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from instep.base.adapters.jax_lowerings import Devices
@@ -14,12 +14,11 @@ _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
 
 
-def is_counted(key: Any, bit_width: int) -> bool:
-    """Whether each number is a function of its position in the array, as under JAX's default settings."""
+def is_counted(key: Any, params: Mapping[str, Any]) -> bool:
+    """Whether each number of a `random_bits` is `bits_at` its position, as under JAX's default settings."""
     settings: Any = jax.config
-    return bool(
-        str(key.dtype) == "key<fry>" and not key.shape and bit_width <= 32 and settings.jax_threefry_partitionable
-    )
+    is_plain = params["bit_width"] <= 32 and params.get("num_streams", 1) == 1 and params.get("out_sharding") is None
+    return bool(is_plain and str(key.dtype) == "key<fry>" and not key.shape and settings.jax_threefry_partitionable)
 
 
 def bits_at(key: jax.Array, high: Any, low: jax.Array) -> jax.Array:
@@ -43,8 +42,9 @@ def positions(shape: Sequence[int], whole: Sequence[int]) -> jax.Array:
     )
 
 
-def draw(_: Devices, stock: Callable[..., Any], key: Any, *, bit_width: int, shape: Sequence[int]) -> Any:
+def draw(_: Devices, stock: Callable[..., Any], key: Any, **params: Any) -> Any:
     """As `random_bits`."""
-    if not is_counted(key, bit_width) or math.prod(shape) >= 2**32:
+    if not is_counted(key, params) or math.prod(shape := params["shape"]) >= 2**32:
         return stock(key)
-    return bits_at(jax.random.key_data(key), np.uint32(0), positions(shape, shape)).astype(f"uint{bit_width}")
+    bits = bits_at(jax.random.key_data(key), np.uint32(0), positions(shape, shape)).astype(f"uint{params['bit_width']}")
+    return [bits] if "num_streams" in params else bits  # JAX 0.10 has no streams.

@@ -89,7 +89,7 @@ def _operands(operation: Operation, d: int) -> Sequence[int | None] | None:
             n for n, size in enumerate(shapes[0]) if size > 1 and math.prod(shapes[0][:n]) == math.prod(result[:d])
         )
         return next(([n] for n in sources), None)
-    if name == "iota" or (name == "random_bits" and is_counted(operation.inputs[0], params["bit_width"])):
+    if name == "iota" or (name == "random_bits" and is_counted(operation.inputs[0], params)):
         return [None] * len(shapes)
     if name == "gather":
         return _of_gather(operation, d)

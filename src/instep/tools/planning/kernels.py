@@ -17,11 +17,12 @@ _ARITHMETIC = {
     *("add", "add_any", "sub", "mul", "neg", "abs", "sign", "max", "min", "square", "integer_pow", "clamp", "select_n"),
     *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "xor", "is_finite", "floor", "ceil", "round"),
     *("convert_element_type", "bitcast_convert_type", "shift_left", "shift_right_logical", "reduce_precision"),
+    *("fma", "fmuladd", "one_minus_square", "polynomial"),
 }
 # XLA fuses these too, but does not compute one twice.
 _FUNCTIONS = {
     *("exp", "exp2", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc", "erf_inv", "sin", "cos", "pow"),
-    *("div", "rem", "sqrt", "rsqrt", "gather", "random_bits"),
+    *("div", "rem", "sqrt", "rsqrt", "gather", "random_bits", "log2"),
 }
 _CHEAP_FUNCTIONS = {"div", "sqrt", "rsqrt", "gather"}  # to compute
 _REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or", "argmax", "argmin"}
