@@ -227,8 +227,6 @@ def _to_leaf(value: Any) -> Any:
         return value
     if type(value) in _LEAVES and not isinstance(value, str):
         return np.asarray(value)
-    if type(value) is int and -(2**31) <= value < 2**31:  # as most labels are
-        return np.array(value, np.int32)
     if isinstance(value, Resumable):
         return value
     return np.str_(value) if isinstance(value, str) else _to_array(value)

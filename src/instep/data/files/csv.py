@@ -4,6 +4,7 @@ import codecs
 import collections
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -140,13 +141,12 @@ class Csv(TextTable):
         missing = set(pyarrow.csv.ConvertOptions().null_values)
         for name, texts in self._texts(table).items():
             cells = [cell for cell in texts if cell not in missing]
-            if all(map(_FORMATTED.fullmatch, cells)) and any(re.search(r"\d", cell) for cell in cells):
-                for cell in cells:
-                    if not (cell.isascii() and (_NUMBER.fullmatch(cell) or _WITH_A_COMMA.fullmatch(cell))):
-                        raise Fault(
-                            f"has {cell!r} in the column {name!r}, which could be numbers or text. Save plain numbers, "
-                            f'and leave missing ones empty, or keep the text with types={{{name!r}: "string"}}.'
-                        )
+            are_numbers = all(map(_FORMATTED.fullmatch, cells)) and any(re.search(r"\d", cell) for cell in cells)
+            if are_numbers and (cell := next(itertools.filterfalse(_is_plain, cells), None)):
+                raise Fault(
+                    f"has {cell!r} in the column {name!r}, which could be numbers or text. Save plain numbers, "
+                    f'and leave missing ones empty, or keep the text with types={{{name!r}: "string"}}.'
+                )
 
     def _has_decimal_commas(self, table: pa.Table) -> bool:
         """Only beside semicolons is that plain."""
@@ -213,6 +213,10 @@ class Csv(TextTable):
 
 def _cells(column: pa.ChunkedArray) -> list[str]:
     return [own.strip() for own in column.to_pylist() if own.strip()]
+
+
+def _is_plain(cell: str) -> bool:
+    return cell.isascii() and bool(_NUMBER.fullmatch(cell) or _WITH_A_COMMA.fullmatch(cell))
 
 
 def _checked(names: list[str]) -> list[str]:
