@@ -78,7 +78,10 @@ class Csv(TextTable):
             return iter(())
         delimiters = self._delimiter or (self._headers[file].delimiter if file in self._headers else _DELIMITERS)
         before = re.escape(delimiters).encode() + rb"\r\n" + codecs.BOM_UTF8[-1:] * data.startswith(codecs.BOM_UTF8)
-        return re.finditer(rb'(?<![^%s])"[^"]*+(?:""[^"]*+)*+("|\Z)' % before, data)
+        start = rb"(?<![^%s])" % before
+        if file in self._headers and self._headers[file].is_spaced:
+            start += rb"|(?<=%s )" % re.escape(delimiters).encode()
+        return re.finditer(rb'(?:%s)"[^"]*+(?:""[^"]*+)*+("|\Z)' % start, data)
 
     def _ends(self, data: bytes, file: File | None = None) -> Iterator[int]:
         spans = collections.deque(found.span() for found in self._quoted(data, file))
@@ -196,7 +199,10 @@ class Csv(TextTable):
         if not data.strip():
             return pa.table({name: pa.nulls(0) for name in names})
         if is_spaced:
-            data = re.sub(rb'("[^"]*")|(%s) ' % re.escape(delimiter).encode(), rb"\1\2", data)
+            edges = [0, *(edge for quoted in self._quoted(data, file) for edge in quoted.span()), len(data)]
+            pieces = [data[start:end] for start, end in itertools.pairwise(edges)]
+            pieces[::2] = [own.replace(f"{delimiter} ".encode(), delimiter.encode()) for own in pieces[::2]]
+            data = b"".join(pieces)
         return pyarrow.csv.read_csv(
             pa.BufferReader(data),
             pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=names),
