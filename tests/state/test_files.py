@@ -22,13 +22,12 @@ def compiled(*widths, **options):
     return [model]
 
 
-def host_peak(work):
-    """Without what stays. A CPU device may adopt the NumPy array of its shard."""
+def traced_memory(work):
+    """What stays, and the peak."""
     tracemalloc.start()
     try:
-        result = work()
-        kept, peak = tracemalloc.get_traced_memory()
-        return result, peak - kept
+        work()
+        return tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
 
@@ -38,8 +37,9 @@ def test_a_host_never_holds_the_model(name, monkeypatch):
     strategy = mirrored(3, shard="parameters")
     with strategy.scope():
         model, other = mlp(*WIDTHS), mlp(*WIDTHS, kernel_initializer="zeros")
-    _, saving = host_peak(lambda: (model.save if name.endswith("keras") else model.save_weights)(name))
-    _, loading = host_peak(lambda: other.load_weights(name))
+    _, saving = traced_memory(lambda: (model.save if name.endswith("keras") else model.save_weights)(name))
+    kept, peak = traced_memory(lambda: other.load_weights(name))
+    loading = peak - kept  # A CPU device may adopt the NumPy array of its shard.
     assert max(saving, loading) < 0.5 * 4 * model.count_params()
     stock = mlp(*WIDTHS)
     stock.load_weights(name)
