@@ -12,13 +12,15 @@ def build(keras: Any, name: str) -> Any:
     keras.mixed_precision.set_global_policy("mixed_bfloat16" if workload.IS_MIXED else "float32")
     inputs = keras.Input(workload.SHAPES[name], dtype=workload.WHOLE_NUMBERS.get(name, (0, "float32"))[1])
     bodies = {"cnn": _cnn, "resnet20": _resnet20, "resnet50": _resnet50, "transformer": _transformer}
+    bodies |= {"lstm": _lstm, "recommender": _recommender}
     body = bodies.get(name) or functools.partial(_mlp, widths=workload.HIDDEN[name])
     features = body(keras.layers, inputs)
     model = keras.Model(inputs, keras.layers.Dense(10)(features))
-    model.compile(
-        keras.optimizers.SGD(workload.RATE, momentum=workload.MOMENTUM),
-        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-    )
+    if name == "recommender":  # Of tf_keras's two, the older one alone updates only the rows that were used.
+        optimizer = (keras.optimizers.legacy if keras.__name__ == "tf_keras" else keras.optimizers).Adagrad(workload.RATE)
+    else:
+        optimizer = keras.optimizers.SGD(workload.RATE, momentum=workload.MOMENTUM)
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     return model
 
 
@@ -50,6 +52,14 @@ def _mlp(layers: Any, x: Any, widths: list[int]) -> Any:
     for width in widths:
         x = layers.Dense(width, activation="relu")(x)
     return x
+
+
+def _lstm(layers: Any, tokens: Any) -> Any:
+    return layers.LSTM(workload.UNITS)(layers.Embedding(workload.TOKENS, workload.WIDTH)(tokens))
+
+
+def _recommender(layers: Any, items: Any) -> Any:
+    return _mlp(layers, layers.Flatten()(layers.Embedding(*workload.TABLE)(items)), workload.RANKER)
 
 
 def _cnn(layers: Any, x: Any) -> Any:

@@ -49,14 +49,34 @@ class Transformer(nn.Module):
         return self.blocks(self.tokens(tokens) + self.positions).mean(1)
 
 
+class Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(workload.TOKENS, workload.WIDTH)
+        self.cells = nn.LSTM(workload.WIDTH, workload.UNITS, batch_first=True)
+        self.cells.bias_hh_l0.requires_grad_(False)  # Keras has one bias.
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.cells(self.tokens(tokens))[1][0][0]
+
+
+def dense(widths: list[int]) -> list[nn.Module]:
+    pairs = itertools.pairwise([*widths, 10])
+    return [layer for sizes in pairs for layer in (nn.Linear(*sizes), nn.ReLU(True))][:-1]
+
+
 def convolve(before: int, filters: int, size: int, stride: int) -> nn.Module:
     return nn.Sequential(nn.Conv2d(before, filters, size, stride, size // 2, bias=False), nn.BatchNorm2d(filters))
 
 
 def layers(name: str) -> list[nn.Module]:
     if name in workload.HIDDEN:
-        pairs = itertools.pairwise([784, *workload.HIDDEN[name], 10])
-        return [layer for sizes in pairs for layer in (nn.Linear(*sizes), nn.ReLU(True))][:-1]
+        return dense([784, *workload.HIDDEN[name]])
+    if name == "lstm":
+        return [Recurrent(), nn.Linear(workload.UNITS, 10)]
+    if name == "recommender":  # NCCL carries no sparse gradients.
+        table = nn.Embedding(*workload.TABLE, sparse=not workload.ON_GPU)
+        return [table, nn.Flatten(), *dense([workload.SHAPES[name][0] * workload.TABLE[1], *workload.RANKER])]
     if name == "transformer":
         return [Transformer(*workload.SHAPES[name], workload.WIDTH), nn.Linear(workload.WIDTH, 10)]
     if name == "cnn":
@@ -116,7 +136,11 @@ else:
     model = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True, **unsynced)
     model = torch.compile(model) if sys.argv[5] == "compiled" else model
     fastest = {"fused": True}
-optimizer = torch.optim.SGD(model.parameters(), workload.RATE, momentum=workload.MOMENTUM, **fastest)
+trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+if run.model == "recommender":
+    optimizer = torch.optim.Adagrad(trained, workload.RATE, initial_accumulator_value=0.1)
+else:
+    optimizer = torch.optim.SGD(trained, workload.RATE, momentum=workload.MOMENTUM, **fastest)
 x, y = map(torch.from_numpy, run.data())
 float(step(torch.arange(worker, workload.BATCH, run.workers)))
 run.first_step_done()
@@ -125,6 +149,6 @@ for epoch in range(workload.EPOCHS):
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(epoch))
     total = float(sum(step(rows[worker :: run.workers]) for rows in order.split(workload.BATCH)))
     run.end_epoch()
-run.report(worker, sum(parameter.numel() for parameter in model.parameters()), total / run.steps)
+run.report(worker, sum(parameter.numel() for parameter in trained), total / run.steps)
 distributed.barrier()
 os._exit(0)  # gloo's threads sometimes abort an orderly exit

@@ -22,12 +22,19 @@ SHAPES = {
     "transformer": (64,),
     "wide": (784,),
     "resnet50": (224, 224, 3),
+    "lstm": (64,),
+    "recommender": (8,),
 }
-STEPS = {"mlp": 200, "cnn": 20, "resnet20": 8, "transformer": 8, "wide": 2, "resnet50": 2}  # in an epoch
+# In an epoch.
+STEPS = {"mlp": 200, "cnn": 20, "resnet20": 8, "transformer": 8, "wide": 2, "resnet50": 2, "lstm": 16}
+STEPS["recommender"] = 100
 GPU_STEPS = 20  # times as many
 STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))  # ResNet-50's filters and blocks
 TOKENS, WIDTH, HEADS, BLOCKS = 1000, 128, 4, 2  # of the transformer
-WHOLE_NUMBERS = {"transformer": (TOKENS, "int32"), "resnet50": (256, "uint8")}  # Other inputs are floats.
+UNITS = 256  # of the LSTM, whose embedding is the transformer's
+TABLE, RANKER = (1_000_000, 64), [256, 128]  # The recommender's rows, and the layers that follow. It takes Adagrad.
+WHOLE_NUMBERS = {"resnet50": (256, "uint8"), "recommender": (TABLE[0], "int32")}  # Other inputs are floats.
+WHOLE_NUMBERS |= dict.fromkeys(("transformer", "lstm"), (TOKENS, "int32"))
 HIDDEN = {"mlp": [512] * 2, "wide": [4096] * 7}
 
 
