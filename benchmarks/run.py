@@ -16,7 +16,10 @@ from starts import CONTENDERS, INSTALLED, ON_CPU
 FIGURES = {"step_ms": "step, ms", "first_step_s": "first step, s", "peak_mib": "peak memory, MiB"}
 MODELS = {"cpu": ["mlp", "cnn", "resnet20", "transformer", "lstm", "recommender"]}
 MODELS["gpu"] = [*MODELS["cpu"], "resnet50"]
-PEERS = {"cpu": ["instep-global", "ddp", "ddp-compiled", "tensorflow", "keras-distribution"], "gpu": ["ddp", "ddp-compiled"]}
+PEERS = {
+    "cpu": ["instep-global", "ddp", "ddp-compiled", "tensorflow", "keras-distribution"],
+    "gpu": ["ddp", "ddp-compiled"],
+}
 Results = dict[str, list[dict[str, float]]]  # by contender, one entry for each round
 
 

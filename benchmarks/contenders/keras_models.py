@@ -17,7 +17,9 @@ def build(keras: Any, name: str) -> Any:
     features = body(keras.layers, inputs)
     model = keras.Model(inputs, keras.layers.Dense(10)(features))
     if name == "recommender":  # Of tf_keras's two, the older one alone updates only the rows that were used.
-        optimizer = (keras.optimizers.legacy if keras.__name__ == "tf_keras" else keras.optimizers).Adagrad(workload.RATE)
+        optimizer = (keras.optimizers.legacy if keras.__name__ == "tf_keras" else keras.optimizers).Adagrad(
+            workload.RATE
+        )
     else:
         optimizer = keras.optimizers.SGD(workload.RATE, momentum=workload.MOMENTUM)
     model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))

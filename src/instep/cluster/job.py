@@ -9,6 +9,7 @@ import random
 from instep.base.adapters import jax_runtime
 from instep.base.errors import ClusterError, InputError
 from instep.cluster import firewall, heap, links, network, program_cache, progress, resources, tunnel
+from instep.cluster.data_links import MOST_WORKERS, DataLinks, open_data_links
 from instep.cluster.membership import Membership
 from instep.cluster.process_group import ConnectedGroup, ProcessGroup
 from instep.cluster.resolvers import ClusterResolver
@@ -18,6 +19,7 @@ import jax
 
 _joined: dict[Membership, ConnectedGroup] = {}
 _memory: SharedMemory | None = None
+_links: DataLinks | None = None
 jax_runtime.follow_compilations(progress.change_slow_work)
 jax_runtime.compile_deterministically()
 resources.limit_threads()
@@ -49,13 +51,18 @@ def shared_memory() -> SharedMemory | None:
     return _memory
 
 
+def data_links() -> DataLinks | None:
+    """Those between workers that have one CPU device each and share no memory."""
+    return _links
+
+
 def workers() -> ProcessGroup:
     """The workers of the job that this process has joined, or else this process alone."""
     return next(iter(_joined.values()), None) or ProcessGroup()
 
 
 def _start(members: Membership, timeout: float) -> ConnectedGroup:
-    global _memory
+    global _memory, _links
     if jax_runtime.devices_are_in_use():
         raise ClusterError(
             "The cluster cannot start, because this process has already used its devices: making a Keras model, layer, "
@@ -92,6 +99,9 @@ def _start(members: Membership, timeout: float) -> ConnectedGroup:
         # A TPU slice numbers its hosts by their cables, whatever the order of the tasks.
         indices = workers.gather("the numbering of the devices", jax_runtime.process_indices())
         workers.ranks = {own: rank for rank, theirs in enumerate(indices) for own in theirs.items()}
+        has_one_cpu_each = jax.default_backend() == "cpu" and jax.device_count() == workers.count
+        if _memory is None and has_one_cpu_each and workers.count <= MOST_WORKERS:
+            _links = open_data_links(members, workers, timeout)
     atexit.register(workers.leave)
     gc.freeze()  # There is no model yet. Tracing one would have the collector walk all of JAX and Keras, many times.
     progress.now.spans_workers = True

@@ -1,13 +1,17 @@
 """Compile a graph: as one program, or in stages between the replicas and the variables' own device."""
 
+import contextlib
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from instep.base.adapters.jax_tracing import on_device
 from instep.base.adapters.jaxprs import Slot
 from instep.engine.graph import Graph, replay
+from instep.engine.kernels import transfers
 from instep.engine.passes.fences import is_fence
+from instep.engine.passes.overlap import HELD_BYTES, PRODUCTS
 from instep.engine.passes.partitioner import Partitioner
 from instep.engine.passes.scheduling import Stage, stages
 from instep.state.replica_group import ReplicaGroup
@@ -18,20 +22,34 @@ import jax.numpy as jnp
 
 _Arrays = list[Any]
 Outcome = tuple[_Arrays, _Arrays]  # the written variables' new values, and the results
+# A GPU's collectives run beside its kernels, and XLA does not join the buckets into one again.
+_OVERLAP: dict[str, Any] = {"xla_gpu_enable_latency_hiding_scheduler": True}
+_OVERLAP |= {
+    f"xla_gpu_{kind}_combine_threshold_bytes": 2**22 for kind in ("all_reduce", "all_gather", "reduce_scatter")
+}
 
 
 class OneProgram:
-    """One XLA program, which reuses the memory of the variables that it writes. `constants` follow its arguments."""
+    """One XLA program, which reuses the memory of the variables that it writes. `constants` follow its arguments.
+
+    One that is `portable` needs nothing of this job's workers, and so can be exported.
+    """
 
     def __init__(
-        self, partitioner: Partitioner, group: ReplicaGroup | None, name: str, constants: Sequence[Slot] = ()
+        self,
+        partitioner: Partitioner,
+        group: ReplicaGroup | None,
+        name: str,
+        constants: Sequence[Slot] = (),
+        portable: bool = False,
     ) -> None:
         graph = partitioner.graph
         count, inputs, kept = len(graph.written), [*graph.inputs, *constants], [slot.value for slot in constants]
 
         def step(written: _Arrays, read: _Arrays, arguments: _Arrays) -> Outcome:
             state = [_unpadded(value, slot, graph) for value, slot in zip([*written, *read], inputs, strict=False)]
-            values = partitioner.call(graph.operations, inputs, graph.outputs, [*state, *arguments])
+            with contextlib.nullcontext() if portable else transfers.in_this_job():
+                values = partitioner.call(graph.operations, inputs, graph.outputs, [*state, *arguments])
             for slot, value in zip(constants, kept, strict=True):
                 slot.value = value
             new_values = [
@@ -121,12 +139,17 @@ def compiler_options(graph: Graph, group: ReplicaGroup) -> dict[str, Any]:
     No small loop may then be compiled as one kernel, since a barrier in that aborts the process.
     """
     options = group.mesh.compiler_options
+    if group.mesh.platform == "gpu" and len(group.mesh.devices) > 1:
+        options |= {name: value for name, value in _OVERLAP.items() if name not in os.environ.get("XLA_FLAGS", "")}
     if group.mesh.platform != "cpu":
         return options
+    products = (op for op in graph.operations if op.is_backward and op.name in PRODUCTS)
+    has_anchors = group.size > 1 and sum(op.outputs[0].nbytes for op in products) > 2 * HELD_BYTES
     draws = (op.outputs[0].nbytes for op in graph.operations if op.name == "random_bits")
     has_barriers = (
         group.parallelism.micro_batch or any(map(is_fence, graph.operations)) or max(draws, default=0) > 2**16
     )
+    has_barriers = has_barriers or has_anchors or transfers.has_links(group.mesh)
     if has_barriers or not all(sharding.is_fully_replicated for sharding in graph.shardings.values()):
         options["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
     return options

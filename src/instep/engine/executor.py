@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from instep.base.adapters import jax_arrays, keras_state
+from instep.base.errors import InputError
 from instep.engine.agreement import check_programs, differing_constants
 from instep.engine.executables import OneProgram, Outcome, Staged
 from instep.engine.passes.partitioner import Partitioner
@@ -68,6 +69,14 @@ class Executor:
         if self._may_deadlock and (outputs := [own for own in (*results, *written[:1]) if isinstance(own, jax.Array)]):
             _hold_back(min(outputs, key=lambda array: array.size))
         return results
+
+    def portable(self) -> OneProgram:
+        """The same program, for an export."""
+        if self._is_staged:
+            raise InputError(
+                "Under CentralStorageStrategy a step is several programs, so it cannot be exported as one."
+            )
+        return OneProgram(self._partitioner, self._group, self._name, portable=True)
 
     def wait(self, results: Sequence[Any]) -> None:
         """Return when the run with these results has ended, or raise its error."""

@@ -18,7 +18,6 @@ from instep.base.errors import ITERATION, InputError, OutOfRangeError
 from instep.base.frames import warn
 from instep.cluster import progress
 from instep.engine import signatures, step
-from instep.engine.executables import OneProgram
 from instep.engine.signatures import Signature
 from instep.engine.step import Step
 from instep.engine.taps import Tapping, has_taps
@@ -150,12 +149,8 @@ class Function:
         """One step for these arguments, lowered for "cpu", "cuda" or "tpu". That needs no such device."""
         signature, values = signatures.split_arguments((args, kwargs))
         own = self._for(signature, values, (args, kwargs))
-        executable = own.executor.executable
-        if not isinstance(executable, OneProgram):
-            raise InputError(
-                "Under CentralStorageStrategy a step is several programs, so it cannot be exported as one."
-            )
-        return jax.export.export(executable.jitted, platforms=[platform])(*own.executor.state(), own.place(values))
+        jitted = own.executor.portable().jitted
+        return jax.export.export(jitted, platforms=[platform])(*own.executor.state(), own.place(values))
 
     def _calls(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The arguments of each step."""

@@ -22,6 +22,7 @@ class Graph:
     outputs: list[Slot]  # for `written` and then the results
     shardings: Mapping[Slot, NamedSharding] = field(default_factory=dict)  # of the inputs that have a layout
     targets: Mapping[int, NamedSharding] = field(default_factory=dict)  # by position, of the outputs that must get one
+    gradients: frozenset[Slot] = frozenset()  # the values of the backward pass
 
     @property
     def arguments(self) -> list[Slot]:

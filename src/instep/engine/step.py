@@ -21,6 +21,7 @@ from instep.engine.passes.global_batch import GlobalBatch
 from instep.engine.passes.micro_batches import with_micro_batches
 from instep.engine.passes.partitioner import Partitioner
 from instep.engine.passes.remat import with_remat
+from instep.engine.passes.tables import with_sparse_gradients
 from instep.engine.replicas.traced import JOIN
 from instep.engine.replicas.values import Spread, keep_pieces
 from instep.engine.residents import as_argument, as_local, as_result
@@ -128,7 +129,7 @@ class Step:
         if self.updates and self.group is not None and self.group.policy is not None:
             sharded = with_sharded_state(partitioner, self.updates, self.group.policy)
             graph = dataclasses.replace(graph, shardings=sharded.shardings, targets=sharded.targets)
-        if (graph := self._with_less_memory(graph)) is not traced:
+        if (graph := self._with_sparse_gradients(self._with_less_memory(graph))) is not traced:
             partitioner = self._partition(graph, self.results)
         self.partitioner, graph = partitioner, partitioner.graph
         self._shardings = list(map(graph.shardings.get, graph.arguments))
@@ -214,6 +215,16 @@ class Step:
         if options.micro_batch:
             graph = with_micro_batches(graph, batches, group.size, options.micro_batch)
         return graph
+
+    def _with_sparse_gradients(self, graph: Graph) -> Graph:
+        """Parameter servers and model axes divide a table in ways of their own."""
+        group, recorder = self._where, self.recording.recorder
+        assert recorder is not None
+        if executor_elsewhere is not None or (group is not None and group.mesh.model_axes):
+            return graph
+        if group is None or recorder.uses_replicas or group.size == 1:
+            return with_sparse_gradients(graph, (), group.size if group else 1)
+        return with_sparse_gradients(graph, list(itertools.compress(graph.arguments, self.signature.with_rows)), 1)
 
     def _find_mesh(self) -> ReplicaGroup | None:
         """A function may use a mesh and no strategy. It is then one replica, and its results lie as they come."""

@@ -1,5 +1,6 @@
 """Trace a function once, and find on the way which variables it reads and writes."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from instep.base.adapters.jaxprs import Slot, flatten, prune
 from instep.engine.graph import Graph
 from instep.engine.kernels.rewriting import with_kernels
 from instep.engine.kernels.statistics import cheaper_statistics
+from instep.engine.passes.hoisting import with_hoisted_products
 from instep.engine.replicas.backend import CollectiveBackend
 from instep.engine.replicas.traced import TracedBackend, from_first_replica
 from instep.state import context
@@ -150,6 +152,8 @@ class Recording:
         first = len(outputs) - len(recorder.initial_values)
         changes = [(v, slot) for v, slot in zip(written, outputs, strict=False) if slot is not state[id(v)][1]]
         kept = [*(slot for _, slot in changes), *outputs[len(written) : first]]
-        self.graph = graph([variable for variable, _ in changes], kept, effects=True)
+        step = with_hoisted_products(graph([variable for variable, _ in changes], kept, effects=True))
+        gradients = frozenset(slot for op in step.operations if op.is_backward for slot in op.outputs)
+        self.graph = dataclasses.replace(step, gradients=gradients)
         pairs = zip(recorder.initial_values, outputs[first:], strict=True)
         self.initializers += [graph([variable], [slot], effects=False) for (variable, _), slot in pairs]

@@ -9,6 +9,7 @@ from typing import Any
 from instep.base.adapters.jaxprs import Operation, Slot, prune
 from instep.base.frames import warn
 from instep.engine.graph import Graph
+from instep.engine.passes.tables import KEEPS_ZERO, is_lookup
 from instep.servers.update_rules import ELEMENTWISE
 
 import jax
@@ -16,7 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 
 _REDUCTIONS = {"reduce_sum": 0, "reduce_and": True, "reduce_or": False, "reduce_max": -np.inf, "reduce_min": np.inf}
-_KEEPS_ZERO = ("abs", "convert_element_type", "copy", "div", "integer_pow", "neg", "sqrt", "square", "stop_gradient")
 _RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
 _WORTH_A_WARNING = 2**20  # values
 
@@ -33,7 +33,7 @@ class Table:
     @property
     def lookups(self) -> dict[tuple[Slot, bool], None]:
         """Each array of row numbers, and whether those out of range count as the nearest row."""
-        return dict.fromkeys(_lookup(operation) for operation in self.operations if _is_lookup(operation))
+        return dict.fromkeys(_lookup(operation) for operation in self.operations if is_lookup(operation))
 
     @property
     def capacity(self) -> int:
@@ -77,7 +77,7 @@ def rewrites(table: Table, places: Sequence[Any], count: Any) -> Iterator[tuple[
 
     def rewritten(operation: Operation) -> Callable[..., list[Any]]:
         def compute(*values: Any) -> list[Any]:
-            if _is_lookup(operation):
+            if is_lookup(operation):
                 return operation.apply(values[0], by_lookup[_lookup(operation)], *values[2:])
             if operation.name in _REDUCTIONS:
                 is_used = jnp.expand_dims(jnp.arange(capacity) < count, range(1, values[0].ndim))
@@ -91,7 +91,7 @@ def rewrites(table: Table, places: Sequence[Any], count: Any) -> Iterator[tuple[
         return compute
 
     for operation in table.operations:
-        if _is_lookup(operation) or _reduces_rows(operation) or operation.name in _RESHAPES[:2]:
+        if is_lookup(operation) or _reduces_rows(operation) or operation.name in _RESHAPES[:2]:
             yield operation, rewritten(operation)
 
 
@@ -103,7 +103,7 @@ def _groups(graph: Graph, remote: set[Slot]) -> list[Table]:
             neighbours[slot] += linked
     tables: list[Table] = []
     for operation in graph.operations:
-        start = operation.inputs[0] if operation.name == "gather" and _is_lookup(operation) else None
+        start = operation.inputs[0] if operation.name == "gather" and is_lookup(operation) else None
         if start is None or any(start in table.slots for table in tables):
             continue
         slots, unseen = {start}, [start]
@@ -128,21 +128,7 @@ def _row_wise(operation: Operation) -> list[Slot]:
         return [output, *(alike if has_rows else [])]
     if name == "reshape" and alike and operation.params["dimensions"] is None:
         return [output, *alike]
-    return [output, inputs[0]] if name == "scatter-add" and _is_lookup(operation) else []
-
-
-def _is_lookup(operation: Operation) -> bool:
-    """Whether it takes whole rows, or adds to whole rows."""
-    if operation.name not in ("gather", "scatter-add"):
-        return False
-    numbers, row = operation.params["dimension_numbers"], operation.inputs[0].shape[1:]
-    if operation.name == "gather":
-        chosen, dropped = numbers.start_index_map, numbers.collapsed_slice_dims
-        window = tuple(operation.params["slice_sizes"][1:])
-    else:
-        chosen, dropped = numbers.scatter_dims_to_operand_dims, numbers.inserted_window_dims
-        window = tuple(operation.inputs[2].shape[dimension] for dimension in numbers.update_window_dims)
-    return tuple(chosen) == tuple(dropped) == (0,) and window == row and not numbers.operand_batching_dims
+    return [output, inputs[0]] if name == "scatter-add" and is_lookup(operation) else []
 
 
 def _lookup(operation: Operation) -> tuple[Slot, bool]:
@@ -158,7 +144,7 @@ def _obstacle(table: Table, graph: Graph, remote: set[Slot], looked_up: set[Slot
     """Why the step needs every row."""
     slots = table.slots
     for operation in table.operations:
-        is_read = operation.name == "gather" and _is_lookup(operation)
+        is_read = operation.name == "gather" and is_lookup(operation)
         allowed = operation.inputs[:1] if is_read or _reduces_rows(operation) else _row_wise(operation)
         if any(slot in slots and slot not in allowed for slot in (*operation.inputs, *operation.outputs)):
             return f"the operation {operation.name} uses them, and not only a lookup"
@@ -217,7 +203,7 @@ def _zero_in_other_rows(table: Table) -> set[Slot]:
         name = operation.name
         flags = [slot in zeros or (slot.value is not None and not np.any(slot.value)) for slot in operation.inputs]
         if (
-            (name in (*_KEEPS_ZERO, *_RESHAPES, "scatter-add", "reduce_sum") and flags[0])
+            (name in (*KEEPS_ZERO, *_RESHAPES, "scatter-add", "reduce_sum") and flags[0])
             or (name in ("add", "add_any", "sub") and all(flags))
             or (name == "select_n" and all(flags[1:]))
             or (name == "mul" and any(flags))

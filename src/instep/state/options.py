@@ -10,20 +10,28 @@ from instep.base.errors import InputError
 
 @dataclass(frozen=True)
 class Bucketing:
-    """How sums that are ready together share collectives: in `packs` of about equal size, or by `bytes_per_pack`."""
+    """How sums that are ready together share collectives: in `packs` of about equal size, or by `bytes_per_pack`.
 
-    packs: int = 1  # 0 sends each sum by itself
+    With neither, a step's buckets get a size that suits its gradients and its devices.
+    """
+
+    packs: int | None = None  # 0 sends each sum by itself
     bytes_per_pack: int = 0  # 0 leaves it to `packs`
+    dtype: str | None = None  # to which floats are rounded for the way
+
+    @property
+    def is_automatic(self) -> bool:
+        return self.packs is None and not self.bytes_per_pack
 
     def split(self, sizes: Sequence[int]) -> list[list[int]]:
         """Group the indices of arrays of these byte `sizes`, in order."""
-        if not self.packs:
+        if self.packs == 0:
             return [[index] for index in range(len(sizes))]
         groups: dict[int, list[int]] = {}
-        group = filled = 0
+        group, filled, packs = 0, 0, self.packs or 1
         for index, size in enumerate(sizes):
             if not self.bytes_per_pack:
-                group = min(filled * self.packs // max(sum(sizes), 1), self.packs - 1)
+                group = min(filled * packs // max(sum(sizes), 1), packs - 1)
             elif filled >= self.bytes_per_pack:
                 group, filled = group + 1, 0
             groups.setdefault(group, []).append(index)
@@ -69,7 +77,7 @@ class CommunicationOptions:
     """Settings for `MultiWorkerMirroredStrategy`.
 
     Args:
-        bytes_per_pack: Start a new buffer of gradients once one holds this much. 0 means one buffer.
+        bytes_per_pack: Start a new buffer of gradients once one holds this much. 0 leaves the size to instep.
         timeout_seconds: How long a worker's host waits for another's. By default it waits 120 s for the cluster to
             start, and after that for as long as the other lives.
         implementation: The transport that you expect. The devices decide it, and a warning says when it differs.

@@ -36,6 +36,11 @@ class ReplicaGroup:
         """The number of replicas."""
         return len(self.devices)
 
+    @property
+    def gradient_bucketing(self) -> Bucketing:
+        """How gradients travel."""
+        return dataclasses.replace(self.bucketing, dtype=self.parallelism.gradient_dtype)
+
     @functools.cached_property
     def local(self) -> list[int]:
         """The ids of this worker's replicas."""

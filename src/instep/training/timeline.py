@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from instep.engine.kernels.sums import SUMMING
+from instep.engine.kernels.transfers import SUMMING
 from instep.training.callbacks import LEAD
 from instep.training.input.feed import READING
 

@@ -30,8 +30,14 @@ _Texts = _structure(
     *_HEAD, ("count", c_int64), ("kinds", c_void_p), ("names", c_void_p), ("items", POINTER(POINTER(_Text)))
 )
 _Failure = _structure(*_HEAD, ("message", c_char_p), ("code", c_int))
+_Future = _structure(*_HEAD, ("future", c_void_p), ("error", c_void_p))
 _Api = _structure(
-    *_HEAD, ("version", _Version), ("internal", c_void_p), ("fail", ctypes.CFUNCTYPE(c_void_p, POINTER(_Failure)))
+    *_HEAD,
+    ("version", _Version),
+    ("internal", c_void_p),
+    ("fail", ctypes.CFUNCTYPE(c_void_p, POINTER(_Failure))),
+    ("others", c_void_p * 12),
+    *((name, ctypes.CFUNCTYPE(c_void_p, POINTER(_Future))) for name in ("promise", "fulfil", "reject")),
 )
 _Frame = _structure(
     ("size", c_size_t),
@@ -42,13 +48,15 @@ _Frame = _structure(
     ("arguments", _Buffers),
     ("results", _Buffers),
     ("attributes", _Texts),
+    ("future", c_void_p),
 )
 
 
-def register(name: str, function: Callable[[bytes, list[int]], None]) -> None:
+def register(name: str, function: Callable[..., None], ends_later: bool = False) -> None:
     """`jax.ffi.ffi_call(name, ...)` with one attribute of text then calls `function(text, addresses)`.
 
-    The addresses are those of the arguments and then of the results.
+    The addresses are those of the arguments and then of the results. One that `ends_later` also gets a function,
+    which any thread then calls with an error or with None. Until then XLA does the work that needs no result.
     """
 
     def handle(pointer: Any) -> int | None:
@@ -62,11 +70,26 @@ def register(name: str, function: Callable[[bytes, list[int]], None]) -> None:
             addresses = [
                 own.items[n].contents.data for own in (frame.arguments, frame.results) for n in range(own.count)
             ]
-            function(ctypes.string_at(text.data, text.length), addresses)
+            function(ctypes.string_at(text.data, text.length), addresses, *([_promise(frame)] if ends_later else ()))
         except BaseException as error:  # ctypes would print it and go on.
-            failure = _Failure(ctypes.sizeof(_Failure), None, repr(error).encode(), _INTERNAL)
-            return frame.api.contents.fail(failure)  # type: ignore[no-any-return]
+            return _error(frame.api.contents, error)
         return None
 
     _handlers.append(ctypes.CFUNCTYPE(c_void_p, POINTER(_Frame))(handle))
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(_handlers[-1]), platform="cpu")
+
+
+def _promise(frame: Any) -> Callable[[BaseException | None], None]:
+    api, future = _Api.from_buffer_copy(frame.api.contents), _Future(ctypes.sizeof(_Future))
+    api.promise(future)
+    frame.future = future.future
+
+    def end(error: BaseException | None) -> None:
+        future.error = error and _error(api, error)
+        (api.fulfil if error is None else api.reject)(future)
+
+    return end
+
+
+def _error(api: Any, error: BaseException) -> int:
+    return api.fail(_Failure(ctypes.sizeof(_Failure), None, repr(error).encode(), _INTERNAL))  # type: ignore[no-any-return]

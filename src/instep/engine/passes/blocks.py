@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from instep.engine.kernels.products import is_large
 from instep.engine.passes.dimensions import Dimensions, Factor, factors, follow
 from instep.engine.passes.shardings import Shardings
 from instep.engine.replicas.backend import accumulator
+from instep.engine.replicas.traced import among_zeros
 from instep.state.mesh import Cut, DeviceMesh
 from instep.state.sharding.padding import cropped, with_padding
 
@@ -37,14 +38,10 @@ class Blocks:
         cut = {axis: list(transpose.params["permutation"]).index(d) for axis, d in self.cut.items()}
         return dataclasses.replace(self, compute=lambda *blocks: transpose.apply(self.compute(*blocks))[0], cut=cut)
 
-    def in_parts(self, total: Slot, mesh: DeviceMesh) -> "Blocks":
-        """Compute the replicas' parts of a sum now. The result has them as its operand, stacked."""
-        if self.compute is _only_block:
-            return self
-        cut = {axis: dimension + 1 for axis, dimension in self.cut.items()}
-        (parts,) = map_blocks([self], lambda own: [own[0][None]], mesh, [mesh.spec(0, cut)])
-        parts = cropped(parts, (len(parts), *total.shape))
-        return Blocks([Slot(parts.shape, parts.dtype, parts)], [0], [cut], _only_block, self.cut, self.base)
+    @property
+    def is_in_parts(self) -> bool:
+        """Whether its one operand has the replicas' parts, stacked."""
+        return self.compute is _only_block
 
     def finish(self, total: jax.Array, result: Slot) -> jax.Array:
         """The operation's result, from the sum of its parts."""
@@ -67,6 +64,18 @@ def map_blocks(
     inputs = [list(map(mesh.spec, own.dimensions, own.cuts)) for own in work]
     operands = (list(map(value, own.operands, own_specs)) for own, own_specs in zip(work, inputs, strict=True))
     return mesh.map_devices(on_device, inputs, specs)(*operands)
+
+
+def in_parts(sums: Mapping[Slot, Blocks], mesh: DeviceMesh) -> dict[Slot, Blocks]:
+    """Compute the replicas' parts of these totals now."""
+    cuts = [{axis: dimension + 1 for axis, dimension in own.cut.items()} for own in sums.values()]
+    specs = [mesh.spec(0, cut) for cut in cuts]
+    found = map_blocks(list(sums.values()), lambda blocks: [own[None] for own in blocks], mesh, specs) if sums else []
+    results = {}
+    for (total, own), cut, parts in zip(sums.items(), cuts, found, strict=True):
+        parts = cropped(parts, (len(parts), *total.shape))
+        results[total] = Blocks([Slot(parts.shape, parts.dtype, parts)], [0], [cut], _only_block, own.cut, own.base)
+    return results
 
 
 def as_product(operation: Operation, shardings: Shardings) -> Blocks | None:
@@ -120,6 +129,15 @@ def as_row_sum(operation: Operation, shardings: Shardings) -> Blocks | None:
     if along is None or any(0 in slot.shape for slot in operation.inputs):
         return None
     return (_scattered if operation.name == "scatter-add" else _divided)(operation, along, shardings)
+
+
+def as_all_rows(operation: Operation, shardings: Shardings) -> Blocks:
+    """Each replica puts its rows among zeros, so that they travel in a bucket like any sum."""
+    mesh, (source,) = shardings.mesh, operation.inputs
+    dimension = shardings.rows[source]
+    return Blocks(
+        [source], [dimension], [{}], lambda own: among_zeros(own, dimension, mesh.replica_id(), mesh.replicas), {}
+    )
 
 
 def _divided(operation: Operation, along: Factor, shardings: Shardings) -> Blocks:

@@ -6,18 +6,24 @@ axes. That changes only the order of the additions, so it holds for any model, l
 """
 
 import collections
-import functools
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot
-from instep.engine.passes.blocks import map_blocks
-from instep.engine.passes.buffers import BUCKET_BYTES, sum_in_buffers
-from instep.engine.passes.fences import is_fence, run_after
-from instep.engine.passes.loops import Sums, Work, divide
+from instep.engine.graph import Graph, sources_of
+from instep.engine.kernels import transfers
+from instep.engine.passes.blocks import Blocks, in_parts, map_blocks
+from instep.engine.passes.buffers import start_sums
+from instep.engine.passes.fences import is_fence
+from instep.engine.passes.loops import Work, divide
+from instep.engine.passes.overlap import Buckets, Flight, anchors_of, slots_of, without_late
 from instep.engine.passes.partial_sums import with_partial_sums
 from instep.engine.passes.scheduling import phases
 from instep.engine.passes.shardings import Shardings
 from instep.state.options import Bucketing
+
+from jax.sharding import PartitionSpec
 
 
 def totals_in(operations: Sequence[Operation], shardings: Shardings) -> set[Slot]:
@@ -25,43 +31,34 @@ def totals_in(operations: Sequence[Operation], shardings: Shardings) -> set[Slot
     return {total for operation in operations for total, _ in divide(operation, shardings).sums}
 
 
-def run_bucketed(
-    operations: Sequence[Operation], outputs: Sequence[Slot], shardings: Shardings, bucketing: Bucketing
-) -> None:
-    """Under `jax.jit`, fill the slots."""
-    work = _divide_all(with_partial_sums(operations, outputs, shardings), outputs, shardings)
-    for phase in phases(list(work), lambda operation: [total for total, _ in work[operation].sums]):
-        sums: Sums = []
-        sent: list[Slot] = []
+def run_bucketed(graph: Graph, shardings: Shardings, bucketing: Bucketing) -> None:
+    """Under `jax.jit`, fill the slots. The `bucketing`'s type is that of the gradients alone."""
+    operations = with_partial_sums(graph.operations, graph.outputs, shardings)
+    work, anchors = _divide_all(operations, graph.outputs, shardings), anchors_of(operations, shardings.rows)
+
+    def totals(operation: Operation) -> list[Slot]:
+        return [total for total, _ in work[operation].sums]
+
+    awaited = sources_of(operations, lambda op: shardings.has_rows(op) or op.has_effects)
+    early, late = without_late(list(work), totals, awaited)
+    sums = [total for operation in early for total in totals(operation)]
+    # A vector that the rows wait for is a batch statistic's.
+    gradients = {total for total in sums if total in graph.gradients and (total not in awaited or total.shape[1:])}
+    buckets = _Buckets(shardings, bucketing, sums, awaited, gradients)
+    found = phases(early, totals)
+    for phase in found:
         for operation in phase:
+            if operation in anchors:
+                buckets.pass_anchor(anchors[operation], anchors[operation].nbytes // shardings.mesh.replicas)
             run, own = work[operation]
-            if sums and shardings.mesh.platform == "cpu" and is_fence(operation):
-                sums, sent = _fence(operation, sums, sent, shardings, bucketing)
+            if is_fence(operation):
+                buckets.pass_fence(operation)
             elif run is not None:
                 run()
-            sums += own
-        if sums:
-            _add_up(sums, shardings, bucketing)
-
-
-def _fence(
-    fence: Operation, sums: Sums, sent: list[Slot], shardings: Shardings, bucketing: Bucketing
-) -> tuple[Sums, list[Slot]]:
-    """Send the sums that leave as shards if they are worth it, and compute the others' parts. Return both.
-
-    Those that were `sent` at the fence before wait for this one, by when their weights have been read for the last
-    time. XLA would otherwise copy each weight, for fear that its update comes first.
-    """
-    leaving = [pair for pair in sums if pair[0] in shardings.shards]
-    if sum(total.nbytes for total, _ in leaving) >= BUCKET_BYTES // 2:
-        _add_up(leaving, shardings, bucketing)
-        sums = [pair for pair in sums if pair[0] not in shardings.shards]
-    else:
-        leaving = []
-    parts = [(total, blocks.in_parts(total, shardings.mesh)) for total, blocks in sums]
-    new = [own.operands[0] for (_, own), (_, blocks) in zip(parts, sums, strict=True) if own is not blocks]
-    run_after(fence, [*sent, *(total for total, _ in leaving), *new])
-    return parts, [total for total, _ in leaving]
+            buckets.add(own)
+        buckets.end_phase(phase is found[-1])
+    for operation in late:
+        operation.run()
 
 
 def _divide_all(
@@ -79,12 +76,42 @@ def _divide_all(
     return work
 
 
-def _add_up(sums: Sums, shardings: Shardings, bucketing: Bucketing) -> None:
-    """Where a total is to lie in shards, each replica gets its own alone."""
-    mesh, dimensions = shardings.mesh, [shardings.shards.get(total) for total, _ in sums]
-    add = functools.partial(sum_in_buffers, mesh=mesh, bucketing=bucketing, dimensions=dimensions)
-    specs = [
-        mesh.shard_group.spec(dimension, blocks.cut) for dimension, (_, blocks) in zip(dimensions, sums, strict=True)
-    ]
-    for (slot, blocks), total in zip(sums, map_blocks([blocks for _, blocks in sums], add, mesh, specs), strict=True):
-        slot.value = blocks.finish(total, slot)
+class _Buckets(Buckets[Blocks]):
+    def __init__(
+        self,
+        shardings: Shardings,
+        bucketing: Bucketing,
+        sums: Sequence[Slot],
+        awaited: Collection[Slot],
+        gradients: Collection[Slot],
+    ) -> None:
+        super().__init__(shardings.mesh, bucketing, sum(total.nbytes for total in sums), awaited, shardings.shards)
+        self._shardings, exact = shardings, dataclasses.replace(bucketing, dtype=None)
+        self._bucketings = {total: bucketing if total in gradients else exact for total in sums}
+
+    def _compute(self, parts: dict[Slot, Blocks]) -> list[Slot]:
+        new = in_parts({total: own for total, own in parts.items() if not own.is_in_parts}, self._shardings.mesh)
+        parts.update(new)
+        return [own.operands[0] for own in new.values()]
+
+    def _send(self, parts: dict[Slot, Blocks]) -> Flight:
+        """Where a total is to lie in shards, each replica gets its own alone."""
+        mesh, dimensions = self._shardings.mesh, list(map(self._shardings.shards.get, parts))
+        specs = [mesh.shard_group.spec(d, own.cut) for d, own in zip(dimensions, parts.values(), strict=True)]
+        bucketings, is_split, ends = [self._bucketings[total] for total in parts], transfers.serves(mesh), []
+
+        def start(blocks: list[Any]) -> Any:
+            pending = start_sums(blocks, mesh, bucketings, dimensions)
+            ends.append(pending.finish)
+            return [pending.values] if is_split else pending.wait()
+
+        def fill(values: Sequence[Any]) -> None:
+            for (total, own), value in zip(parts.items(), values, strict=True):
+                total.value = own.finish(value, total)
+
+        found = map_blocks(list(parts.values()), start, mesh, [PartitionSpec()] if is_split else specs)
+        if not is_split:
+            fill(found)
+            return Flight(list(parts), list(parts))
+        tickets, finish = slots_of(found[0]), mesh.map_devices(ends[-1], [PartitionSpec()], specs)
+        return Flight(list(parts), tickets, lambda: fill(finish([ticket.value for ticket in tickets])))

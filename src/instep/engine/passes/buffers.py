@@ -1,14 +1,13 @@
 """Sum, scatter and gather many arrays over the replicas in few collectives. All of it runs inside `jax.shard_map`."""
 
 import collections
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from instep.engine.kernels import collectives
-from instep.engine.kernels.sums import sum_parts
+from instep.engine.kernels import collectives, sums, transfers
+from instep.engine.kernels.transfers import Pending
 from instep.engine.replicas.backend import accumulator
 from instep.state.mesh import DeviceMesh
 from instep.state.options import Bucketing
@@ -24,20 +23,34 @@ def sum_in_buffers(
     parts: Sequence[jax.Array], mesh: DeviceMesh, bucketing: Bucketing, dimensions: Sequence[int | None]
 ) -> list[jax.Array]:
     """Each part's sum over the replicas. Where it has a dimension, only this replica's shard of that, padded."""
+    return start_sums(parts, mesh, [bucketing] * len(parts), dimensions).wait()
+
+
+def start_sums(
+    parts: Sequence[jax.Array], mesh: DeviceMesh, bucketings: Sequence[Bucketing], dimensions: Sequence[int | None]
+) -> Pending:
+    """As `sum_in_buffers`, with a bucketing for each part. Between CPU hosts, work can go on before they are taken."""
     if mesh.replicas == 1:
-        return list(parts)
-    wide = [part.astype("int32" if part.dtype == bool else accumulator(part.dtype)) for part in parts]
-    totals: dict[int, jax.Array] = {}
-    group = mesh.shard_group
-    for members in _packs({i: wide[i] for i, d in enumerate(dimensions) if d is None}, bucketing):
-        sums = sum_parts([wide[index] for index in members], mesh, functools.partial(_sum_joined, mesh))
-        totals.update(zip(members, sums, strict=True))
-    for members in _buckets({i: wide[i] for i, d in enumerate(dimensions) if d is not None}, bucketing):
-        own = [_by_replica(wide[index], dimensions[index], group.replicas) for index in members]
-        buffer = collectives.scatter_sum(group, collectives.join(mesh, [part.reshape(len(part), -1) for part in own]))
-        buffer = buffer if group is mesh else collectives.all_sum(mesh.across_groups, buffer)
-        totals.update(zip(members, _cut(buffer, [part.shape[1:] for part in own]), strict=True))
-    return [totals[index].astype(part.dtype) for index, part in enumerate(parts)]
+        return Pending(list(parts))
+    started: list[tuple[list[int], Pending]] = []
+    for bucketing in dict.fromkeys(bucketings):
+        own = {i: _for_the_way(part, bucketing) for i, part in enumerate(parts) if bucketings[i] == bucketing}
+        for members in _packs({i: part for i, part in own.items() if dimensions[i] is None}, bucketing):
+            started.append((members, _start_sum(mesh, [own[index] for index in members])))
+        for members in _buckets({i: part for i, part in own.items() if dimensions[i] is not None}, bucketing):
+            stacked = [_by_replica(own[index], dimensions[index], mesh.shard_group.replicas) for index in members]
+            started.append((members, _start_scatter(mesh, stacked)))
+    dtypes = [part.dtype for part in parts]
+    ends = [(members, len(pending.values), pending.finish) for members, pending in started]
+
+    def finish(values: Sequence[jax.Array]) -> list[jax.Array]:
+        totals: dict[int, jax.Array] = {}
+        unused = iter(values)
+        for members, count, end in ends:
+            totals.update(zip(members, end(list(itertools.islice(unused, count))), strict=True))
+        return [totals[index].astype(dtype) for index, dtype in enumerate(dtypes)]
+
+    return Pending([value for _, pending in started for value in pending.values], finish)
 
 
 def gather_in_buffers(
@@ -48,7 +61,10 @@ def gather_in_buffers(
     for members in _buckets(dict(enumerate(shards)), bucketing, mesh.replicas):
         # XLA would move a later reshape through `join` one part at a time, and after 50 report that it is stuck.
         own = collectives.join(mesh, [shards[index].reshape(1, -1) for index in members])
-        buffer = collectives.all_gather(mesh, own)
+        if transfers.serves(mesh):
+            buffer = transfers.start(transfers.GATHER, mesh, [own[0]]).wait()[0]
+        else:
+            buffer = collectives.all_gather(mesh, own)
         for index, pieces in zip(members, _cut(buffer, [shards[index].shape for index in members]), strict=True):
             d, shape = dimensions[index], shards[index].shape
             wholes[index] = jnp.moveaxis(pieces, 0, d).reshape(*shape[:d], len(pieces) * shape[d], *shape[d + 1 :])
@@ -58,11 +74,31 @@ def gather_in_buffers(
     return [wholes[index] for index in range(len(shards))]
 
 
-def _sum_joined(mesh: DeviceMesh, *parts: jax.Array) -> list[jax.Array]:
+def _for_the_way(part: jax.Array, bucketing: Bucketing) -> jax.Array:
+    if bucketing.dtype and jnp.issubdtype(part.dtype, jnp.floating):
+        return part.astype(bucketing.dtype)
+    return part.astype("int32" if part.dtype == bool else accumulator(part.dtype))
+
+
+def _start_sum(mesh: DeviceMesh, parts: list[jax.Array]) -> Pending:
+    if transfers.serves(mesh):
+        return transfers.start(transfers.SUM, mesh, parts)
+    if sums.serves(mesh, parts):
+        return Pending(sums.sum_parts(mesh, parts))
     if len(parts) == 1:
-        return [collectives.all_sum(mesh, parts[0])]
+        return Pending([collectives.all_sum(mesh, parts[0])])
     buffer = collectives.all_sum(mesh, collectives.join(mesh, [part.ravel() for part in parts]))
-    return list(_cut(buffer, [part.shape for part in parts]))
+    return Pending(list(_cut(buffer, [part.shape for part in parts])))
+
+
+def _start_scatter(mesh: DeviceMesh, stacked: list[jax.Array]) -> Pending:
+    group, shapes = mesh.shard_group, [part.shape[1:] for part in stacked]
+    buffer = collectives.join(mesh, [part.reshape(len(part), -1) for part in stacked])
+    if transfers.serves(group):
+        tickets, finish = transfers.start(transfers.SCATTER, group, [buffer])
+        return Pending(tickets, lambda own: list(_cut(finish(own)[0], shapes)))
+    buffer = collectives.scatter_sum(group, buffer)
+    return Pending(list(_cut(buffer if group is mesh else collectives.all_sum(mesh.across_groups, buffer), shapes)))
 
 
 def _packs(arrays: dict[int, jax.Array], bucketing: Bucketing, times: int = 1) -> Iterator[list[int]]:
@@ -77,7 +113,7 @@ def _packs(arrays: dict[int, jax.Array], bucketing: Bucketing, times: int = 1) -
 
 def _buckets(arrays: dict[int, jax.Array], bucketing: Bucketing, times: int = 1) -> Iterator[list[int]]:
     """As `_packs`. Unless the user has chosen a bucketing, buffers stay small and a large array needs none."""
-    if bucketing != Bucketing():
+    if not bucketing.is_automatic:
         return _packs(arrays, bucketing, times)
     small = {key: a for key, a in arrays.items() if a.size * a.dtype.itemsize * times < BUCKET_BYTES // 4}
     large = ([key] for key in arrays if key not in small)

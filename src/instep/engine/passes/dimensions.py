@@ -16,6 +16,7 @@ from instep.engine.replicas.traced import JOIN
 
 Dimensions = dict[Slot, int]  # for each value that some axes of the mesh cut, the dimension that they cut
 
+ALL_ROWS = "instep_all_rows"  # an operation that gives every replica the rows of all
 _REDUCTIONS = {"reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or", "argmax", "argmin"}
 _DROPS = {**dict.fromkeys(_REDUCTIONS, "axes"), "squeeze": "dimensions", "unstack": "axis"}
 _RESIZES = {"concatenate", "pad", "slice", "split", "tile", JOIN}
@@ -64,6 +65,8 @@ def follow(operation: Operation, position: int, dimension: int) -> list[tuple[Sl
     name, outputs, shape = operation.name, operation.outputs, operation.inputs[position].shape
     if name in ("scan", "while", "cond"):
         return [(outputs[index], d) for index, d in _through_call(operation, position, dimension)]
+    if name == ALL_ROWS:
+        return []
     if name == "optimization_barrier":
         return [(outputs[position], dimension)]
     found = ((output, _follow(operation, position, dimension, shape, output.shape)) for output in outputs)

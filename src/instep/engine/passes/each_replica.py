@@ -1,19 +1,22 @@
 """The partitioning mode of a step that calls `strategy.run`: each replica runs a graph of one replica's work."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot, flatten
-from instep.engine.graph import Graph, in_place_of, replay
+from instep.engine.graph import Graph, in_place_of, replay, sources_of
+from instep.engine.kernels import transfers
 from instep.engine.kernels.rewriting import with_kernels
-from instep.engine.passes.buffers import sum_in_buffers
+from instep.engine.passes.buffers import start_sums
 from instep.engine.passes.dimensions import follow_rows
 from instep.engine.passes.fences import GATHER, is_fence, run_after
 from instep.engine.passes.gathering import Gather, with_gathers
 from instep.engine.passes.global_batch import GlobalBatch
+from instep.engine.passes.overlap import Buckets, Flight, anchors_of, slots_of, without_late
 from instep.engine.passes.partitioner import Partitioner
 from instep.engine.passes.scheduling import phases, stages
 from instep.engine.passes.shardings import Shardings, given
@@ -31,6 +34,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 _Replicas = frozenset[int] | None  # None is all of them
+_GRADIENTS = "instep_gradients"  # the scope of their sums
 
 
 class EachReplica(Partitioner):
@@ -57,8 +61,7 @@ class EachReplica(Partitioner):
             totals = {operation.outputs[0] for operation in step.operations if operation.name == SUM}
             step = with_gathers(step, shardings, group.bucketing, totals, self.needs_replicas)
         self._operations, self._outputs, self._sharded = step.operations, step.outputs, shardings.shards
-        has_fences = self._mesh.platform == "cpu" and any(map(is_fence, self.graph.operations))
-        self._rows = follow_rows(self.graph.operations, stacked) if has_fences else {}
+        self._rows = follow_rows(self.graph.operations, stacked)
         self._runs_on: dict[Operation, _Replicas] = {}
         self._assign_replicas()
 
@@ -98,6 +101,8 @@ class EachReplica(Partitioner):
             new: graph.shardings[old] for old, new in zip(inputs, slots, strict=True) if old in graph.shardings
         }
         whole = dataclasses.replace(graph, operations=operations, inputs=slots, outputs=outputs, shardings=shardings)
+        gradients = frozenset(slot for op in operations if _GRADIENTS in op.scope for slot in op.outputs)
+        whole = dataclasses.replace(whole, gradients=gradients)
         batches = itertools.compress(slots, map(self.is_spread, inputs))
         return GlobalBatch(whole, self._group, batches).call(operations, slots, outputs, values)
 
@@ -115,10 +120,7 @@ class EachReplica(Partitioner):
                 slot.value = jnp.zeros(slot.shape, slot.dtype)
             for slot, block in zip(taken, blocks, strict=True):
                 slot.value = block if slot in self._sharded else block.reshape(slot.shape)
-            for phase in phases(operations, lambda operation: operation.outputs * (operation.name in COLLECTIVES)):
-                for replicas, work in self._turns([op for op in phase if op.name not in COLLECTIVES]):
-                    self._run_on(replicas, work, uses)
-                self._exchange([op for op in phase if op.name in COLLECTIVES])
+            self._run_in_phases(operations, uses)
             return [jnp.asarray(s.value)[None] if self.is_spread(s) and not s.shape else s.value for s in wanted]
 
         def specs(slots: Iterable[Slot]) -> list[PartitionSpec]:
@@ -133,6 +135,36 @@ class EachReplica(Partitioner):
         found = zip(mapped(*padded), wanted, strict=True)
         results = (cropped(value, slot.shape) if slot in self._sharded else value for value, slot in found)
         return [jnp.zeros(slot.shape, slot.dtype) if 0 in slot.shape else next(results) for slot in outputs]
+
+    def _run_in_phases(self, operations: Sequence[Operation], uses: collections.Counter[Slot]) -> None:
+        def totals(operation: Operation) -> list[Slot]:
+            return operation.outputs * (operation.name in COLLECTIVES)
+
+        awaited = sources_of(operations, lambda operation: self.needs_replicas(operation) or operation.has_effects)
+        early, late = without_late(operations, totals, awaited)
+        markers = [operation for operation in early if operation.name in (SUM, AGREE)]
+        buckets = _Buckets(self._group, markers, awaited, self._sharded, self._own)
+        anchors = {} if self._mesh.model_axes else anchors_of(early, self._rows)
+        for phase in (found := phases(early, totals)):
+            sums = [operation for operation in phase if operation.name in (SUM, AGREE)]
+            of_one_part = {op.inputs[0]: op for op in sums if len(op.inputs) == 1}  # These can leave early.
+            for replicas, work in self._turns([op for op in phase if op.name not in COLLECTIVES]):
+                if replicas is not None:
+                    self._run_on(replicas, work, uses)
+                for operation in work if replicas is None else ():
+                    if operation in anchors:
+                        buckets.pass_anchor(anchors[operation], anchors[operation].nbytes)
+                    if is_fence(operation) and not isinstance(operation, Gather):
+                        buckets.pass_fence(operation)
+                    else:
+                        self._run(operation)
+                    buckets.note(operation, self._rows, [of_one_part[s] for s in operation.outputs if s in of_one_part])
+            for marker in (operation for operation in phase if operation.name == STACK):
+                marker.outputs[0].value = jax.lax.all_gather(self._own(marker, others_give_zero=False), self._axes)
+            buckets.add_rest(sums)
+            buckets.end_phase(phase is found[-1])
+        for replicas, work in self._turns(late):
+            self._run_on(replicas, work, uses)
 
     def _vectorized(self, on_device: Any, inputs: Iterable[Slot], outputs: Iterable[Slot]) -> Any:
         """As `map_devices`, with a dimension for the replicas."""
@@ -185,7 +217,7 @@ class EachReplica(Partitioner):
         if replicas is None:
             sums: list[Slot] = []
             for operation in work:
-                if sums and operation.name != GATHER and is_fence(operation):
+                if sums and self._mesh.platform == "cpu" and operation.name != GATHER and is_fence(operation):
                     run_after(operation, sums)
                     sums = []
                     continue
@@ -214,29 +246,6 @@ class EachReplica(Partitioner):
         else:
             operation.run()
 
-    def _exchange(self, collectives: Sequence[Operation]) -> None:
-        sums = collections.defaultdict(list)
-        for operation in collectives:
-            if operation.name == STACK:
-                operation.outputs[0].value = jax.lax.all_gather(
-                    self._own(operation, others_give_zero=False), self._axes
-                )
-            else:
-                sums[operation.params.get("bucketing") or self._group.bucketing].append(operation)
-        for bucketing, operations in sums.items():
-            parts = [self._own(operation, others_give_zero=True) for operation in operations]
-            wide = [part.astype(accumulator(part.dtype)) for part in parts]
-            dimensions = [self._sharded.get(operation.outputs[0]) for operation in operations]
-            if (
-                self._mesh.model_axes
-            ):  # These become plain sums over a dimension, which the later passes put in buckets.
-                totals = [jax.lax.all_gather(part, AXIS).sum(0, dtype=part.dtype) for part in wide]
-            else:
-                totals = sum_in_buffers(wide, self._mesh, bucketing, dimensions)
-            for operation, total in zip(operations, totals, strict=True):
-                count = sum(map(len, operation.params["groups"])) if operation.name == AGREE else 1
-                operation.outputs[0].value = (total / count if count > 1 else total).astype(operation.outputs[0].dtype)
-
     def _own(self, marker: Operation, others_give_zero: bool) -> jax.Array:
         """The marker's input that belongs to this device's replica."""
         groups, values = marker.params["groups"], [jnp.asarray(slot.value) for slot in marker.inputs]
@@ -249,3 +258,62 @@ class EachReplica(Partitioner):
 
     def _is_among(self, replicas: Any) -> jax.Array:
         return jnp.asarray(np.isin(range(self._group.size), list(replicas)))[jax.lax.axis_index(self._axes)]
+
+
+class _Buckets(Buckets[Operation]):
+    """The parts are the markers of the sums."""
+
+    def __init__(
+        self,
+        group: ReplicaGroup,
+        markers: Sequence[Operation],
+        awaited: Collection[Slot],
+        shards: Mapping[Slot, int],
+        own: Callable[[Operation, bool], jax.Array],
+    ) -> None:
+        super().__init__(group.mesh, group.bucketing, sum(op.outputs[0].nbytes for op in markers), awaited, shards)
+        self._group, self._dimensions, self._own = group, shards, own
+        self._added: set[Operation] = set()
+        self._computed: list[Slot] = []  # sums over a replica's rows, for which no anchor has waited yet
+
+    def note(self, operation: Operation, rows: Collection[Slot], markers: Sequence[Operation]) -> None:
+        """It has run, and has made the parts of these."""
+        if operation.is_backward and any(slot in rows for slot in operation.inputs):
+            self._computed += [slot for slot in operation.outputs if slot not in rows]
+        self.add_rest(markers if not self._group.mesh.model_axes else ())
+
+    def add_rest(self, markers: Sequence[Operation]) -> None:
+        """Those that have not been added."""
+        self.add((marker.outputs[0], marker) for marker in markers if marker not in self._added)
+        self._added.update(markers)
+
+    def _compute(self, parts: dict[Slot, Operation]) -> list[Slot]:
+        computed, self._computed = self._computed, []
+        return computed
+
+    def _send(self, parts: dict[Slot, Operation]) -> Flight:
+        mesh, markers = self._group.mesh, list(parts.values())
+        wide = [(own := self._own(marker, True)).astype(accumulator(own.dtype)) for marker in markers]
+        bucketings = [marker.params.get("bucketing") or self._group.bucketing for marker in markers]
+        self._computed = [slot for slot in self._computed if all(slot not in marker.inputs for marker in markers)]
+
+        def fill(totals: Sequence[jax.Array]) -> None:
+            for (slot, marker), total in zip(parts.items(), totals, strict=True):
+                count = sum(map(len, marker.params["groups"])) if marker.name == AGREE else 1
+                slot.value = (total / count if count > 1 else total).astype(slot.dtype)
+
+        if mesh.model_axes:
+            fill([_as_plain_sum(part, bool(own.dtype)) for part, own in zip(wide, bucketings, strict=True)])
+            return Flight(list(parts), list(parts))
+        pending = start_sums(wide, mesh, bucketings, list(map(self._dimensions.get, parts)))
+        if not transfers.serves(mesh):
+            fill(pending.wait())
+            return Flight(list(parts), list(parts))
+        tickets = slots_of(pending.values)
+        return Flight(list(parts), tickets, lambda: fill(pending.finish([ticket.value for ticket in tickets])))
+
+
+def _as_plain_sum(part: jax.Array, is_gradient: bool) -> jax.Array:
+    """One over a dimension, which the later passes put in a bucket."""
+    with jax.named_scope(_GRADIENTS) if is_gradient else contextlib.nullcontext():
+        return jax.lax.all_gather(part, AXIS).sum(0, dtype=part.dtype)  # type: ignore[no-any-return]

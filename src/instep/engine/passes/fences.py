@@ -19,6 +19,13 @@ def after(earlier: Any, values: Sequence[Any]) -> list[Any]:
     return list(jax.lax.optimization_barrier((values, earlier))[0])
 
 
+def hold_together(slots: Iterable[Slot]) -> None:
+    """From now on, XLA may use none of these values until it has computed all."""
+    if (slots := list(dict.fromkeys(slots)))[1:]:
+        for slot, value in zip(slots, jax.lax.optimization_barrier([slot.value for slot in slots]), strict=True):
+            slot.value = value
+
+
 def is_fence(operation: Operation) -> bool:
     """Whether it waits for an activation or for its gradient."""
     if operation.name == GATHER:

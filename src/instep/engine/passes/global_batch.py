@@ -44,7 +44,7 @@ class GlobalBatch(Partitioner):
         shardings.note_padding(graph)
         shardings.follow_model_axes(graph)
         replay((), inputs, (), values)
-        return run_sharded(graph, shardings, group.bucketing)
+        return run_sharded(graph, shardings, group.gradient_bucketing)
 
 
 def _join(mesh: DeviceMesh, counts: Sequence[int], stacked: Any) -> list[Any]:

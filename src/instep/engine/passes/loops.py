@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from instep.base.adapters.jaxprs import Operation, Slot, body_of
 from instep.engine.graph import Custom
-from instep.engine.passes.blocks import Blocks, as_row_sum, for_a_kernel
-from instep.engine.passes.dimensions import Dimensions, carry, carry_back
+from instep.engine.passes.blocks import Blocks, as_all_rows, as_row_sum, for_a_kernel, in_parts
+from instep.engine.passes.dimensions import ALL_ROWS, Dimensions, carry, carry_back
 from instep.engine.passes.fences import is_fence, run_after
 from instep.engine.passes.partial_sums import with_partial_sums
 from instep.engine.passes.shardings import Shardings
@@ -45,6 +45,8 @@ class Work(NamedTuple):
 
 def divide(operation: Operation, shardings: Shardings) -> Work:
     """The operation's work."""
+    if operation.name == ALL_ROWS and shardings.has_rows(operation):
+        return Work(None, [(operation.outputs[0], as_all_rows(operation, shardings))])
     if isinstance(operation, Custom) or not shardings.has_rows(operation):
         return Work(operation.run, [])
     if row_sum := as_row_sum(operation, shardings):
@@ -184,7 +186,7 @@ class _Loop:
         elif work.run is not None:
             work.run()
         for total, row_sum in work.sums:
-            parts = row_sum.in_parts(total, self._mesh).operands[0].value
+            parts = in_parts({total: row_sum}, self._mesh)[total].operands[0].value
             if total in self._in_parts:
                 parts = parts.astype(accumulator(total.dtype))
                 total.value = parts if row_sum.base is None else parts + self._as_parts(row_sum.base.value)

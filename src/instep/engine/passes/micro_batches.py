@@ -75,6 +75,7 @@ def _in_slices(graph: Graph, batch: Sequence[Slot], at_once: int, learned: set[S
             done.update(zip(results, outputs, strict=True))
     operations.update(dict.fromkeys(outside))
     renamed = [dataclasses.replace(op, inputs=[done.get(slot, slot) for slot in op.inputs]) for op in operations]
+    graph = dataclasses.replace(graph, gradients=frozenset(done.get(slot, slot) for slot in graph.gradients))
     return graph.with_operations(renamed, [done.get(slot, slot) for slot in graph.outputs])
 
 

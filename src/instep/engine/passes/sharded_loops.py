@@ -4,10 +4,10 @@ Such a loop runs over stacked layers or micro-batches. It gathers within each tu
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from instep.base.adapters.jaxprs import Operation, Slot, body_of
+from instep.base.adapters.jaxprs import Operation, Slot, body_of, prune
 from instep.engine.graph import Graph, replay
 from instep.engine.passes.bucketing import run_bucketed, totals_in
 from instep.engine.passes.buffers import BUCKET_BYTES
@@ -29,14 +29,14 @@ def run_sharded(graph: Graph, shardings: Shardings, bucketing: Bucketing) -> lis
             if not shardings.has_rows(operation) or operation.name == "optimization_barrier":
                 carry([operation], known)
             elif (first := _first_in_shards(operation, known)) is not None:
-                operation = _Loop(operation, first, shardings, bucketing).operation
+                operation = _Loop(operation, first, shardings, bucketing, graph.gradients).operation
                 totals.update(slot for slot in operation.outputs if slot not in shardings.rows)
                 carry([operation], known, lambda slot, _: slot not in shardings.rows)
             operations.append(operation)
         totals |= totals_in(operations, shardings)
         graph = dataclasses.replace(graph, operations=operations)
         graph = with_gathers(graph, shardings, bucketing, totals, shardings.has_rows)
-    run_bucketed(graph.operations, graph.outputs, shardings, bucketing)
+    run_bucketed(graph, shardings, bucketing)
     return [slot.value for slot in graph.outputs]
 
 
@@ -49,7 +49,10 @@ def _first_in_shards(operation: Operation, shards: dict[Slot, int]) -> int | Non
 
 
 class _Loop:
-    def __init__(self, scan: Operation, first: int, outer: Shardings, bucketing: Bucketing) -> None:
+    def __init__(
+        self, scan: Operation, first: int, outer: Shardings, bucketing: Bucketing, gradients: Collection[Slot]
+    ) -> None:
+        self._gradients = gradients
         self._scan, self._first, self._outer, self._bucketing = scan, first, outer, bucketing
         self._constants, self._carries = scan.loop_counts
         self.operation = ShardedLoop(scan.equation, scan.inputs, scan.outputs, scan.name, self._run, first)
@@ -64,7 +67,9 @@ class _Loop:
         made = [(own, total, n >= carries) for n, (own, total) in enumerate(zip(outputs, scan.outputs, strict=True))]
         shardings = {own[0]: found for own in taken[self._first :] if (found := self._sharding(*own, inner))}
         targets = {n: found for n, own in enumerate(made) if (found := self._sharding(*own, inner))}
-        body = Graph(operations, [], [], inputs, outputs, shardings, targets)
+        gradients = [own for own, total, _ in made if total in self._gradients]
+        sums = frozenset(slot for op in prune(operations, gradients, effects=False) for slot in op.outputs)
+        body = Graph(operations, [], [], inputs, outputs, shardings, targets, sums)
         inner.note_padding(body)
 
         def turn(state: list[Any], items: list[Any]) -> tuple[list[Any], list[Any]]:

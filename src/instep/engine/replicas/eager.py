@@ -81,6 +81,10 @@ class EagerBackend(CollectiveBackend):
     def sum(
         self, place: str, values: Sequence[Parts], among: ReplicaIds, bucketing: Bucketing | None = None
     ) -> list[Any]:
+        if bucketing and bucketing.dtype and self.group.size > 1:
+            narrow = [[(ids, array.astype(bucketing.dtype)) for ids, array in parts] for parts in values]
+            found = zip(self.collect(place, narrow), values, strict=True)
+            return [_total([arrays[r].astype(parts[0][1].dtype) for r in among]) for arrays, parts in found]
         sizes = [parts[0][1].nbytes for parts in values]
         packs = bucketing.split(sizes) if bucketing else [list(range(len(values)))] * bool(values)
         collected = [arrays for pack in packs for arrays in self.collect(place, [values[index] for index in pack])]

@@ -87,7 +87,9 @@ def value_and_grad(
             gradients = list(map(_finite, gradients))
             result = (_finite(result[0]), result[1]) if has_aux else _finite(result)
         if reduce and context.here().thread is not None:
-            gradients = gradients if thread is None else all_reduce(thread, "value_and_grad", ReduceOp.SUM, gradients)
+            if thread is not None:
+                bucketing = thread.group.gradient_bucketing if thread.group.parallelism.gradient_dtype else None
+                gradients = all_reduce(thread, "value_and_grad", ReduceOp.SUM, gradients, bucketing=bucketing)
             summed.mark_summed(gradients)
             if thread is not None:
                 summed.watch()

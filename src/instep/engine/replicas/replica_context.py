@@ -121,11 +121,12 @@ def all_reduce(
     options: CommunicationOptions | None = None,
     structure: Any = None,
     is_users: bool = False,
+    bucketing: Bucketing | None = None,
 ) -> _Arrays:
     """`ReplicaContext.all_reduce` of a flat list."""
 
     def resolve(values: list[Parts]) -> _Arrays:
-        return collectives.reduce(thread.backend, place, op, values, bucketing_of(options), is_users)
+        return collectives.reduce(thread.backend, place, op, values, bucketing or bucketing_of(options), is_users)
 
     if is_users:
         thread.note_sum()

@@ -170,6 +170,19 @@ def from_first_replica(value: Any) -> jax.Array:
     return _bind(_sum, [((0,), value)], bucketing=None)
 
 
+def from_all_replicas(arrays: Sequence[jax.Array], count: int, bucketing: Bucketing | None) -> list[jax.Array]:
+    """Every replica's rows of each array, one below the other."""
+    everyone = tuple(range(count))
+    return [_bind(_sum, [(everyone, among_zeros(own, 0, _id(), count))], bucketing=bucketing) for own in arrays]
+
+
+def among_zeros(block: jax.Array, dimension: int, replica: Any, replicas: int) -> jax.Array:
+    """A replica's part of a sum that joins the blocks of all."""
+    shape = [size * replicas if d == dimension else size for d, size in enumerate(block.shape)]
+    start = replica * block.shape[dimension]
+    return jax.lax.dynamic_update_slice_in_dim(jnp.zeros(shape, block.dtype), block, start, dimension)
+
+
 def cut_up(block: jax.Array, shapes: Sequence[tuple[int, ...]]) -> Parts:
     """The parts of a stacked argument, from a device's block of it."""
     replicas = sorted(range(len(shapes)), key=shapes.__getitem__, reverse=True)

@@ -14,6 +14,7 @@ from instep.base.adapters import jax_arrays
 from instep.cluster import job, program_cache, progress
 from instep.cluster.devices import Device, worker_of
 from instep.cluster.heap import allocator_settings
+from instep.engine.kernels import transfers
 from instep.engine.kernels.rewriting import with_kernels
 from instep.engine.kernels.sums import MOST_REPLICAS
 from instep.engine.passes.buffers import gather_in_buffers, sum_in_buffers
@@ -203,7 +204,8 @@ class _Probes:
 
         def on_device(turns: jax.Array, x: jax.Array, y: jax.Array) -> list[jax.Array]:
             start = x if is_given else jnp.full(shape.shape, x[0, 0])
-            end = jax.lax.fori_loop(0, turns, lambda _, own: with_faster_forms(own, y), start)
+            with transfers.in_this_job():
+                end = jax.lax.fori_loop(0, turns, lambda _, own: with_faster_forms(own, y), start)
             return [end if is_given else end[turns, :1][None]]
 
         mapped = mesh.map_devices(on_device, [mesh.spec()] * 3, [mesh.spec()])

@@ -13,7 +13,8 @@ class CentralStorageStrategy(Strategy):
     Args:
         compute_devices: The replicas' devices, as for `MirroredStrategy`.
         parameter_device: By default the compute device if there is only one, and otherwise the CPU.
-        batch_statistics: "global" or "replica", as for `MirroredStrategy`, as are `micro_batch` and `remat`.
+        batch_statistics: "global" or "replica", as for `MirroredStrategy`, as are `micro_batch`, `remat` and
+            `gradient_dtype`.
     """
 
     def __init__(
@@ -24,12 +25,13 @@ class CentralStorageStrategy(Strategy):
         batch_statistics: str = "global",
         micro_batch: int | None = None,
         remat: bool = False,
+        gradient_dtype: str | None = None,
     ) -> None:
         devices = self._devices = resolve_devices(compute_devices)
         if parameter_device is None:
             parameter_device = "CPU:0" if devices[1:] else devices[0]
         super().__init__(
             batch_statistics=batch_statistics,
-            parallelism=Parallelism(micro_batch=micro_batch, remat=remat),
+            parallelism=Parallelism(micro_batch=micro_batch, remat=remat, gradient_dtype=gradient_dtype),
             home=resolve_device(parameter_device),
         )

@@ -24,7 +24,8 @@ class MeshStrategy(Strategy):
         mesh: From `dtensor.create_mesh`. It may span workers.
         layout_map: The layouts of the weights. Those that it leaves out are replicated.
         batch_dim: The axis that splits the batches, or several. With None, all devices work on every row.
-        shard: As for `MirroredStrategy`, as are `micro_batch` and `remat`. The batch axis cuts each block further.
+        shard: As for `MirroredStrategy`, as are `micro_batch`, `remat` and `gradient_dtype`. The batch axis cuts each
+            block further.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class MeshStrategy(Strategy):
         shard: str = "none",
         micro_batch: int | None = None,
         remat: bool = False,
+        gradient_dtype: str | None = None,
     ) -> None:
         if not isinstance(mesh, Mesh) or not isinstance(layout_map, LayoutMap | None):
             raise InputError(
@@ -56,7 +58,7 @@ class MeshStrategy(Strategy):
         spans_workers = mesh.num_local_devices() < mesh.size
         super().__init__(
             cluster_resolver=find_cluster() if spans_workers else None,
-            parallelism=Parallelism(shard, micro_batch=micro_batch, remat=remat),
+            parallelism=Parallelism(shard, micro_batch=micro_batch, remat=remat, gradient_dtype=gradient_dtype),
         )
         self._mesh = DeviceMesh(mesh.jax_mesh, axes)
         self._devices, self._workers = self._mesh.leaders, job.workers() if spans_workers else self._workers

@@ -16,7 +16,8 @@ class MirroredStrategy(Strategy):
     Args:
         devices: Names such as "GPU:0", or JAX devices, in replica order. By default, every local accelerator, or
             else every CPU device (see `set_logical_cpus`).
-        cross_device_ops: How gradients share buckets, such as `NcclAllReduce(num_packs=2)`. By default, in one buffer.
+        cross_device_ops: How gradients share buckets, such as `NcclAllReduce(num_packs=2)`. By default they leave in
+            several, during the backward pass.
         batch_statistics: "global" normalises over the whole batch, as one device does. "replica" normalises each
             replica's rows by themselves, which saves communication.
         shard: "none" gives each replica a whole copy of all state. With "optimizer" each keeps only its piece of the
@@ -25,6 +26,7 @@ class MirroredStrategy(Strategy):
         shard_group: Shard within groups of so many replicas, and give each group a whole copy. By default, one group.
         micro_batch: Run a step in slices of at most so many rows on each replica. It still equals the whole batch.
         remat: Keep few activations, and compute the others again in the backward pass, block by block.
+        gradient_dtype: With "bfloat16", gradients travel in that type. That halves the traffic, and rounds them.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class MirroredStrategy(Strategy):
         shard_group: int | None = None,
         micro_batch: int | None = None,
         remat: bool = False,
+        gradient_dtype: str | None = None,
     ) -> None:
         if cross_device_ops is not None and not isinstance(cross_device_ops, CrossDeviceOps):
             raise InputError(f"cross_device_ops is {cross_device_ops!r}. Give instep.NcclAllReduce(), or None.")
@@ -45,7 +48,7 @@ class MirroredStrategy(Strategy):
         super().__init__(
             bucketing=bucketing,
             batch_statistics=batch_statistics,
-            parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat),
+            parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat, gradient_dtype),
         )
         self._divide(resolve_devices(devices))
         if devices is None and is_one_of_several():

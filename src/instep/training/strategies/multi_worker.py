@@ -23,7 +23,8 @@ class MultiWorkerMirroredStrategy(Strategy):
             `instep launch` sets, or else from Open MPI, Slurm or Kubernetes.
         communication_options: The bucketing of gradients, and how long to wait for another worker.
         batch_statistics: "global" or "replica", as for `MirroredStrategy`.
-        shard: "none", "optimizer" or "parameters", likewise, as are `tensor`, `shard_group`, `micro_batch` and `remat`.
+        shard: "none", "optimizer" or "parameters", likewise, as are `tensor`, `shard_group`, `micro_batch`, `remat`
+            and `gradient_dtype`.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class MultiWorkerMirroredStrategy(Strategy):
         shard_group: int | None = None,
         micro_batch: int | None = None,
         remat: bool = False,
+        gradient_dtype: str | None = None,
     ) -> None:
         resolver = find_cluster() if cluster_resolver is None else cluster_resolver
         options = CommunicationOptions() if communication_options is None else communication_options
@@ -46,7 +48,7 @@ class MultiWorkerMirroredStrategy(Strategy):
         super().__init__(
             bucketing=Bucketing(bytes_per_pack=options.bytes_per_pack),
             batch_statistics=batch_statistics,
-            parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat),
+            parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat, gradient_dtype),
             cluster_resolver=resolver,
         )
         self._workers = job.join(resolver, options.timeout_seconds or None)

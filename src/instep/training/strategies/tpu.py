@@ -43,7 +43,8 @@ class TPUStrategy(Strategy):
         steps_per_run: The `steps` of an `instep.function` that has none of its own, when it is called with an iterator
             over one of this strategy's datasets.
         batch_statistics: "global" or "replica", as for `MirroredStrategy`.
-        shard: "none", "optimizer" or "parameters", likewise, as are `tensor`, `shard_group`, `micro_batch` and `remat`.
+        shard: "none", "optimizer" or "parameters", likewise, as are `tensor`, `shard_group`, `micro_batch`, `remat`
+            and `gradient_dtype`.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class TPUStrategy(Strategy):
         shard_group: int | None = None,
         micro_batch: int | None = None,
         remat: bool = False,
+        gradient_dtype: str | None = None,
     ) -> None:
         resolver = find_cluster() if tpu_cluster_resolver is None else tpu_cluster_resolver
         if not isinstance(resolver, ClusterResolver):
@@ -65,7 +67,7 @@ class TPUStrategy(Strategy):
         self.steps_per_run = None if steps_per_run is None else whole_number("steps_per_run", steps_per_run, 1)
         super().__init__(
             batch_statistics=batch_statistics,
-            parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat),
+            parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat, gradient_dtype),
             cluster_resolver=resolver,
         )
         self._workers = job.join(resolver)

@@ -1,0 +1,150 @@
+"""Collectives between CPU hosts that run beside the computation, which gloo's cannot.
+
+Each message has a tag, so the order in which they leave does not matter. The connections are opened with the job's key,
+and then carry plain bytes, as gloo's do.
+"""
+
+import collections
+import contextlib
+import os
+import queue
+import socket
+import struct
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+
+from instep.base.errors import PeerError
+from instep.cluster import links
+from instep.cluster.membership import Membership
+from instep.cluster.process_group import ProcessGroup
+
+import numpy as np
+
+MOST_WORKERS = 32  # Each has three threads for every other.
+_HEAD = struct.Struct("!4Q")  # the tag, the stage and the length
+_SMALL = 2**16  # bytes. Such a message has a connection of its own, and so does not queue behind the gradients.
+Tag = tuple[int, int]
+Blocks = Future[list[np.ndarray]]
+
+
+class DataLinks:
+    """Two connections to each other worker. The arrays are flat, and must not change once they are handed over."""
+
+    def __init__(
+        self, names: Sequence[str], rank: int, small: Mapping[int, socket.socket], large: Mapping[int, socket.socket]
+    ) -> None:
+        self._names, self._rank, self._small = names, rank, small
+        self._outboxes = {rank: queue.SimpleQueue[tuple[bytes, np.ndarray]]() for rank in large}
+        self._arrived: dict[tuple[int, ...], dict[int, np.ndarray]] = collections.defaultdict(dict)
+        self._awaited: dict[tuple[int, ...], tuple[Blocks, np.ndarray]] = {}
+        self._gone: set[int] = set()
+        self._lock, self._sending = threading.Lock(), threading.Lock()
+        self.sent_bytes = 0
+        for other, link in (*small.items(), *large.items()):
+            os.register_at_fork(after_in_child=link.close)
+            threading.Thread(target=self._receive, args=(other, link), name="instep-receiver", daemon=True).start()
+        for other, link in large.items():
+            threading.Thread(target=self._send, args=(other, link), name="instep-sender", daemon=True).start()
+
+    def all_to_all(self, tag: Tag, blocks: Sequence[np.ndarray], stage: int = 0) -> Blocks:
+        """Send each worker its block. The result is what each has sent to this one, in rank order."""
+        key, result = (*tag, stage), Blocks()
+        for other in sorted(self._outboxes, key=lambda other: (other - self._rank) % len(blocks)):
+            data = blocks[other].view("uint8")
+            self.sent_bytes += data.size
+            if data.size > _SMALL:
+                self._outboxes[other].put((_HEAD.pack(*key, data.size), data))
+            else:
+                with self._sending, contextlib.suppress(OSError):  # Its receiver reports the loss.
+                    self._small[other].sendall(_HEAD.pack(*key, data.size) + data.tobytes())
+        with self._lock:
+            self._awaited[key] = result, blocks[self._rank]
+        self._settle(key)
+        return result
+
+    def all_reduce(self, tag: Tag, part: np.ndarray, add: Callable[[Sequence[np.ndarray]], np.ndarray]) -> Blocks:
+        """Arrays that add up to the sum of the workers' parts, and are the same on each.
+
+        Of a large sum over more than two, each worker adds up one stretch and hands it round.
+        """
+        count, result = len(self._names), Blocks()
+        if count == 2 or part.nbytes * count <= _SMALL:
+            return self.all_to_all(tag, [part] * count)
+
+        def hand_round(stretches: list[np.ndarray]) -> None:
+            totals = self.all_to_all(tag, [add(stretches)] * count, stage=1)
+            then(totals, lambda found: result.set_result([np.concatenate(found)]), result.set_exception)
+
+        then(self.all_to_all(tag, np.array_split(part, count)), hand_round, result.set_exception)
+        return result
+
+    def _send(self, other: int, link: socket.socket) -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                for piece in self._outboxes[other].get():
+                    link.sendall(memoryview(piece))  # type: ignore[arg-type]
+            piece = b""
+
+    def _receive(self, other: int, link: socket.socket) -> None:
+        try:
+            while True:
+                *key, size = _HEAD.unpack(_read(link, _HEAD.size))
+                data = _read(link, size)
+                with self._lock:
+                    self._arrived[tuple(key)][other] = data
+                del data
+                self._settle(tuple(key))
+        except (OSError, MemoryError):
+            with self._lock:
+                self._gone.add(other)
+                keys = list(self._awaited)
+            for own in keys:
+                self._settle(own)
+
+    def _settle(self, key: tuple[int, ...]) -> None:
+        with self._lock:
+            if key not in self._awaited:
+                return
+            missing = self._outboxes.keys() - self._arrived[key].keys()
+            if missing and not missing & self._gone:
+                return
+            (result, own), arrived = self._awaited.pop(key), self._arrived.pop(key)
+        if missing:
+            name = self._names[min(missing & self._gone)]
+            result.set_exception(PeerError(f"{name} has gone. Its own output has the cause."))
+        else:
+            result.set_result([arrived[n].view(own.dtype) if n in arrived else own for n in range(len(self._names))])
+
+
+def then(blocks: Blocks, use: Callable[[list[np.ndarray]], None], fail: Callable[[BaseException], None]) -> None:
+    """Call `use` once they are there, or `fail` with the error of either."""
+
+    def when_done(done: Blocks) -> None:
+        try:
+            use(done.result())
+        except BaseException as error:  # A future would only log it.
+            fail(error)
+
+    blocks.add_done_callback(when_done)
+
+
+def open_data_links(members: Membership, workers: ProcessGroup, timeout: float) -> DataLinks:
+    """On the ports through which the workers have met."""
+    opened = []
+    for _ in range(2):
+        _, wires = links.connect(members, timeout)
+        workers.gather("the links for arrays")  # Nothing of TLS is on its way any longer, and no port is still open.
+        opened.append({rank: socket.socket(fileno=wire.link.detach()) for rank, wire in wires.items()})
+        for link in opened[-1].values():
+            link.setblocking(True)
+    return DataLinks(workers.names, workers.rank, *opened)
+
+
+def _read(link: socket.socket, size: int) -> np.ndarray:
+    data, filled = np.empty(size, "uint8"), 0
+    while filled < size:
+        if not (count := link.recv_into(data[filled:].data, 0, socket.MSG_WAITALL)):
+            raise ConnectionError("the connection closed")
+        filled += count
+    return data
