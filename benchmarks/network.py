@@ -4,9 +4,12 @@ import collections
 import contextlib
 import fcntl
 import functools
+import heapq
 import json
+import math
 import os
 import select
+import statistics
 import struct
 import subprocess
 import sys
@@ -21,7 +24,9 @@ from instep.cluster.resources import share_cores
 
 import click
 from faults import SCRIPT
+from starts import COMMON, CONTENDERS
 
+NORMALISATIONS = 19  # of ResNet-20, one after another. Each needs a sum in the forward pass, and one in the backward.
 HOSTS = {f"instep{os.getpid()}{end}": f"10.78.0.{number}" for number, end in enumerate("ab", 1)}
 STRANGER, PESTERING = f"instep{os.getpid()}c", Path(__file__).parents[1] / "tests/strangers.py"
 
@@ -30,7 +35,8 @@ class Link:
     """Carries packets between two TUN devices, since not every kernel has netem."""
 
     def __init__(self) -> None:
-        self.delay, self.is_cut = 0.0, False
+        self.delay, self.bytes_a_second, self.is_cut = 0.0, math.inf, False  # each way
+        self.carried = 0  # bytes
         self._ends = [os.open("/dev/net/tun", os.O_RDWR) for _ in HOSTS]
         for end, (name, address) in zip(self._ends, HOSTS.items(), strict=True):
             fcntl.ioctl(end, 0x400454CA, struct.pack("16sH", name.encode(), 0x1001))  # TUNSETIFF, bare IP packets
@@ -44,14 +50,17 @@ class Link:
             self._carry()
 
     def _carry(self) -> None:
-        queue: collections.deque[tuple[float, int, bytes]] = collections.deque()
+        queue: list[tuple[float, int, int, bytes]] = []
+        free_at = dict.fromkeys(self._ends, 0.0)
         while True:
             for end in select.select(self._ends, [], [], max(queue[0][0] - time.monotonic(), 0) if queue else None)[0]:
                 packet = os.read(end, 2**16)
                 if not self.is_cut:
-                    queue.append((time.monotonic() + self.delay, sum(self._ends) - end, packet))
+                    self.carried += len(packet)
+                    free_at[end] = max(free_at[end], time.monotonic()) + len(packet) / self.bytes_a_second
+                    heapq.heappush(queue, (free_at[end] + self.delay, self.carried, sum(self._ends) - end, packet))
             while queue and queue[0][0] <= time.monotonic():
-                os.write(*queue.popleft()[1:])
+                os.write(*heapq.heappop(queue)[2:])
 
 
 def ip(arguments: str) -> None:
@@ -130,19 +139,26 @@ def run_job(link: Link, delay: float, disturb: Callable[..., None] | None = None
         return None if any(codes) else Path(folder, "result.json").read_text()
 
 
-def step_ms(link: Link, delay: float, model: str, statistics: str) -> float:
-    """The slower worker's step in the speed benchmark, with a worker on each host and on a core of its own."""
-    link.delay = delay
+def measure(name: str, model: str, **variables: str) -> dict[str, float]:
+    """A contender of the speed benchmark, with a worker on each host and on a core of its own."""
+    contender, addresses = CONTENDERS[name], list(HOSTS.values())
     with tempfile.TemporaryDirectory() as folder:
-        program = [SCRIPT.with_name("with_instep.py"), model, "2", folder, "0", statistics, "none"]
-        launch = [sys.executable, "-m", "instep", "launch", "--workers", "1", "--hosts", ",".join(HOSTS.values())]
-        launchers = [
-            subprocess.Popen(["ip", "netns", "exec", name, "taskset", "-c", str(cores[0]), *launch, *program])
-            for name, cores in zip(HOSTS, share_cores(2), strict=True)
+        program = [SCRIPT.with_name(contender.script), model, "2", folder, "0", *contender.arguments]
+        launch = ["-m", "instep", "launch", "--workers", "1", "--hosts", ",".join(addresses)] * contender.is_launched
+        workers = [
+            subprocess.Popen(
+                ["ip", "netns", "exec", host, "taskset", "-c", str(cores[0]), contender.python(), *launch, *program],
+                env=os.environ | COMMON | own | {"MASTER_ADDR": addresses[0], "GLOO_SOCKET_IFNAME": host} | variables,
+                stderr=subprocess.PIPE,
+            )
+            for host, cores, own in zip(HOSTS, share_cores(2), contender.processes(2) * 2, strict=False)
         ]
-        if any([launcher.wait(600) for launcher in launchers]):  # noqa: C419 - Both must have ended.
-            sys.exit("A launcher has failed.")
-        return max(json.loads(path.read_bytes())["step_ms"] for path in Path(folder).glob("*.json"))
+        errors = [worker.communicate(timeout=900)[1] for worker in workers]
+        if any(worker.returncode for worker in workers):
+            sys.exit(f"{name} has failed:\n{b''.join(errors).decode(errors='replace')}")
+        return max(
+            (json.loads(path.read_bytes()) for path in Path(folder).glob("*.json")), key=lambda own: own["step_ms"]
+        )
 
 
 @click.group()
@@ -152,12 +168,49 @@ def main() -> None:
 
 
 @main.command()
-def speed() -> None:
-    """Step times under delay. See docs/performance.md."""
+@click.option("--model", "models", multiple=True, default=["resnet20", "cnn", "transformer"], show_default=True)
+@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
+def overlap(models: tuple[str, ...], rounds: int) -> None:
+    """Step times on a link that needs two thirds of a step, the backward pass, to carry the gradients."""
     with two_hosts() as link:
-        for case in [("mlp", "replica"), ("resnet20", "replica"), ("resnet20", "global")]:
-            times = [f"{step_ms(link, ms / 1000, *case):.0f} ms at {ms} ms each way" for ms in (0, 1, 5)]
-            print(f"{', '.join(case)}: {'; '.join(times)}", flush=True)
+        for model in models:
+            times = collections.defaultdict(list)
+            for _ in range(rounds):
+                apart = measure("instep-apart", model)
+                link.bytes_a_second = 4 * apart["parameters"] / (2 / 3 * apart["step_ms"] / 1000)
+                times["without communication"].append(apart["step_ms"])
+                times["instep"].append(measure("instep", model)["step_ms"])
+                times["with bfloat16 gradients"].append(measure("instep-bfloat16", model)["step_ms"])
+                times["DDP"].append(measure("ddp", model)["step_ms"])
+                small = str(4 * apart["parameters"] / 2**20 / 16)
+                times["DDP with 16 buckets"].append(measure("ddp", model, BENCHMARK_BUCKET_MIB=small)["step_ms"])
+            print(f"{model}, at {8 * link.bytes_a_second / 1e6:.0f} Mbit/s in the last round")
+            _show(times, "without communication")
+
+
+@main.command()
+@click.option("--delay-ms", type=click.FloatRange(0), default=5, show_default=True, help="Each way.")
+@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
+def latency(delay_ms: float, rounds: int) -> None:
+    """ResNet-20 with each replica's own batch statistics, and with the whole batch's."""
+    times = collections.defaultdict(list)
+    with two_hosts() as link:
+        link.delay = delay_ms / 1000
+        for _ in range(rounds):
+            for name in ("instep", "instep-global", "ddp", "ddp-global"):
+                times[name].append(measure(name, "resnet20")["step_ms"])
+    for chain in (NORMALISATIONS, 2 * NORMALISATIONS):
+        times[f"instep and {chain} delays"] = [own + chain * delay_ms for own in times["instep"]]
+    _show(times, "instep")
+
+
+def _show(times: dict[str, list[float]], base: str) -> None:
+    for name, own in times.items():
+        ratio = statistics.median(mine / theirs for mine, theirs in zip(own, times[base], strict=True))
+        print(
+            f"  {name}: {statistics.median(own):.0f} ms ({min(own):.0f} to {max(own):.0f}), {ratio:.2f} times {base}",
+            flush=True,
+        )
 
 
 @main.command()

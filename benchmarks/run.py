@@ -3,7 +3,11 @@
 import json
 import math
 import os
+import platform
+import re
+import shutil
 import statistics
+import subprocess
 import sys
 from typing import TextIO
 
@@ -15,10 +19,10 @@ from starts import CONTENDERS, INSTALLED, ON_CPU
 
 FIGURES = {"step_ms": "step, ms", "first_step_s": "first step, s", "peak_mib": "peak memory, MiB"}
 MODELS = {"cpu": ["mlp", "cnn", "resnet20", "transformer", "lstm", "recommender"]}
-MODELS["gpu"] = [*MODELS["cpu"], "resnet50"]
+MODELS["gpu"] = ["resnet50", "gpt2"]
 PEERS = {
     "cpu": ["instep-global", "ddp", "ddp-compiled", "tensorflow", "keras-distribution"],
-    "gpu": ["ddp", "ddp-compiled"],
+    "gpu": ["ddp", "ddp-compiled", "keras-distribution"],
 }
 Results = dict[str, list[dict[str, float]]]  # by contender, one entry for each round
 
@@ -28,8 +32,8 @@ Results = dict[str, list[dict[str, float]]]  # by contender, one entry for each 
 @click.option("--ours", type=click.Choice(list(CONTENDERS)), default="instep", help="Compare this with the others.")
 @click.option("--only", type=click.Choice(list(CONTENDERS)), multiple=True, help="Run these peers alone. Repeatable.")
 @click.option("--workers", type=click.Choice([1, 2, 4, 8, 16]), help="[default: one for each GPU, or else 2]")
-@click.option("--batch", type=click.IntRange(16), default=BATCH, show_default=True, help="Rows, over all workers.")
-@click.option("--precision", type=click.Choice(["float32", "mixed"]), help="[default: mixed for resnet50 alone]")
+@click.option("--batch", type=click.IntRange(1), help=f"Rows, over all workers. [default: {BATCH}; gpt2, 8 a worker]")
+@click.option("--precision", type=click.Choice(["float32", "mixed"]), help="[default: mixed on a GPU]")
 @click.option("--rounds", type=click.IntRange(1), default=5, show_default=True, help="Runs of each contender.")
 @click.option("--installed-peers", is_flag=True, help="Take the peers from this environment, and install nothing.")
 @click.option("--json", "json_file", type=click.File("w", encoding="utf-8"), help="Also write every run's figures.")
@@ -38,7 +42,7 @@ def main(
     ours: str,
     only: tuple[str, ...],
     workers: int | None,
-    batch: int,
+    batch: int | None,
     precision: str | None,
     rounds: int,
     installed_peers: bool,
@@ -50,23 +54,31 @@ def main(
     """
     gpus = len(usable_gpus())
     workers, device = workers or gpus or 2, "gpu" if gpus else "cpu"
-    if batch % workers:
-        raise click.UsageError(f"{workers} workers cannot share a batch of {batch} equally. Change --batch.")
-    os.environ.update({} if gpus else ON_CPU, BENCHMARK_DEVICE=device, BENCHMARK_BATCH=str(batch))
+    if (batch or BATCH) % workers:
+        raise click.UsageError(f"{workers} workers cannot share a batch of {batch or BATCH} equally. Change --batch.")
+    os.environ.update({} if gpus else ON_CPU, BENCHMARK_DEVICE=device)
     os.environ[INSTALLED] = "1" * installed_peers
     chosen = [name for name in CONTENDERS if name in (ours, *(only or PEERS[device]))]
+    print(f"Processor: {_processor()}")
     for name in chosen:
         CONTENDERS[name].python()
     everything = {}
     for model in models or MODELS[device]:
-        os.environ["BENCHMARK_PRECISION"] = own = precision or ("mixed" if model == "resnet50" else "float32")
+        os.environ["BENCHMARK_PRECISION"] = own = precision or ("mixed" if gpus else "float32")
+        os.environ["BENCHMARK_BATCH"] = rows = str(batch or (8 * workers if model == "gpt2" else BATCH))
         # Only the ResNets have batch statistics, so the other models run the same step under both settings.
         names = [name for name in chosen if name != "instep-global" or "resnet" in model or name == ours]
         everything[model] = _measure(model, names, workers, rounds)
-        print(f"\n{model}, {own}: {workers} {device} worker(s), batch {batch}, median (range) of {rounds} runs\n")
+        print(f"\n{model}, {own}: {workers} {device} worker(s), batch {rows}, median (range) of {rounds} runs\n")
         print(_table(everything[model], ours), flush=True)
     if json_file is not None:
         json.dump(everything, json_file, indent=2)
+
+
+def _processor() -> str:
+    listing = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"] if usable_gpus() else ["lscpu"]
+    text = subprocess.run(listing, capture_output=True, text=True).stdout if shutil.which(listing[0]) else ""
+    return next(iter(re.findall(r"Model name:\s*(.+)", text) or text.splitlines()), platform.processor())
 
 
 def _measure(model: str, names: list[str], workers: int, rounds: int) -> Results:

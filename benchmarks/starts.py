@@ -17,7 +17,7 @@ from pathlib import Path
 
 from instep.cluster.heap import allocator_settings
 from instep.cluster.network import free_port
-from instep.cluster.resources import share_cores, share_gpus
+from instep.cluster.resources import share_cores, share_gpus, usable_cores, usable_gpus
 
 HERE = Path(__file__).resolve().parent
 _HOST = "127.0.0.1"
@@ -41,6 +41,10 @@ class Contender:
     arguments: Sequence[str] = ()
     runs: int = 1  # The last counts. The first finds no compiled programs.
 
+    @property
+    def is_launched(self) -> bool:
+        return self.script.startswith("with_instep")
+
     def python(self) -> Path:
         """The interpreter, in an environment that is made on first use."""
         if not self.requirements or os.environ.get(INSTALLED):
@@ -57,8 +61,7 @@ class Contender:
 
     def measure(self, model: str, workers: int) -> dict[str, float]:
         """Train once, and return the worst worker's value of each figure."""
-        is_launched = self.script.startswith("with_instep")
-        launcher = ("-m", "instep", "launch", "--workers", str(workers)) if is_launched else ()
+        launcher = ("-m", "instep", "launch", "--workers", str(workers)) if self.is_launched else ()
         command = [self.python(), *launcher, HERE / "contenders" / self.script, model, str(workers)]
         with tempfile.TemporaryDirectory() as folder:
             caches = {name: f"{folder}/{name}" for name in ("INSTEP_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
@@ -110,6 +113,11 @@ def _apart(workers: int) -> list[Variables]:
     return [own | allocator_settings(int(own["OMP_NUM_THREADS"])) for own in ranks(workers)]
 
 
+def _launched(workers: int) -> list[Variables]:
+    """One process, with the allocator that `instep launch --workers 1` would give it."""
+    return [allocator_settings(len(usable_cores()))]
+
+
 def _tensorflow(workers: int) -> list[Variables]:
     cluster = {"worker": free_addresses(workers)}
     configs = [{"cluster": cluster, "task": {"type": "worker", "index": index}} for index in range(workers)]
@@ -126,12 +134,15 @@ def _release(workers: int) -> list[Variables]:
     return [{"PYTHONPATH": str(folder / "src")}]
 
 
-_SAME_KERAS = [f"{name}=={importlib.metadata.version(name)}" for name in ("jax", "keras")]
+_SAME_KERAS = [f"{name}=={importlib.metadata.version(name)}" for name in ("jax", "keras", "scipy")]
+_SAME_KERAS += ["jax[cuda12]"] * bool(usable_gpus())
 CONTENDERS = {
     "instep": Contender("with_instep.py", arguments=["replica", "none"]),
     "instep-again": Contender("with_instep.py", arguments=["replica", "none"], runs=2),
     "instep-apart": Contender("alone.py", processes=_apart, arguments=["instep", "share"]),
     "instep-alone": Contender("alone.py", arguments=["instep", "whole"]),
+    "instep-launched": Contender("alone.py", processes=_launched, arguments=["instep", "whole"]),
+    "instep-bfloat16": Contender("with_instep.py", arguments=["replica", "none", "bfloat16"]),
     "keras": Contender("alone.py", arguments=["keras", "whole"]),
     "instep-global": Contender("with_instep.py", arguments=["global", "none"]),
     "instep-optimizer": Contender("with_instep.py", arguments=["replica", "optimizer"]),
@@ -144,6 +155,7 @@ CONTENDERS = {
     "release-run": Contender("with_instep_loop.py", processes=_release, arguments=["run"]),
     "ddp": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], ranks, ["ddp"]),
     "ddp-compiled": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], ranks, ["compiled"]),
+    "ddp-global": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], ranks, ["global"]),
     "fsdp": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], ranks, ["fsdp"]),
     "tensorflow": Contender("with_tensorflow.py", ["tensorflow==2.22.*", "tf_keras==2.22.*"], _tensorflow),
     "keras-distribution": Contender("with_keras_distribution.py", _SAME_KERAS, ranks),

@@ -13,9 +13,10 @@ def build(keras: Any, name: str) -> Any:
     inputs = keras.Input(workload.SHAPES[name], dtype=workload.WHOLE_NUMBERS.get(name, (0, "float32"))[1])
     bodies = {"cnn": _cnn, "resnet20": _resnet20, "resnet50": _resnet50, "transformer": _transformer}
     bodies |= {"lstm": _lstm, "recommender": _recommender}
-    body = bodies.get(name) or functools.partial(_mlp, widths=workload.HIDDEN[name])
-    features = body(keras.layers, inputs)
-    model = keras.Model(inputs, keras.layers.Dense(10)(features))
+    body = bodies.get(name) or functools.partial(_mlp, widths=workload.HIDDEN.get(name))
+    model = keras.Model(
+        inputs, _gpt2(keras, inputs) if name == "gpt2" else keras.layers.Dense(10)(body(keras.layers, inputs))
+    )
     if name == "recommender":  # Of tf_keras's two, the older one alone updates only the rows that were used.
         optimizer = (keras.optimizers.legacy if keras.__name__ == "tf_keras" else keras.optimizers).Adagrad(
             workload.RATE
@@ -97,9 +98,7 @@ def _resnet20(layers: Any, x: Any) -> Any:
     return layers.GlobalAveragePooling2D()(x)
 
 
-def _transformer(layers: Any, tokens: Any) -> Any:
-    width, heads = workload.WIDTH, workload.HEADS
-
+def _with_positions(layers: Any, x: Any) -> Any:
     class Positions(layers.Layer):
         def build(self, shape: Any) -> None:
             self.table = self.add_weight(name="table", shape=tuple(shape[1:]), initializer="zeros")
@@ -107,7 +106,24 @@ def _transformer(layers: Any, tokens: Any) -> Any:
         def call(self, x: Any) -> Any:
             return x + self.table
 
-    x = Positions()(layers.Embedding(workload.TOKENS, width)(tokens))
+    return Positions()(x)
+
+
+def _gpt2(keras: Any, tokens: Any) -> Any:
+    layers, (count, width, blocks, heads) = keras.layers, workload.GPT2.values()
+    embedding = layers.ReversibleEmbedding(count, width)
+    x = _with_positions(layers, embedding(tokens))
+    for _ in range(blocks):
+        normalised = layers.LayerNormalization()(x)
+        x = x + layers.MultiHeadAttention(heads, width // heads)(normalised, normalised, use_causal_mask=True)
+        hidden = keras.ops.gelu(layers.Dense(4 * width)(layers.LayerNormalization()(x)), approximate=True)
+        x = x + layers.Dense(width)(hidden)
+    return embedding(layers.LayerNormalization()(x), reverse=True)
+
+
+def _transformer(layers: Any, tokens: Any) -> Any:
+    width, heads = workload.WIDTH, workload.HEADS
+    x = _with_positions(layers, layers.Embedding(workload.TOKENS, width)(tokens))
     for _ in range(workload.BLOCKS):
         normalised = layers.LayerNormalization()(x)
         x = x + layers.MultiHeadAttention(heads, width // heads)(normalised, normalised)

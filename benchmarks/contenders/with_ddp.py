@@ -1,6 +1,6 @@
 """One worker of PyTorch, with batches cut straight from one tensor on the host.
 
-The last argument is "ddp", "compiled" or "fsdp".
+The last argument is "ddp", "compiled", "global" (for batch statistics) or "fsdp".
 DDP runs channels-last with a fused optimizer. FSDP takes neither on the CPU.
 """
 
@@ -8,6 +8,7 @@ import itertools
 import os
 import sys
 
+import synced
 import torch
 import workload
 from torch import distributed, nn
@@ -49,6 +50,32 @@ class Transformer(nn.Module):
         return self.blocks(self.tokens(tokens) + self.positions).mean(1)
 
 
+class Decoder(nn.Module):
+    """A block of GPT-2."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.attend, self.mix = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width)), nn.Linear(width, width)
+        hidden = (nn.Linear(width, 4 * width), nn.GELU("tanh"), nn.Linear(4 * width, width))
+        self.feed = nn.Sequential(nn.LayerNorm(width), *hidden)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        heads = self.attend(x).unflatten(-1, (3, workload.GPT2["heads"], -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.mix(nn.functional.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.feed(x)
+
+
+class GPT2(nn.Module):
+    def __init__(self, length: int, tokens: int, width: int, blocks: int, **_: int) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(tokens, width), nn.Parameter(torch.zeros(length, width))
+        nn.init.uniform_(self.tokens.weight, -0.05, 0.05)
+        self.blocks = nn.Sequential(*(Decoder(width) for _ in range(blocks)), nn.LayerNorm(width))
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return (self.blocks(self.tokens(tokens) + self.positions) @ self.tokens.weight.T).flatten(0, 1)
+
+
 class Recurrent(nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -66,12 +93,16 @@ def dense(widths: list[int]) -> list[nn.Module]:
 
 
 def convolve(before: int, filters: int, size: int, stride: int) -> nn.Module:
-    return nn.Sequential(nn.Conv2d(before, filters, size, stride, size // 2, bias=False), nn.BatchNorm2d(filters))
+    whole = nn.SyncBatchNorm if workload.ON_GPU else synced.BatchNorm
+    normalisation = (whole if sys.argv[5] == "global" else nn.BatchNorm2d)(filters)
+    return nn.Sequential(nn.Conv2d(before, filters, size, stride, size // 2, bias=False), normalisation)
 
 
 def layers(name: str) -> list[nn.Module]:
     if name in workload.HIDDEN:
         return dense([784, *workload.HIDDEN[name]])
+    if name == "gpt2":
+        return [GPT2(*workload.SHAPES[name], **workload.GPT2)]
     if name == "lstm":
         return [Recurrent(), nn.Linear(workload.UNITS, 10)]
     if name == "recommender":  # NCCL carries no sparse gradients.
@@ -112,7 +143,7 @@ def step(rows: torch.Tensor) -> torch.Tensor:
     batch = batch if x.ndim == 2 else batch.permute(0, 3, 1, 2)  # stored as channels-last already
     optimizer.zero_grad()
     with torch.autocast(DEVICE, torch.bfloat16, workload.IS_MIXED):
-        loss = nn.functional.cross_entropy(model(batch / 255 if batch.dtype == torch.uint8 else batch), labels)
+        loss = nn.functional.cross_entropy(model(batch / 255 if batch.dtype == torch.uint8 else batch), labels.ravel())
     loss.backward()
     optimizer.step()
     return loss.detach()
@@ -133,7 +164,8 @@ if sys.argv[5] == "fsdp":
 else:
     network = network.to(memory_format=torch.channels_last)
     unsynced = {"forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers": False}
-    model = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True, **unsynced)
+    size = float(os.environ.get("BENCHMARK_BUCKET_MIB", 0)) or None
+    model = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True, bucket_cap_mb=size, **unsynced)
     model = torch.compile(model) if sys.argv[5] == "compiled" else model
     fastest = {"fused": True}
 trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -1,4 +1,4 @@
-"""One worker under `instep launch`. The last arguments are `batch_statistics` and `shard`, or "mesh"."""
+"""A worker of `instep launch`. The last arguments are the strategy's options, or "mesh"."""
 
 import sys
 
@@ -12,7 +12,8 @@ run = workload.Run()
 if sys.argv[5] == "mesh":
     strategy = instep.MeshStrategy(instep.dtensor.create_mesh({"batch": -1, "model": 1}))
 else:
-    strategy = instep.MultiWorkerMirroredStrategy(batch_statistics=sys.argv[5], shard=sys.argv[6])
+    options = zip(("batch_statistics", "shard", "gradient_dtype"), sys.argv[5:], strict=False)
+    strategy = instep.MultiWorkerMirroredStrategy(**dict(options))
 with strategy.scope():
     model = keras_models.build(keras, run.model)
 x, y = run.data()

@@ -24,17 +24,19 @@ SHAPES = {
     "resnet50": (224, 224, 3),
     "lstm": (64,),
     "recommender": (8,),
+    "gpt2": (int(os.environ.get("BENCHMARK_LENGTH", 1024)),),
 }
 # In an epoch.
 STEPS = {"mlp": 200, "cnn": 20, "resnet20": 8, "transformer": 8, "wide": 2, "resnet50": 2, "lstm": 16}
-STEPS["recommender"] = 100
+STEPS |= {"recommender": 100, "gpt2": 2}
 GPU_STEPS = 20  # times as many
 STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))  # ResNet-50's filters and blocks
 TOKENS, WIDTH, HEADS, BLOCKS = 1000, 128, 4, 2  # of the transformer
 UNITS = 256  # of the LSTM, whose embedding is the transformer's
 TABLE, RANKER = (1_000_000, 64), [256, 128]  # The recommender's rows, and the layers that follow. It takes Adagrad.
 WHOLE_NUMBERS = {"resnet50": (256, "uint8"), "recommender": (TABLE[0], "int32")}  # Other inputs are floats.
-WHOLE_NUMBERS |= dict.fromkeys(("transformer", "lstm"), (TOKENS, "int32"))
+GPT2 = {"tokens": 50304, "width": 768, "blocks": 12, "heads": 12}  # Each place has a label.
+WHOLE_NUMBERS |= dict.fromkeys(("transformer", "lstm"), (TOKENS, "int32")) | {"gpt2": (GPT2["tokens"], "int32")}
 HIDDEN = {"mlp": [512] * 2, "wide": [4096] * 7}
 
 
@@ -59,7 +61,7 @@ class Run:
         shape = (BATCH * self.steps, *SHAPES[self.model])
         limit, dtype = WHOLE_NUMBERS.get(self.model, (0, "float32"))
         x = generator.integers(0, limit, shape, dtype) if limit else generator.random(shape, dtype)
-        return x, generator.integers(0, 10, len(x))
+        return x, np.roll(x, -1, 1).astype("int64") if self.model == "gpt2" else generator.integers(0, 10, len(x))
 
     def first_step_done(self) -> None:
         self._first_step = time.time() - self._started

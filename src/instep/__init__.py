@@ -8,6 +8,7 @@ import importlib
 from typing import Any
 
 from instep.base.adapters.backend import select_jax_backend
+from instep.base.imports import without_collections
 
 import lazy_loader
 
@@ -18,6 +19,7 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 _WITHOUT_KERAS = ("base.errors", "cluster", "partitioners", "state.options", "testing", "tools.verification")
 
 
+@without_collections()
 def __getattr__(name: str) -> Any:
     value = _load(name)
     home = getattr(value, "__module__", None) or getattr(value, "__name__", "")

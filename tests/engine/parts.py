@@ -5,7 +5,7 @@ import re
 import instep
 from instep import testing
 from instep.engine.executables import OneProgram
-from instep.engine.passes import bucketing, buffers, gathering, sharded_loops
+from instep.engine.passes import buffers, gathering, overlap, sharded_loops
 from instep.testing import strategies as named
 
 import jax
@@ -102,5 +102,5 @@ def collectives(program):
 
 def use_small_buckets(monkeypatch, size):
     """So that a tiny model is gathered as a large one is."""
-    for module in (bucketing, buffers, gathering, sharded_loops):
+    for module in (overlap, buffers, gathering, sharded_loops):
         monkeypatch.setattr(module, "BUCKET_BYTES", size)

@@ -7,7 +7,7 @@ from pathlib import Path
 import instep
 from instep import testing
 from instep.callbacks import Profile
-from instep.engine.kernels.sums import SUMMING
+from instep.engine.kernels.transfers import SUMMING
 from instep.testing import strategies as named
 from instep.training import timeline
 from instep.training.input.feed import READING

@@ -7,7 +7,7 @@ import math
 import os
 import selectors
 import threading
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from instep.base.errors import ClusterError, PeerError
@@ -40,11 +40,11 @@ class Channel:
         os.register_at_fork(after_in_child=self._close)
         threading.Thread(target=self._receive, name="instep-channel", daemon=True).start()
 
-    def send(self, message: Message, to: Container[int] | None = None) -> None:
-        """Send to every other worker, with the data only `to` some. One that has gone shows as GONE in its inbox."""
-        for rank, link in self._links.items():
+    def send(self, message: Message, to: Iterable[int] | None = None) -> None:
+        """Send `to` some workers, or to every other. One that has gone shows as GONE in its inbox."""
+        for rank in self._links if to is None else to:
             with contextlib.suppress(OSError):
-                link.send([message.kind, message.body], message.data if to is None or rank in to else b"")
+                self._links[rank].send([message.kind, message.body], message.data)
 
     def peek(self, rank: int, timeout: float | None = None) -> Message | None:
         """Wait for a worker's next message and leave it in the inbox. None means that the time ran out."""

@@ -13,7 +13,9 @@ _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 <
 # These caches keep the bytes that alignment leaves over, so the next step's request would not fit where the last lay.
 # They also spare threads a lock, so a worker with many cores keeps them.
 _NO_SMALL_CACHES, _FEW_CORES = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}, 4
+_OPTIONS = {"mmap_max": (-4, 0), "trim_threshold": (-1, 2**31 - 1), "arena_max": (-8, 1), "mxfast": (1, 0)}  # mallopt's
 _HOLES, _HOLE_BYTES = 16, 8 << 20
+_keeps_memory = os.environ.get("MALLOC_MMAP_MAX_") == "0"
 _fences: list[int] = []
 _lock = threading.Lock()
 
@@ -29,13 +31,20 @@ def allocator_settings(cores: int | None = None) -> dict[str, str]:
     return _KEEP_FREED_MEMORY | (_NO_SMALL_CACHES if cores is not None and cores <= _FEW_CORES else {})
 
 
+def keep_freed_memory() -> None:
+    """Give a process that no launcher has started as much of those settings as can still be set."""
+    global _keeps_memory
+    if allocator_settings() and (libc := _glibc()) is not None:
+        _keeps_memory = all(libc.mallopt(*option) for option in _OPTIONS.values())
+
+
 def tidy() -> None:
     """After a compilation: give back the compiler's memory, and leave room for small objects.
 
     Between two steps, a small object could land where the scratch memory was, and the next step would need all of it
     again elsewhere. glibc takes the smallest free chunk that fits, so free chunks that were never touched prevent that.
     """
-    if (libc := _glibc()) is not None:
+    if _keeps_memory and (libc := _glibc()) is not None:
         with _lock:
             _make_holes(libc)
         libc.malloc_trim(0)
@@ -52,7 +61,7 @@ def _make_holes(libc: Any) -> None:
 
 @functools.cache
 def _glibc() -> Any:
-    if platform.libc_ver()[0] != "glibc" or os.environ.get("MALLOC_MMAP_MAX_") != "0":
+    if platform.libc_ver()[0] != "glibc":
         return None
     libc = ctypes.CDLL(None)
     libc.malloc.restype, libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]

@@ -40,6 +40,8 @@ def join(resolver: ClusterResolver, timeout: float | None = None) -> ProcessGrou
 @functools.cache
 def prepare() -> None:
     """Have this process keep its compiled programs, and tidy its memory after each."""
+    if not resources.has_accelerators():
+        heap.keep_freed_memory()
     jax_runtime.after_large_compilations(heap.tidy)
     if not jax_runtime.has_cache_settings() and (folder := program_cache.own_folder()):
         cache = program_cache.ProgramCache(folder, jax.process_index)

@@ -2,6 +2,9 @@
 
 The workers talk in rounds. Each gives one message to a round, saying where it is in the program. A worker that fails
 gives its error instead, so the others raise at once and the next round starts level.
+
+A round has log2(workers) stages, in each of which a worker hands all the messages that it has to one other. Only raw
+bytes and errors go straight to every worker.
 """
 
 import contextlib
@@ -17,7 +20,9 @@ from instep.cluster import progress
 from instep.cluster.channel import GONE, Channel, Mailbox, Message
 from instep.cluster.wire import Wire
 
-_ROUND, _FAILED, _WROTE = "round", "failed", "wrote"
+_ROUND, _FAILED, _WROTE, _STAGE, _BYTES = "round", "failed", "wrote", "stage", "bytes"
+_ASK, _CAME = "ask", "came"  # to say when this worker is beyond a round, and that answer
+_ANSWER_SECONDS = 1.0
 _EXIT = "the end of the program"
 _GRACE_SECONDS = 15.0
 
@@ -101,6 +106,9 @@ class ConnectedGroup(ProcessGroup):
         self._pid = os.getpid()
         self._speaker = threading.current_thread()  # the thread that last began joint work
         self._written: dict[str, int] = {}  # the round in which the chief wrote each path
+        self._reached = dict.fromkeys(links, 0)  # the latest round that each has answered with
+        self._asking: dict[int, int] = {}  # the workers that wait to hear that this one is beyond a round
+        self._changed = threading.Condition()
         self._channel = Channel(links, self._watch)
 
     def gather(self, place: str, value: Any = None) -> list[Any]:
@@ -134,7 +142,7 @@ class ConnectedGroup(ProcessGroup):
         except BaseException as error:
             if error is not self._told:
                 self._told = error
-                self._round += 1
+                self._advance()
                 summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
                 self._channel.send(Message(_FAILED, {"round": self._round, "error": summary}))
             raise
@@ -158,6 +166,7 @@ class ConnectedGroup(ProcessGroup):
 
     def _chief_wrote(self, path: str) -> bool:
         """Wait for the chief's next move, and say whether it was to write `path`."""
+        self._channel.send(Message(_ASK, {"round": self._round}), [0])
         while True:
             message = self._wait_for(0)
             if message.kind == _WROTE and message.body["round"] == self._round:
@@ -205,33 +214,77 @@ class ConnectedGroup(ProcessGroup):
     def _exchange(
         self, place: str, value: Any = None, data: bytes = b"", optional: bool = False, to: Container[int] | None = None
     ) -> list[Message]:
-        self._round += 1
-        own = Message(_ROUND, {"round": self._round, "place": place, "value": value, "optional": optional}, data)
-        self._channel.send(own, to)
-        messages = [own if rank == self.rank else self._take(rank) for rank in range(self.count)]
-        for rank, message in enumerate(messages):
-            if message.kind != _ROUND:
+        self._advance()
+        others = (
+            [rank for rank in range(self.count) if rank != self.rank and (to is None or rank in to)] if data else []
+        )
+        self._channel.send(Message(_BYTES, {"round": self._round}, data), others)
+        readers = others if to is not None else bool(data)
+        known: list[Any] = [[_ROUND, {"place": place, "value": value, "optional": optional, "readers": readers}]]
+        datas = {self.rank: data}
+        while (distance := len(known)) < self.count:  # Those of this worker and of the next ones.
+            count, source = min(distance, self.count - distance), (self.rank + distance) % self.count
+            stage = Message(_STAGE, {"round": self._round, "known": known[:count]})
+            self._channel.send(stage, [(self.rank - distance) % self.count])
+            kind, body, _ = self._take(source, _STAGE, datas)
+            known += body["known"] if kind == _STAGE else [[kind, body], *[None] * (count - 1)]
+        known = known[-self.rank :] + known[: -self.rank]
+        self._broken |= any(entry and entry[0] == GONE for entry in known)
+        for rank, entry in enumerate(known):
+            if entry and entry[0] != _ROUND:
+                self._raise(PeerError(self._describe(rank, Message(*entry))))
+        for rank, (_, body) in enumerate(known):
+            is_due = rank not in datas and (body["readers"] is True or self.rank in (body["readers"] or ()))
+            if is_due and (message := self._take(rank, _BYTES, datas)).kind != _BYTES:
                 self._broken |= message.kind == GONE
                 self._raise(PeerError(self._describe(rank, message)))
-        return messages
+        return [Message(kind, body, datas.get(rank, b"")) for rank, (kind, body) in enumerate(known)]
 
-    def _take(self, rank: int) -> Message:
-        while True:
-            message = self._wait_for(rank)
+    def _advance(self) -> None:
+        with self._changed:
+            self._round += 1
+        self._answer()
+
+    def _answer(self) -> None:
+        with self._changed:
+            due = [rank for rank, number in self._asking.items() if number < self._round]
+            self._asking = {rank: number for rank, number in self._asking.items() if rank not in due}
+        self._channel.send(Message(_CAME, {"round": self._round}), due)
+
+    def _take(self, rank: int, kind: str, datas: dict[int, bytes]) -> Message:
+        """A worker's message of that kind in this round, or its failure. Any bytes of the round go to `datas`."""
+        while (message := self._wait_for(rank)).kind != GONE:
+            if message.kind == _FAILED and message.body["round"] > self._round:  # It was interrupted in this one.
+                break
             self._channel.drop(rank)
-            if message.kind == GONE or (message.kind != _WROTE and message.body["round"] == self._round):
-                return message
+            if message.body["round"] == self._round:
+                datas.update({rank: message.data} if message.kind == _BYTES else {})
+                if message.kind in (kind, _FAILED):
+                    break
+        return message
 
     def _wait_for(self, rank: int) -> Message:
         with progress.waiting():
             message = self._channel.peek(rank, self.timeout)
+            late = rank if message is not None or self.count == 2 else self._absent(rank)
         if message is None:
             self._broken = True
             raise ClusterError(
-                f"{self.names[rank]} did not answer within {self.timeout:g} s. See what it is doing, or raise "
+                f"{self.names[late]} did not answer within {self.timeout:g} s. See what it is doing, or raise "
                 "CommunicationOptions(timeout_seconds=...)."
             )
         return message
+
+    def _absent(self, suspect: int) -> int:
+        """A worker that has not come to this round. The `suspect` may only be waiting for it too."""
+        self._channel.send(Message(_ASK, {"round": self._round - 1}))
+
+        def absent() -> list[int]:
+            return [rank for rank, number in self._reached.items() if number < self._round]
+
+        with self._changed:
+            self._changed.wait_for(lambda: not absent(), _ANSWER_SECONDS)
+            return suspect if suspect in absent() else min(absent(), default=suspect)
 
     def _raise(self, error: ClusterError) -> NoReturn:
         """Raise an error that the whole round shares."""
@@ -245,9 +298,16 @@ class ConnectedGroup(ProcessGroup):
 
     def _watch(self, rank: int, message: Message) -> None:
         """A device collective cannot be interrupted, so end a worker that is left waiting in one."""
+        if message.kind in (_ASK, _CAME):
+            with self._changed:
+                (self._asking if message.kind == _ASK else self._reached)[rank] = message.body["round"]
+                self._changed.notify_all()
+            if message.kind == _ASK:  # The thread that receives must never wait to send.
+                threading.Thread(target=self._answer, daemon=True).start()
         if message.kind not in (_FAILED, GONE):
             return
         self.has_lost_one |= message.kind == GONE
+        self._reached[rank] = sys.maxsize if message.kind == GONE else message.body["round"]
 
         def end_if_stuck() -> None:
             if self._depth and (message.kind == GONE or self._round < message.body["round"]):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import importlib.util
 import math
 import os
 import shutil
@@ -145,6 +146,11 @@ def usable_gpus() -> list[str]:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu.strip() for gpu in visible.split(",") if gpu.strip() not in ("", "-1")]
     return installed_gpus()
+
+
+def has_accelerators() -> bool:
+    """Whether JAX would use any. This makes no devices."""
+    return bool(usable_gpus()) or importlib.util.find_spec("libtpu") is not None
 
 
 def installed_gpus() -> list[str]:

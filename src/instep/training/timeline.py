@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from instep.engine.kernels.transfers import SUMMING
+from instep.engine.kernels.transfers import ARRIVED, AWAITING, SUMMING
 from instep.training.callbacks import LEAD
 from instep.training.input.feed import READING
 
@@ -25,6 +25,9 @@ def divide(events: Sequence[_Event], steps: Sequence[int]) -> dict[str, float]:
     """The milliseconds of a mean step and of its parts. `steps` has the number that led up to each mark."""
     events = [event for event in events if event.get("ph") == "X"]
     ranked = [(rank, own["ts"], own["ts"] + own["dur"]) for own in events if (rank := _rank(own)) is not None]
+    begun, ended = (sorted(own["ts"] for own in events if own["name"] == name) for name in (AWAITING, ARRIVED))
+    ended = [time for time in ended if begun and time >= begun[0]]
+    ranked += [(2, *wait) for wait in zip(begun, ended, strict=False)]
     spans = _steady_spans(events, steps)
     if not spans or not any(_RANKS[rank] == "compute" for rank, *_ in ranked):
         return {}

@@ -10,6 +10,15 @@ from typing import Any
 
 from instep.base.adapters.patching import wrap
 from instep.base.frames import warn
+from instep.base.imports import loading_later, without_collections
+
+_SPLASH = "jax.experimental.pallas.ops.tpu.splash_attention"
+# What these modules import for audio, for TPUs and for RemoteMonitor would take half of Keras's time to load.
+_SELDOM_USED = {
+    "keras.src.utils.audio_dataset_utils": ("scipy.signal", "scipy.io", "scipy.io.wavfile"),
+    "keras.src.backend.jax.ops.nn": (_SPLASH, f"{_SPLASH}.splash_attention_kernel", f"{_SPLASH}.splash_attention_mask"),
+    "keras.src.callbacks.remote_monitor": ("requests",),
+}
 
 
 def select_jax_backend() -> None:
@@ -35,7 +44,7 @@ class _ImportHook:
     def find_spec(self, name: str, *arguments: Any) -> ModuleSpec | None:
         if name == "keras_hub":
             _restore_moved_names()
-        if name not in ("keras", "keras_hub"):
+        if name not in ("keras", "keras_hub", *_SELDOM_USED):
             return None
         later = [own for own in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(own, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, *arguments) for finder in later)), None)
@@ -45,10 +54,14 @@ class _ImportHook:
 
 
 def _execute(stock: Callable[[ModuleType], None], module: ModuleType) -> None:
-    stock(module)
     if module.__name__ == "keras":  # A loader may serve other modules too.
-        _load_the_trainer_adapter()
-    elif module.__name__ == "keras_hub":
+        with without_collections():
+            stock(module)
+            _load_the_trainer_adapter()
+        return
+    with loading_later(_SELDOM_USED.get(module.__name__, ())):
+        stock(module)
+    if module.__name__ == "keras_hub":
         _load_the_hub_adapter(module)
 
 

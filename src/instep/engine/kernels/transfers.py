@@ -26,7 +26,7 @@ import numpy as np
 
 START, FINISH = "instep_start_transfer", "instep_finish_transfer"
 SUM, SCATTER, GATHER = "sum", "scatter", "gather"
-SUMMING = "instep exchange"  # in a profiler's trace
+SUMMING, AWAITING, ARRIVED = "instep exchange", "instep awaits", "instep has"  # in a profiler's trace
 _sites: contextvars.ContextVar[Iterator[int] | None] = contextvars.ContextVar("sites", default=None)
 _serials: dict[bytes, Iterator[int]] = collections.defaultdict(itertools.count)
 _under_way: dict[tuple[bytes, int], Blocks] = {}
@@ -134,6 +134,7 @@ def _finish(text: bytes, addresses: list[int], done: Callable[[BaseException | N
     sizes = [size // count for size in transfer.sizes] if transfer.kind == SCATTER else transfer.sizes
 
     def deliver(blocks: list[np.ndarray]) -> None:
+        _mark(ARRIVED)
         with jax.profiler.TraceAnnotation(SUMMING):
             for address, size, stop in zip(addresses[1:], sizes, itertools.accumulate(sizes), strict=True):
                 own = [block[stop - size : stop] for block in blocks]
@@ -143,7 +144,13 @@ def _finish(text: bytes, addresses: list[int], done: Callable[[BaseException | N
                     add_up(own, array_at(address, size, _wide(dtype)))
         done(None)
 
+    _mark(AWAITING)
     then(_under_way.pop((text, ctypes.c_uint32.from_address(addresses[0]).value)), deliver, done)
+
+
+def _mark(name: str) -> None:
+    with jax.profiler.TraceAnnotation(name):
+        pass
 
 
 def _wide(dtype: Any) -> np.dtype[Any]:
