@@ -50,6 +50,12 @@ def tidy() -> None:
         libc.malloc_trim(0)
 
 
+def after_freeing(size: int) -> None:
+    """Give back the temporaries of a large array. Alignment would keep the next such array out of their place."""
+    if size >= _HOLE_BYTES and _keeps_memory and (libc := _glibc()) is not None:
+        libc.malloc_trim(0)
+
+
 def _make_holes(libc: Any) -> None:
     for chunk in _fences:
         libc.free(chunk)

@@ -6,6 +6,7 @@ from typing import Any
 
 from instep.base.adapters import jax_arrays, keras_state
 from instep.base.errors import InputError
+from instep.cluster import heap
 from instep.engine.agreement import check_programs, differing_constants
 from instep.engine.executables import OneProgram, Outcome, Staged
 from instep.engine.passes.partitioner import Partitioner
@@ -112,6 +113,9 @@ class Executor:
         resident = Resident(array, mesh, shown, self._is_joint or is_shared(variable), self._show)
         if not self._is_kept_apart(variable):
             keras_state.hold(variable, resident)  # The old value can go at once, so there are never two of a model.
+            size = value.nbytes
+            del value, held
+            heap.after_freeing(size)
         return array
 
     def _is_kept_apart(self, variable: keras.Variable) -> bool:

@@ -1,10 +1,15 @@
 """Custom lowerings: a copy of one of JAX's primitives that is compiled in another way for the CPU alone."""
 
+import contextlib
+import contextvars
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax._src.interpreters.mlir import _lowerings, _platform_specific_lowerings
+from jax._src.random.threefry2x32 import threefry2x32_p
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
@@ -54,6 +59,28 @@ _EITHER = core.Primitive("either")
 _EITHER.multiple_results = True
 _EITHER.def_abstract_eval(lambda *avals, shapes, **_: [avals[0].update(shape=shape) for shape in shapes])
 mlir.register_lowering(_EITHER, _lower_either)
+
+
+@contextlib.contextmanager
+def unrolled_random_bits() -> Iterator[None]:
+    """A block in which a CPU draws the same bits in one pass, as the other platforms do.
+
+    JAX's loop takes longer to compile, and several times the result's memory.
+    """
+    token = _is_unrolled.set(True)
+    try:
+        yield
+    finally:
+        _is_unrolled.reset(token)
+
+
+def _lower_threefry(*arguments: Any, **named: Any) -> Any:
+    return (_lowerings[threefry2x32_p] if _is_unrolled.get() else _ROLLED).rule(*arguments, **named)
+
+
+_is_unrolled = contextvars.ContextVar("is_unrolled", default=False)
+_ROLLED = _platform_specific_lowerings["cpu"][threefry2x32_p]
+_platform_specific_lowerings["cpu"][threefry2x32_p] = dataclasses.replace(_ROLLED, rule=_lower_threefry)
 
 
 def _devices(ctx: Any) -> Devices:

@@ -33,20 +33,6 @@ def join_rows(mesh: DeviceMesh, stacked: jax.Array, counts: Sequence[int]) -> ja
     return mesh.map_devices(take, [mesh.spec(0)], [mesh.spec(0)])(stacked)[0][:rows]  # type: ignore[no-any-return]
 
 
-def join(mesh: DeviceMesh, parts: Sequence[jax.Array]) -> jax.Array:
-    """Arrays of one type, end to end along their last dimension."""
-    if len(parts) == 1 or mesh.platform != "cpu":
-        return jax.numpy.concatenate(parts, axis=-1)
-    # XLA's CPU compiler fuses a small sum into a concatenation, and then repeats it for every element of the
-    # result: a hundred times the cost of a step. It would also turn an update of zeros into such a loop.
-    shape, last = (*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)), parts[0].ndim - 1
-    joined, start = jax.lax.broadcasted_iota(parts[0].dtype, shape, last), 0
-    for part in parts:
-        joined = jax.lax.dynamic_update_slice_in_dim(joined, part, start, last)
-        start += part.shape[-1]
-    return joined
-
-
 def all_sum(mesh: DeviceMesh, part: jax.Array) -> jax.Array:
     """Inside `map_devices`, the sum of every replica's `part`."""
     if _swaps(mesh):

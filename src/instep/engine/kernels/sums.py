@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from instep.cluster import job
 from instep.cluster.shared_memory import Ticket
 from instep.engine.kernels import collectives, handlers
-from instep.engine.kernels.transfers import SUMMING, add_up, array_at, is_for_this_job
+from instep.engine.kernels.transfers import SUMMING, add_up, array_at, is_in_this_job
 from instep.state.mesh import DeviceMesh
 
 import jax
@@ -22,6 +22,7 @@ import jax.numpy as jnp
 LEAVE, COLLECT = "instep_leave_parts", "instep_collect_sums"
 _LEAST_BYTES = 2**15  # Less travels as fast as a ticket.
 _MOST_VALUES = 2**21  # at a time, since each is a second copy
+_LEAST_IN_PLACE = 2**17  # values of a part whose sum takes its place in memory
 MOST_REPLICAS = 8  # Each reads every other's parts, whereas a ring's work does not grow with their number.
 _FIELDS = len(Ticket._fields)
 _Stretch = tuple[int, int, int]  # which part, from where, and how many values
@@ -29,13 +30,13 @@ _Stretch = tuple[int, int, int]  # which part, from where, and how many values
 
 def serves(mesh: DeviceMesh, parts: Sequence[jax.Array]) -> bool:
     """Whether `sum_parts` can add these up, and is the fastest way."""
-    is_shared = is_for_this_job(mesh) and job.shared_memory() is not None and not mesh.model_axes
+    is_shared = is_in_this_job() and mesh.platform == "cpu" and mesh.spans_workers and job.shared_memory() is not None
     is_worthwhile = 4 * sum(part.size for part in parts) >= _LEAST_BYTES and mesh.replicas <= MOST_REPLICAS
-    return is_shared and is_worthwhile and parts[0].dtype in ("float32", "bfloat16")
+    return is_shared and is_worthwhile and not mesh.model_axes and parts[0].dtype in ("float32", "bfloat16")
 
 
 def sum_parts(mesh: DeviceMesh, parts: Sequence[jax.Array]) -> list[jax.Array]:
-    """Inside `jax.shard_map`, each part's sum over the replicas, which takes the part's place in memory."""
+    """Inside `jax.shard_map`, each part's sum over the replicas."""
     totals, replica = [part.astype("float32") for part in parts], mesh.replica_id().astype("int32")
     tickets = replica
     for stretches in _rounds([part.size for part in parts]):
@@ -45,7 +46,10 @@ def sum_parts(mesh: DeviceMesh, parts: Sequence[jax.Array]) -> list[jax.Array]:
         ticket = leave(*own, tickets, signature=signature)
         tickets = collectives.all_sum(mesh, jnp.where(jnp.arange(mesh.replicas)[:, None] == replica, ticket, 0))
         shapes = [jax.ShapeDtypeStruct(part.shape, part.dtype) for part in own]
-        collect = jax.ffi.ffi_call(COLLECT, shapes, input_output_aliases={n + 2: n for n in range(len(own))})
+        in_place = {
+            n + 2: n for n, part in enumerate(own) if part.size >= _LEAST_IN_PLACE or part.size > stretches[n][2]
+        }
+        collect = jax.ffi.ffi_call(COLLECT, shapes, input_output_aliases=in_place)
         for (index, _, _), total in zip(stretches, collect(tickets, replica, *own, signature=signature), strict=True):
             totals[index] = total
     return totals
@@ -82,9 +86,9 @@ def _collect(signature: bytes, addresses: list[int]) -> None:
     replica = ctypes.c_int32.from_address(addresses[1]).value
     with memory.reading(tickets, replica) as blocks:
         blocks = [block.view("float32") for block in blocks]
-        for address, (offset, start, stop) in zip(addresses[-len(spans) :], spans, strict=True):
+        for part, address, (offset, start, stop) in zip(addresses[2:], addresses[-len(spans) :], spans, strict=False):
             total, own = array_at(address + 4 * offset, stop - start, "float32"), [b[start:stop] for b in blocks]
-            if replica < 2:  # It is read before it is written.
+            if replica < 2 and address == part:  # It is read before it is written.
                 own[replica] = total
             add_up(own, total)
 

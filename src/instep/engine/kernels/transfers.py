@@ -27,6 +27,7 @@ import numpy as np
 START, FINISH = "instep_start_transfer", "instep_finish_transfer"
 SUM, SCATTER, GATHER = "sum", "scatter", "gather"
 SUMMING, AWAITING, ARRIVED = "instep exchange", "instep awaits", "instep has"  # in a profiler's trace
+_Memory = ctypes.c_char * 2**46  # A type for each length would never be freed.
 _sites: contextvars.ContextVar[Iterator[int] | None] = contextvars.ContextVar("sites", default=None)
 _serials: dict[bytes, Iterator[int]] = collections.defaultdict(itertools.count)
 _under_way: dict[tuple[bytes, int], Blocks] = {}
@@ -60,9 +61,9 @@ def in_this_job() -> Iterator[None]:
         _sites.reset(token)
 
 
-def is_for_this_job(mesh: DeviceMesh) -> bool:
-    """Whether `in_this_job` is lowering a program that spans CPU workers."""
-    return _sites.get() is not None and mesh.platform == "cpu" and mesh.spans_workers
+def is_in_this_job() -> bool:
+    """Whether this is such a block."""
+    return _sites.get() is not None
 
 
 def has_links(mesh: DeviceMesh) -> bool:
@@ -73,7 +74,7 @@ def has_links(mesh: DeviceMesh) -> bool:
 
 def serves(mesh: DeviceMesh) -> bool:
     """Whether `start` can be used."""
-    return is_for_this_job(mesh) and has_links(mesh)
+    return is_in_this_job() and has_links(mesh)
 
 
 def start(kind: str, mesh: DeviceMesh, parts: Sequence[jax.Array]) -> Pending:
@@ -105,8 +106,7 @@ def add_up(blocks: Sequence[np.ndarray], total: np.ndarray) -> np.ndarray:
 
 def array_at(address: int, size: int, dtype: Any) -> np.ndarray:
     """A view of one of XLA's buffers."""
-    length = size * np.dtype(dtype).itemsize
-    return np.frombuffer((ctypes.c_char * length).from_address(address) if size else b"", dtype)
+    return np.frombuffer(_Memory.from_address(address) if size else b"", dtype, size)
 
 
 def _start(text: bytes, addresses: list[int]) -> None:

@@ -11,13 +11,13 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot
-from instep.engine.graph import Graph, sources_of
+from instep.engine.graph import Graph
 from instep.engine.kernels import transfers
 from instep.engine.passes.blocks import Blocks, in_parts, map_blocks
 from instep.engine.passes.buffers import start_sums
 from instep.engine.passes.fences import is_fence
 from instep.engine.passes.loops import Work, divide
-from instep.engine.passes.overlap import Buckets, Flight, anchors_of, slots_of, without_late
+from instep.engine.passes.overlap import Buckets, Flight, Late, anchors_of, slots_of
 from instep.engine.passes.partial_sums import with_partial_sums
 from instep.engine.passes.scheduling import phases
 from instep.engine.passes.shardings import Shardings
@@ -39,13 +39,13 @@ def run_bucketed(graph: Graph, shardings: Shardings, bucketing: Bucketing) -> No
     def totals(operation: Operation) -> list[Slot]:
         return [total for total, _ in work[operation].sums]
 
-    awaited = sources_of(operations, lambda op: shardings.has_rows(op) or op.has_effects)
-    early, late = without_late(list(work), totals, awaited)
-    sums = [total for operation in early for total in totals(operation)]
+    late = Late(list(work), graph.outputs, lambda operation: shardings.has_rows(operation) or operation.has_effects)
+    sums, awaited = [total for operation in late.early for total in totals(operation)], late.awaited
+    late.missing.update(sums)
     # A vector that the rows wait for is a batch statistic's.
     gradients = {total for total in sums if total in graph.gradients and (total not in awaited or total.shape[1:])}
-    buckets = _Buckets(shardings, bucketing, sums, awaited, gradients)
-    found = phases(early, totals)
+    buckets = _Buckets(shardings, bucketing, sums, late, gradients)
+    found = phases(late.early, totals) or [[]]
     for phase in found:
         for operation in phase:
             if operation in anchors:
@@ -56,9 +56,8 @@ def run_bucketed(graph: Graph, shardings: Shardings, bucketing: Bucketing) -> No
             elif run is not None:
                 run()
             buckets.add(own)
+            buckets.note(operation)
         buckets.end_phase(phase is found[-1])
-    for operation in late:
-        operation.run()
 
 
 def _divide_all(
@@ -82,10 +81,10 @@ class _Buckets(Buckets[Blocks]):
         shardings: Shardings,
         bucketing: Bucketing,
         sums: Sequence[Slot],
-        awaited: Collection[Slot],
+        late: Late,
         gradients: Collection[Slot],
     ) -> None:
-        super().__init__(shardings.mesh, bucketing, sum(total.nbytes for total in sums), awaited, shardings.shards)
+        super().__init__(shardings.mesh, bucketing, sum(total.nbytes for total in sums), late, shardings.shards)
         self._shardings, exact = shardings, dataclasses.replace(bucketing, dtype=None)
         self._bucketings = {total: bucketing if total in gradients else exact for total in sums}
 

@@ -2,11 +2,10 @@
 
 import collections
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from instep.engine.kernels import collectives, sums, transfers
+from instep.engine.kernels import collectives, copies, sums, transfers
 from instep.engine.kernels.transfers import Pending
 from instep.engine.replicas.backend import accumulator
 from instep.state.mesh import DeviceMesh
@@ -60,12 +59,14 @@ def gather_in_buffers(
     wholes, mesh = {}, mesh.shard_group
     for members in _buckets(dict(enumerate(shards)), bucketing, mesh.replicas):
         # XLA would move a later reshape through `join` one part at a time, and after 50 report that it is stuck.
-        own = collectives.join(mesh, [shards[index].reshape(1, -1) for index in members])
+        own = copies.join(mesh, [shards[index].reshape(1, -1) for index in members])
         if transfers.serves(mesh):
             buffer = transfers.start(transfers.GATHER, mesh, [own[0]]).wait()[0]
         else:
             buffer = collectives.all_gather(mesh, own)
-        for index, pieces in zip(members, _cut(buffer, [shards[index].shape for index in members]), strict=True):
+        for index, pieces in zip(
+            members, copies.cut(mesh, buffer, [shards[index].shape for index in members]), strict=True
+        ):
             d, shape = dimensions[index], shards[index].shape
             wholes[index] = jnp.moveaxis(pieces, 0, d).reshape(*shape[:d], len(pieces) * shape[d], *shape[d + 1 :])
         # XLA would read a bias from the buffer again in the backward pass, and so keep all of that.
@@ -87,18 +88,20 @@ def _start_sum(mesh: DeviceMesh, parts: list[jax.Array]) -> Pending:
         return Pending(sums.sum_parts(mesh, parts))
     if len(parts) == 1:
         return Pending([collectives.all_sum(mesh, parts[0])])
-    buffer = collectives.all_sum(mesh, collectives.join(mesh, [part.ravel() for part in parts]))
-    return Pending(list(_cut(buffer, [part.shape for part in parts])))
+    buffer = collectives.all_sum(mesh, copies.join(mesh, [part.ravel() for part in parts]))
+    return Pending(copies.cut(mesh, buffer, [part.shape for part in parts]))
 
 
 def _start_scatter(mesh: DeviceMesh, stacked: list[jax.Array]) -> Pending:
     group, shapes = mesh.shard_group, [part.shape[1:] for part in stacked]
-    buffer = collectives.join(mesh, [part.reshape(len(part), -1) for part in stacked])
+    buffer = copies.join(mesh, [part.reshape(len(part), -1) for part in stacked])
     if transfers.serves(group):
         tickets, finish = transfers.start(transfers.SCATTER, group, [buffer])
-        return Pending(tickets, lambda own: list(_cut(finish(own)[0], shapes)))
+        return Pending(tickets, lambda own: copies.cut(mesh, finish(own)[0], shapes))
     buffer = collectives.scatter_sum(group, buffer)
-    return Pending(list(_cut(buffer if group is mesh else collectives.all_sum(mesh.across_groups, buffer), shapes)))
+    return Pending(
+        copies.cut(mesh, buffer if group is mesh else collectives.all_sum(mesh.across_groups, buffer), shapes)
+    )
 
 
 def _packs(arrays: dict[int, jax.Array], bucketing: Bucketing, times: int = 1) -> Iterator[list[int]]:
@@ -125,12 +128,3 @@ def _by_replica(whole: jax.Array, dimension: Any, replicas: int) -> jax.Array:
     whole = pad_to_divide(whole, dimension, replicas)
     before, size, after = whole.shape[:dimension], whole.shape[dimension], whole.shape[dimension + 1 :]
     return jnp.moveaxis(whole.reshape(*before, replicas, size // replicas, *after), dimension, 0)
-
-
-def _cut(buffer: jax.Array, shapes: Sequence[tuple[int, ...]]) -> Iterator[jax.Array]:
-    """The arrays that lie end to end along the last dimension."""
-    start = 0
-    for shape in shapes:
-        stop = start + math.prod(shape)
-        yield jax.lax.slice_in_dim(buffer, start, stop, axis=-1).reshape((*buffer.shape[:-1], *shape))
-        start = stop

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot, flatten
-from instep.engine.graph import Graph, in_place_of, replay, sources_of
+from instep.engine.graph import Graph, in_place_of, replay
 from instep.engine.kernels import transfers
 from instep.engine.kernels.rewriting import with_kernels
 from instep.engine.passes.buffers import start_sums
@@ -16,7 +16,7 @@ from instep.engine.passes.dimensions import follow_rows
 from instep.engine.passes.fences import GATHER, is_fence, run_after
 from instep.engine.passes.gathering import Gather, with_gathers
 from instep.engine.passes.global_batch import GlobalBatch
-from instep.engine.passes.overlap import Buckets, Flight, anchors_of, slots_of, without_late
+from instep.engine.passes.overlap import Buckets, Flight, Late, anchors_of, slots_of
 from instep.engine.passes.partitioner import Partitioner
 from instep.engine.passes.scheduling import phases, stages
 from instep.engine.passes.shardings import Shardings, given
@@ -120,7 +120,7 @@ class EachReplica(Partitioner):
                 slot.value = jnp.zeros(slot.shape, slot.dtype)
             for slot, block in zip(taken, blocks, strict=True):
                 slot.value = block if slot in self._sharded else block.reshape(slot.shape)
-            self._run_in_phases(operations, uses)
+            self._run_in_phases(operations, outputs, uses)
             return [jnp.asarray(s.value)[None] if self.is_spread(s) and not s.shape else s.value for s in wanted]
 
         def specs(slots: Iterable[Slot]) -> list[PartitionSpec]:
@@ -136,16 +136,20 @@ class EachReplica(Partitioner):
         results = (cropped(value, slot.shape) if slot in self._sharded else value for value, slot in found)
         return [jnp.zeros(slot.shape, slot.dtype) if 0 in slot.shape else next(results) for slot in outputs]
 
-    def _run_in_phases(self, operations: Sequence[Operation], uses: collections.Counter[Slot]) -> None:
+    def _run_in_phases(
+        self, operations: Sequence[Operation], outputs: Sequence[Slot], uses: collections.Counter[Slot]
+    ) -> None:
         def totals(operation: Operation) -> list[Slot]:
             return operation.outputs * (operation.name in COLLECTIVES)
 
-        awaited = sources_of(operations, lambda operation: self.needs_replicas(operation) or operation.has_effects)
-        early, late = without_late(operations, totals, awaited)
-        markers = [operation for operation in early if operation.name in (SUM, AGREE)]
-        buckets = _Buckets(self._group, markers, awaited, self._sharded, self._own)
+        def is_early(operation: Operation) -> bool:
+            return self.needs_replicas(operation) or operation.has_effects or self._runs_on.get(operation) is not None
+
+        late = Late(operations, outputs, is_early, self._run)
+        early, markers = late.early, [operation for operation in late.early if operation.name in (SUM, AGREE)]
+        buckets = _Buckets(self._group, markers, late, self._sharded, self._own)
         anchors = {} if self._mesh.model_axes else anchors_of(early, self._rows)
-        for phase in (found := phases(early, totals)):
+        for phase in (found := phases(early, totals) or [[]]):
             sums = [operation for operation in phase if operation.name in (SUM, AGREE)]
             of_one_part = {op.inputs[0]: op for op in sums if len(op.inputs) == 1}  # These can leave early.
             for replicas, work in self._turns([op for op in phase if op.name not in COLLECTIVES]):
@@ -158,13 +162,13 @@ class EachReplica(Partitioner):
                         buckets.pass_fence(operation)
                     else:
                         self._run(operation)
-                    buckets.note(operation, self._rows, [of_one_part[s] for s in operation.outputs if s in of_one_part])
+                    buckets.note_parts(
+                        operation, self._rows, [of_one_part[s] for s in operation.outputs if s in of_one_part]
+                    )
             for marker in (operation for operation in phase if operation.name == STACK):
                 marker.outputs[0].value = jax.lax.all_gather(self._own(marker, others_give_zero=False), self._axes)
             buckets.add_rest(sums)
             buckets.end_phase(phase is found[-1])
-        for replicas, work in self._turns(late):
-            self._run_on(replicas, work, uses)
 
     def _vectorized(self, on_device: Any, inputs: Iterable[Slot], outputs: Iterable[Slot]) -> Any:
         """As `map_devices`, with a dimension for the replicas."""
@@ -267,19 +271,20 @@ class _Buckets(Buckets[Operation]):
         self,
         group: ReplicaGroup,
         markers: Sequence[Operation],
-        awaited: Collection[Slot],
+        late: Late,
         shards: Mapping[Slot, int],
         own: Callable[[Operation, bool], jax.Array],
     ) -> None:
-        super().__init__(group.mesh, group.bucketing, sum(op.outputs[0].nbytes for op in markers), awaited, shards)
+        super().__init__(group.mesh, group.bucketing, sum(op.outputs[0].nbytes for op in markers), late, shards)
         self._group, self._dimensions, self._own = group, shards, own
         self._added: set[Operation] = set()
         self._computed: list[Slot] = []  # sums over a replica's rows, for which no anchor has waited yet
 
-    def note(self, operation: Operation, rows: Collection[Slot], markers: Sequence[Operation]) -> None:
+    def note_parts(self, operation: Operation, rows: Collection[Slot], markers: Sequence[Operation]) -> None:
         """It has run, and has made the parts of these."""
         if operation.is_backward and any(slot in rows for slot in operation.inputs):
             self._computed += [slot for slot in operation.outputs if slot not in rows]
+        self.note(operation)
         self.add_rest(markers if not self._group.mesh.model_axes else ())
 
     def add_rest(self, markers: Sequence[Operation]) -> None:

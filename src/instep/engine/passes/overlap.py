@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from instep.base.adapters.jaxprs import Operation, Slot
+from instep.engine.graph import sources_of
 from instep.engine.kernels import transfers
 from instep.engine.passes.buffers import BUCKET_BYTES
 from instep.engine.passes.fences import GATHER, hold_together, run_after
@@ -47,18 +48,35 @@ def anchors_of(operations: Iterable[Operation], rows: Collection[Slot]) -> dict[
     return found
 
 
-def without_late(
-    operations: Sequence[Operation], totals: Callable[[Operation], Iterable[Slot]], awaited: Collection[Slot]
-) -> tuple[list[Operation], list[Operation]]:
-    """The other operations, and those that follow from a sum that is not `awaited`, such as an optimizer's."""
-    early: list[Operation] = []
-    late: list[Operation] = []
-    behind: set[Slot] = set()
-    for operation in operations:
-        is_late = not behind.isdisjoint(operation.inputs)
-        (late if is_late else early).append(operation)
-        behind.update(operation.outputs if is_late else (slot for slot in totals(operation) if slot not in awaited))
-    return early, late
+class Late:
+    """The operations that no work on rows awaits, such as an optimizer's. `is_early` tells that work."""
+
+    def __init__(
+        self,
+        operations: Sequence[Operation],
+        outputs: Collection[Slot],
+        is_early: Callable[[Operation], bool],
+        run: Callable[[Operation], None] = lambda operation: operation.run(),
+    ) -> None:
+        self.awaited, self._outputs, self._run = sources_of(operations, is_early), set(outputs), run
+        late = {op: None for op in operations if not is_early(op) and self.awaited.isdisjoint(op.outputs)}
+        self.early, self.operations = [op for op in operations if op not in late], list(late)
+        self.missing = {slot for operation in operations for slot in operation.outputs}
+
+    def run_ready(self) -> list[Slot]:
+        """Run those whose inputs are there, and return the large ones of the step's outputs that they have made."""
+        made, waiting = [], []
+        for operation in self.operations:
+            if self.missing.isdisjoint(operation.inputs):
+                self._run(operation)
+                self.missing.difference_update(operation.outputs)
+                made += [
+                    slot for slot in operation.outputs if slot in self._outputs and slot.nbytes >= BUCKET_BYTES // 64
+                ]
+            else:
+                waiting.append(operation)
+        self.operations = waiting
+        return made
 
 
 @dataclass(eq=False)
@@ -74,14 +92,16 @@ class Buckets(abc.ABC, Generic[T]):
     """The sums of one step, while it is lowered. A partitioning mode says what a sum's part `T` is."""
 
     def __init__(
-        self, mesh: DeviceMesh, bucketing: Bucketing, total: int, awaited: Collection[Slot], shards: Collection[Slot]
+        self, mesh: DeviceMesh, bucketing: Bucketing, total: int, late: Late, shards: Collection[Slot]
     ) -> None:
-        self._size, self._awaited, self._shards = bucket_bytes(mesh, bucketing, total), awaited, shards
+        self._size, self._awaited, self._shards = bucket_bytes(mesh, bucketing, total), late.awaited, shards
+        self._late = late
         self._bucketing, self._is_ordered = bucketing, mesh.platform == "cpu"
         self._has_links = transfers.serves(mesh)
         self._parts: dict[Slot, T] = {}  # by their totals, those that have not left
         self._flights: list[Flight] = []
         self._landed: list[Slot] = []
+        self._unused: list[Slot] = []
         self._held = 0
         self._anchor: Slot | None = None
 
@@ -97,6 +117,10 @@ class Buckets(abc.ABC, Generic[T]):
         """These are ready to be computed."""
         self._parts.update(parts)
 
+    def note(self, operation: Operation) -> None:
+        """It has run, and its sums have been added."""
+        self._late.missing.difference_update(slot for slot in operation.outputs if slot not in self._parts)
+
     def pass_anchor(self, anchor: Slot, own_bytes: int) -> None:
         """`own_bytes` of it are on each replica."""
         before = self._send_if_full()
@@ -105,6 +129,9 @@ class Buckets(abc.ABC, Generic[T]):
                 before += self._compute(self._parts)
             self._held = own_bytes + self._held * (self._held < HELD_BYTES)
             hold_together([anchor, *before] if before else [])
+            if sum(total.nbytes for total in self._unused) >= BUCKET_BYTES // 2:
+                self._unused, self._landed = [], []
+                hold_together([anchor, *self._late.run_ready()])  # The updates free the sums.
         self._anchor = anchor
 
     def pass_fence(self, fence: Operation) -> None:
@@ -128,6 +155,9 @@ class Buckets(abc.ABC, Generic[T]):
         hold_together([ticket for flight in due for ticket in flight.tickets] if due[1:] else [])
         for flight in due:
             self._land(flight)
+        if is_last:
+            self._late.missing.clear()
+            self._late.run_ready()
 
     def _send_if_full(self) -> list[Slot]:
         totals = list(self._parts)
@@ -147,7 +177,7 @@ class Buckets(abc.ABC, Generic[T]):
     def _leave(self, totals: Sequence[Slot]) -> list[Slot]:
         flight = self._send({total: self._parts.pop(total) for total in totals})
         if flight.land is None:
-            self._landed += flight.totals
+            self._arrive(flight)
         else:
             self._flights.append(flight)
         return list(flight.tickets)
@@ -156,8 +186,13 @@ class Buckets(abc.ABC, Generic[T]):
         assert flight.land is not None
         self._flights.remove(flight)
         flight.land()
-        self._landed += flight.totals
+        self._arrive(flight)
         return flight.totals
+
+    def _arrive(self, flight: Flight) -> None:
+        self._landed += flight.totals
+        self._unused += flight.totals
+        self._late.missing.difference_update(flight.totals)
 
 
 def slots_of(values: Iterable[Any]) -> list[Slot]:

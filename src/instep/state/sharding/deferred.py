@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from instep.base.adapters import jax_tracing, keras_state
+from instep.base.adapters.jax_lowerings import unrolled_random_bits
 from instep.base.adapters.jaxprs import Operation, Slot, flatten, prune
 from instep.base.host_arrays import is_typed_key
 from instep.state import context
@@ -45,7 +46,7 @@ class DeferredInit:
         result, made = self._result, {slot for operation in self._operations for slot in operation.outputs}
         uses = collections.Counter([result, *(slot for operation in self._operations for slot in operation.inputs)])
         is_large = not sharding.is_fully_replicated and result.nbytes >= _SMALL
-        with context.building():
+        with context.building(), unrolled_random_bits():
             if not sharding.is_fully_addressable:
                 given = [s for s in uses if s not in made and not is_typed_key(s)]
                 for slot, value in zip(given, requests.chiefs(what, [slot.value for slot in given]), strict=True):

@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from instep.base.adapters import jax_tracing, keras_state
 from instep.base.errors import InputError
+from instep.cluster import heap
 from instep.state import context
 from instep.state.exchange import from_chief
 from instep.state.replica_group import ReplicaGroup
@@ -102,6 +104,7 @@ def fill(variable: keras.Variable, initializer: Any, settings: dict[str, Any], p
     if scope is None:
         with drawing_in_rows():
             keras_state.initialize(variable, initializer=initializer, **settings)
+        heap.after_freeing(4 * math.prod(variable.shape))
         return
     is_traced = jax_tracing.is_traced(initializer)
     with context.building(), drawing_in_rows():

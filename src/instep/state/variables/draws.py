@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from instep.base.adapters import jax_tracing
+from instep.base.adapters.jax_lowerings import unrolled_random_bits
 from instep.base.adapters.keras_hooks import intercept
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-_ROWS = (2**16, 2**20)  # A longer draw gets a row of its own size.
+_ROWS = (2**16, 2**20)  # A longer draw has its own shape, since cutting it would copy it.
 _thread = threading.local()
 
 
@@ -26,7 +27,8 @@ def drawing_in_rows() -> Iterator[None]:
     """A block in which an initializer runs."""
     outer, _thread.is_on = getattr(_thread, "is_on", False), True
     try:
-        yield
+        with unrolled_random_bits():
+            yield
     finally:
         _thread.is_on = outer
 
@@ -42,9 +44,10 @@ def _draw(stock: Callable[..., Any], shape: Any, *args: Any, seed: Any = None, *
         if size > _ROWS[0]:  # It may be sharded, and then each device draws only its part.
             return stock(shape, *args, seed=seed, **kwargs)
         return stock(_ROWS[:1], *args, seed=seed, **kwargs)[:size].reshape(shape)
-    length = next((row for row in _ROWS if row >= size), size)
-    row = stock((length,), *args, seed=seed, **kwargs)
-    return row.reshape(shape) if length == size else jnp.array(np.asarray(row)[:size].reshape(shape))
+    if size > _ROWS[-1]:
+        return stock(shape, *args, seed=seed, **kwargs)
+    row = stock((next(row for row in _ROWS if row >= size),), *args, seed=seed, **kwargs)
+    return jnp.array(np.asarray(row)[:size].reshape(shape))
 
 
 def _depends_on_place_alone(seed: Any) -> bool:
