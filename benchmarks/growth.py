@@ -1,8 +1,11 @@
 """Show how time and memory grow with devices, steps, rows and parameters. See docs/performance.md."""
 
+import contextlib
 import multiprocessing
+import os
 import runpy
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -11,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import instep
+from instep.cluster.keys import new_key
+from instep.cluster.launch.environment import reserved_address, worker_environment
 
 import click
 import numpy as np
@@ -20,6 +25,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parent / "contenders"))
 import keras_models
 import workload
 
+_STEPS = 8
+
 
 @click.group()
 def main() -> None:
@@ -28,11 +35,36 @@ def main() -> None:
 
 @main.command()
 @click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
-def devices(rounds: int) -> None:
-    """The time to ResNet-20's first compiled step of a custom loop, on 2 and on 32 devices."""
-    seconds = [[_in_a_process(_first_step, count) for count in (2, 32)] for _ in range(rounds)]
-    few, many = map(statistics.median, zip(*seconds, strict=True))
-    print(f"2 devices: {few:.1f} s; 32 devices: {many:.1f} s; ratio {many / few:.2f}")
+@click.option("--model", type=click.Choice(["mlp", "resnet20"]), default="resnet20", show_default=True)
+def devices(rounds: int, model: str) -> None:
+    """The time to trace and compile a step of `fit`, and the host's time for each step, on 2 to 256 devices."""
+    counts = (2, 8, 32, 256)
+    found = [[_in_a_process(_compile_and_dispatch, count, model) for count in counts] for _ in range(rounds)]
+    for count, own in zip(counts, zip(*found, strict=True), strict=True):
+        seconds, milliseconds = map(statistics.median, zip(*own, strict=True))
+        print(f"{count:3} devices: compiled in {seconds:.1f} s; the host takes {milliseconds:.2f} ms a step")
+
+
+@main.command()
+def rounds() -> None:
+    """A round of the workers' channel, in 64 real processes that form jobs of 2 to 64 workers.
+
+    They share the cores and their caches alike each time, so the processor time of each counts.
+    """
+    os.environ["INSTEP_KEY"] = new_key()
+    command = [sys.executable, Path(__file__).with_name("contenders") / "in_rounds.py"]
+    for count in (2, 4, 16, 64):
+        with contextlib.ExitStack() as stack:
+            jobs = [[stack.enter_context(reserved_address()) for _ in range(count)] for _ in range(64 // count)]
+            pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE) | {"stderr": subprocess.DEVNULL}
+            environments = [worker_environment(job, index, None) for job in jobs for index in range(count)]
+            workers = [stack.enter_context(subprocess.Popen(command, env=own, **pipes)) for own in environments]
+            for worker in workers:
+                worker.stdout.readline()
+            for worker in workers:
+                worker.stdin.close()
+            times = [float(worker.stdout.read()) for worker in workers]
+        print(f"{count:2} workers: {1e6 * statistics.median(times):.0f} µs of a worker's core for a round")
 
 
 @main.command()
@@ -82,12 +114,27 @@ def _data(count: int, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     return generator.random((count, *shape), dtype=np.float32), generator.integers(0, 10, count)
 
 
-def _first_step(count: int) -> float:
-    strategy, model = _start(count, "resnet20")
-    (batch,) = strategy.distribute_dataset([_data(workload.BATCH, workload.SHAPES["resnet20"])])
-    started = time.perf_counter()
-    float(keras_models.custom_step(instep, strategy, model)(batch))
-    return time.perf_counter() - started
+def _compile_and_dispatch(count: int, name: str) -> tuple[float, float]:
+    """Seconds and milliseconds of this thread alone, since the logical devices share the cores."""
+    os.environ["INSTEP_CACHE_DIR"] = ""
+    _, model = _start(count, name)
+    import jax
+    import keras
+
+    spent: list[float] = []
+    events = ("jaxpr_to_mlir_module_duration", "backend_compile_duration", "jaxpr_trace_duration")
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, duration_secs, fun_name="", **_: spent.append(
+            duration_secs * (event.endswith(events) and ("train_step" in fun_name or fun_name == "enclosing"))
+        )
+    )
+    x, y = _data(256 * _STEPS, workload.SHAPES[name])
+    model.fit(x, y, batch_size=256, steps_per_epoch=1, verbose=0)
+    seconds, times = sum(spent), []
+    hooks = dict.fromkeys(("on_epoch_begin", "on_epoch_end"), lambda *_: times.append(time.thread_time()))
+    clock = keras.callbacks.LambdaCallback(**hooks)
+    model.fit(x, y, batch_size=256, epochs=2, verbose=0, callbacks=[clock])
+    return seconds, 1000 * (times[-1] - times[-2]) / _STEPS
 
 
 def _many_steps(mode: str) -> list[tuple[int, float, int]]:

@@ -8,6 +8,8 @@ bytes and errors go straight to every worker.
 """
 
 import contextlib
+import itertools
+import json
 import os
 import sys
 import threading
@@ -220,25 +222,35 @@ class ConnectedGroup(ProcessGroup):
         )
         self._channel.send(Message(_BYTES, {"round": self._round}, data), others)
         readers = others if to is not None else bool(data)
-        known: list[Any] = [[_ROUND, {"place": place, "value": value, "optional": optional, "readers": readers}]]
+        body = {"place": place, "value": value, "optional": optional, "readers": readers}
         datas = {self.rank: data}
-        while (distance := len(known)) < self.count:  # Those of this worker and of the next ones.
-            count, source = min(distance, self.count - distance), (self.rank + distance) % self.count
-            stage = Message(_STAGE, {"round": self._round, "known": known[:count]})
-            self._channel.send(stage, [(self.rank - distance) % self.count])
-            kind, body, _ = self._take(source, _STAGE, datas)
-            known += body["known"] if kind == _STAGE else [[kind, body], *[None] * (count - 1)]
-        known = known[-self.rank :] + known[: -self.rank]
-        self._broken |= any(entry and entry[0] == GONE for entry in known)
-        for rank, entry in enumerate(known):
-            if entry and entry[0] != _ROUND:
-                self._raise(PeerError(self._describe(rank, Message(*entry))))
+        texts = self._all_gather(json.dumps([_ROUND, body]), datas)
+        decoded = {text: json.loads(text) for text in set(texts)}
+        known = list(map(decoded.__getitem__, texts))
+        known[self.rank] = _ROUND, body
+        if failed := [(rank, Message(*entry)) for rank, entry in enumerate(known) if entry and entry[0] != _ROUND]:
+            self._broken |= any(message.kind == GONE for _, message in failed)
+            self._raise(PeerError(self._describe(*failed[0])))
         for rank, (_, body) in enumerate(known):
             is_due = rank not in datas and (body["readers"] is True or self.rank in (body["readers"] or ()))
             if is_due and (message := self._take(rank, _BYTES, datas)).kind != _BYTES:
                 self._broken |= message.kind == GONE
                 self._raise(PeerError(self._describe(rank, message)))
         return [Message(kind, body, datas.get(rank, b"")) for rank, (kind, body) in enumerate(known)]
+
+    def _all_gather(self, text: str, datas: dict[int, bytes]) -> list[str]:
+        """Each worker's JSON. A failure takes the place of its own, and null that of those which it was to hand on."""
+        known = [text]  # of this worker and of the next ones
+        while (distance := len(known)) < self.count:
+            count = min(distance, self.count - distance)
+            runs = [(own, len(list(same))) for own, same in itertools.groupby(known[:count])]
+            self._channel.send(
+                Message(_STAGE, {"round": self._round, "runs": runs}), [(self.rank - distance) % self.count]
+            )
+            kind, body, _ = self._take((self.rank + distance) % self.count, _STAGE, datas)
+            for own, times in body["runs"] if kind == _STAGE else [(json.dumps([kind, body]), 1), ("null", count - 1)]:
+                known += [own] * times
+        return known[-self.rank :] + known[: -self.rank]
 
     def _advance(self) -> None:
         with self._changed:

@@ -9,6 +9,7 @@ from typing import Any
 
 from instep.base.adapters import jax_tracing, keras_state
 from instep.base.errors import InputError
+from instep.base.imports import without_collections
 from instep.cluster import job
 from instep.cluster.process_group import ProcessGroup
 from instep.engine import shortage
@@ -85,6 +86,7 @@ class Step:
             with self.group.workers.joint_work() if self.group else contextlib.nullcontext():
                 raise
 
+    @without_collections()
     def trace(self) -> None:
         """Run the Python."""
         try:

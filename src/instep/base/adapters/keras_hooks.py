@@ -24,6 +24,7 @@ POINTS = {
     "added_loss_total": [(BaseTrainer, "_aggregate_additional_loss")],
     "apply_gradients": [(keras.Optimizer, "apply"), (keras.optimizers.LossScaleOptimizer, "apply")],
     "batch_moments": [(keras.layers.BatchNormalization, "_moments")],
+    "batch_normalization": [(backend.ops.nn, "batch_normalization")],
     "build_on_call": [(keras.Layer, "_maybe_build")],
     "call_layer": [(keras.Layer, "__call__")],
     "categorical": [(backend.random, "categorical")],

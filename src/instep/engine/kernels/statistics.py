@@ -35,9 +35,15 @@ def _moments(stock: Callable[..., Any], x: Any, axes: Any, keepdims: bool = Fals
         return stock(x, axes, keepdims, synchronized=synchronized)
     axes = tuple(range(x.ndim)) if axes is None else tuple(jax.tree.leaves(axes))
     is_divided = 1 < pieces <= _MOST_PIECES and 0 in axes and min(axes) >= 0 and not len(x) % pieces
+    return _moments_along(stock, axes, pieces if is_divided else 1, bool(keepdims))(x)
+
+
+@functools.cache
+def _moments_along(stock: Callable[..., Any], axes: tuple[int, ...], pieces: int, keepdims: bool) -> Any:
+    """Under `jit`, so that layers of one shape are traced and differentiated once."""
     moments = jax.custom_jvp(
         functools.partial(_from_pieces, axes=axes, pieces=pieces)
-        if is_divided
+        if pieces > 1
         else functools.partial(stock, axes=axes, keepdims=True)
     )
 
@@ -49,7 +55,24 @@ def _moments(stock: Callable[..., Any], x: Any, axes: Any, keepdims: bool = Fals
         of_mean = change.mean(axes, keepdims=True)
         return (mean, variance), (of_mean, 2 * ((x * change).mean(axes, keepdims=True) - mean * of_mean))
 
-    return tuple(own if keepdims else jnp.squeeze(own, axes) for own in moments(x))
+    return jax.jit(lambda x: tuple(own if keepdims else jnp.squeeze(own, axes) for own in moments(x)))
+
+
+@intercept("batch_normalization")
+def _normalise(
+    stock: Callable[..., Any], x: Any, mean: Any, variance: Any, axis: Any, *args: Any, **kwargs: Any
+) -> Any:
+    arrays = (x, mean, variance, *args, *kwargs.values())
+    if not (
+        _is_traced.get() and isinstance(axis, int) and all(isinstance(a, jax.Array | float | None) for a in arrays)
+    ):
+        return stock(x, mean, variance, axis, *args, **kwargs)
+    return _traced_once(stock)(x, mean, variance, axis, *args, **kwargs)
+
+
+@functools.cache
+def _traced_once(normalise: Callable[..., Any]) -> Any:
+    return jax.jit(normalise, static_argnums=3)
 
 
 def _from_pieces(x: jax.Array, axes: tuple[int, ...], pieces: int) -> tuple[jax.Array, jax.Array]:

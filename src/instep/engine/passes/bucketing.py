@@ -17,7 +17,7 @@ from instep.engine.passes.blocks import Blocks, in_parts, map_blocks
 from instep.engine.passes.buffers import start_sums
 from instep.engine.passes.fences import is_fence
 from instep.engine.passes.loops import Work, divide
-from instep.engine.passes.overlap import Buckets, Flight, Late, anchors_of, slots_of
+from instep.engine.passes.overlap import Buckets, Flight, Late, Prefetch, anchors_of, slots_of
 from instep.engine.passes.partial_sums import with_partial_sums
 from instep.engine.passes.scheduling import phases
 from instep.engine.passes.shardings import Shardings
@@ -46,17 +46,20 @@ def run_bucketed(graph: Graph, shardings: Shardings, bucketing: Bucketing) -> No
     gradients = {total for total in sums if total in graph.gradients and (total not in awaited or total.shape[1:])}
     buckets = _Buckets(shardings, bucketing, sums, late, gradients)
     found = phases(late.early, totals) or [[]]
+    in_order = [operation for phase in found for operation in phase]
+    prefetch = Prefetch(in_order if transfers.serves(shardings.mesh.shard_group) else (), late, shardings.rows)
     for phase in found:
         for operation in phase:
             if operation in anchors:
                 buckets.pass_anchor(anchors[operation], anchors[operation].nbytes // shardings.mesh.replicas)
             run, own = work[operation]
             if is_fence(operation):
-                buckets.pass_fence(operation)
+                buckets.pass_fence(prefetch.for_now(operation))
             elif run is not None:
                 run()
             buckets.add(own)
             buckets.note(operation)
+            prefetch.look_ahead(operation)
         buckets.end_phase(phase is found[-1])
 
 

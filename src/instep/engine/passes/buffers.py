@@ -39,40 +39,51 @@ def start_sums(
         for members in _buckets({i: part for i, part in own.items() if dimensions[i] is not None}, bucketing):
             stacked = [_by_replica(own[index], dimensions[index], mesh.shard_group.replicas) for index in members]
             started.append((members, _start_scatter(mesh, stacked)))
-    dtypes = [part.dtype for part in parts]
+    dtypes, (values, finish) = [part.dtype for part in parts], _together(started)
+    return Pending(values, lambda own: [total.astype(dtype) for total, dtype in zip(finish(own), dtypes, strict=True)])
+
+
+def start_gathers(
+    shards: Sequence[jax.Array], dimensions: Sequence[int], mesh: DeviceMesh, bucketing: Bucketing
+) -> Pending:
+    """The results are the whole arrays, of which each is a shard along its dimension."""
+    mesh, shapes = mesh.shard_group, [shard.shape for shard in shards]
+    started = [
+        (members, _start_gather(mesh, [shards[index] for index in members]))
+        for members in _buckets(dict(enumerate(shards)), bucketing, mesh.replicas)
+    ]
+    values, finish = _together(started)
+
+    def whole(pieces: jax.Array, d: int, shape: tuple[int, ...]) -> jax.Array:
+        return jnp.moveaxis(pieces, 0, d).reshape(*shape[:d], len(pieces) * shape[d], *shape[d + 1 :])
+
+    return Pending(values, lambda own: list(map(whole, finish(own), dimensions, shapes)))
+
+
+def _together(started: Sequence[tuple[list[int], Pending]]) -> Pending:
+    """Each has the places of its results."""
     ends = [(members, len(pending.values), pending.finish) for members, pending in started]
 
     def finish(values: Sequence[jax.Array]) -> list[jax.Array]:
-        totals: dict[int, jax.Array] = {}
+        results: dict[int, jax.Array] = {}
         unused = iter(values)
         for members, count, end in ends:
-            totals.update(zip(members, end(list(itertools.islice(unused, count))), strict=True))
-        return [totals[index].astype(dtype) for index, dtype in enumerate(dtypes)]
+            results.update(zip(members, end(list(itertools.islice(unused, count))), strict=True))
+        return [results[index] for index in range(len(results))]
 
     return Pending([value for _, pending in started for value in pending.values], finish)
 
 
-def gather_in_buffers(
-    shards: Sequence[jax.Array], dimensions: Sequence[int], mesh: DeviceMesh, bucketing: Bucketing
-) -> list[jax.Array]:
-    """The whole array of which each is a shard along its dimension."""
-    wholes, mesh = {}, mesh.shard_group
-    for members in _buckets(dict(enumerate(shards)), bucketing, mesh.replicas):
-        # XLA would move a later reshape through `join` one part at a time, and after 50 report that it is stuck.
-        own = copies.join(mesh, [shards[index].reshape(1, -1) for index in members])
-        if transfers.serves(mesh):
-            buffer = transfers.start(transfers.GATHER, mesh, [own[0]]).wait()[0]
-        else:
-            buffer = collectives.all_gather(mesh, own)
-        for index, pieces in zip(
-            members, copies.cut(mesh, buffer, [shards[index].shape for index in members]), strict=True
-        ):
-            d, shape = dimensions[index], shards[index].shape
-            wholes[index] = jnp.moveaxis(pieces, 0, d).reshape(*shape[:d], len(pieces) * shape[d], *shape[d + 1 :])
-        # XLA would read a bias from the buffer again in the backward pass, and so keep all of that.
-        if small := [index for index in members if 64 * wholes[index].size < buffer.size]:
-            wholes.update(zip(small, jax.lax.optimization_barrier([wholes[index] for index in small]), strict=True))
-    return [wholes[index] for index in range(len(shards))]
+def _start_gather(mesh: DeviceMesh, shards: list[jax.Array]) -> Pending:
+    if transfers.serves(mesh):
+        return transfers.start(transfers.GATHER, mesh, shards)
+    # XLA would move a later reshape through `join` one part at a time, and after 50 report that it is stuck.
+    buffer = collectives.all_gather(mesh, copies.join(mesh, [shard.reshape(1, -1) for shard in shards]))
+    pieces = copies.cut(mesh, buffer, [shard.shape for shard in shards])
+    # XLA would read a bias from the buffer again in the backward pass, and so keep all of that.
+    small = {index: own for index, own in enumerate(pieces) if 64 * own.size < buffer.size}
+    small = jax.lax.optimization_barrier(small) if small else small
+    return Pending([small.get(index, own) for index, own in enumerate(pieces)])
 
 
 def _for_the_way(part: jax.Array, bucketing: Bucketing) -> jax.Array:

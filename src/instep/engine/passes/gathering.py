@@ -13,7 +13,8 @@ from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot
 from instep.engine.graph import Custom, Graph, sources_of
-from instep.engine.passes.buffers import BUCKET_BYTES, gather_in_buffers
+from instep.engine.kernels.transfers import Pending
+from instep.engine.passes.buffers import BUCKET_BYTES, start_gathers
 from instep.engine.passes.dimensions import carry
 from instep.engine.passes.fences import GATHER, after
 from instep.engine.passes.shardings import Shardings, given
@@ -30,6 +31,7 @@ class Gather(Custom):
     """From shards to values that the data axes do not cut. An input beyond the shards is one that it must wait for."""
 
     on_device: Callable[..., Sequence[Any]]  # as `function`, inside `map_devices`
+    start: Callable[..., Pending]  # as `function` for the shards alone, where `transfers` serve the mesh
 
 
 @dataclass(eq=False, slots=True)
@@ -145,17 +147,32 @@ class _Gatherer:
         dimensions.update({} if anchor is None else {anchor: shardings.rows[anchor]})
         count, cut = len(wholes), list(dimensions.values())
 
-        def on_device(*values: Any) -> list[Any]:
-            shards = after(values[count], values[:count]) if values[count:] else values
-            found = zip(gather_in_buffers(shards, cut[:count], mesh, self.bucketing), wholes, cut, strict=False)
+        inputs, specs = list(map(shardings.of, dimensions)), [shardings.of(slot).spec for slot in wholes]
+
+        def unpadded(values: Sequence[Any]) -> list[Any]:
+            found = zip(values, wholes, cut, strict=False)
             return [jax.lax.slice_in_dim(v, 0, min(v.shape[d], slot.shape[d]), axis=d) for v, slot, d in found]
 
+        def on_device(*values: Any) -> list[Any]:
+            shards = after(values[count], values[:count]) if values[count:] else values
+            return unpadded(start_gathers(shards, cut[:count], mesh, self.bucketing).wait())
+
         def on_mesh(*values: Any) -> list[Any]:
-            inputs = list(map(shardings.of, dimensions))
-            mapped = mesh.map_devices(on_device, [own.spec for own in inputs], [shardings.of(s).spec for s in wholes])
+            mapped = mesh.map_devices(on_device, [own.spec for own in inputs], specs)
             return list(map(cropped, mapped(*map(with_padding, values, inputs)), (slot.shape for slot in wholes)))
 
-        return Gather(None, list(dimensions), wholes, GATHER, on_mesh, on_device)  # type: ignore[arg-type]
+        def start(*shards: Any) -> Pending:
+            def begin(*blocks: Any) -> Any:
+                tickets, end = start_gathers(blocks, cut[:count], mesh, self.bucketing)
+                ends.append(end)
+                return [tickets]
+
+            ends: list[Any] = []
+            mapped = mesh.map_devices(begin, [own.spec for own in inputs[:count]], [mesh.spec()])
+            (tickets,) = mapped(*map(with_padding, shards, inputs))
+            return Pending(tickets, mesh.map_devices(lambda own: unpadded(ends[-1](own)), [mesh.spec()], specs))
+
+        return Gather(None, list(dimensions), wholes, GATHER, on_mesh, on_device, start)  # type: ignore[arg-type]
 
     def _needs(self, operation: Operation) -> list[Slot]:
         inputs = operation.inputs[: operation.first] if isinstance(operation, ShardedLoop) else operation.inputs

@@ -6,15 +6,17 @@ end, and keep every layer's activations until then.
 """
 
 import abc
+import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from instep.base.adapters.jaxprs import Operation, Slot
-from instep.engine.graph import sources_of
+from instep.engine.graph import Custom, sources_of
 from instep.engine.kernels import transfers
 from instep.engine.passes.buffers import BUCKET_BYTES
-from instep.engine.passes.fences import GATHER, hold_together, run_after
+from instep.engine.passes.fences import GATHER, after, hold_together, is_fence, run_after
+from instep.engine.passes.gathering import Gather
 from instep.state.mesh import DeviceMesh
 from instep.state.options import Bucketing
 
@@ -193,6 +195,38 @@ class Buckets(abc.ABC, Generic[T]):
         self._landed += flight.totals
         self._unused += flight.totals
         self._late.missing.difference_update(flight.totals)
+
+
+class Prefetch:
+    """Between CPU hosts, start each gather of weights when the one before has ended. A GPU's scheduler does that."""
+
+    def __init__(self, operations: Sequence[Operation], late: Late, rows: Collection[Slot]) -> None:
+        gathers = [operation for operation in operations if isinstance(operation, Gather)]
+        self._next = {first: second for first, second in itertools.pairwise(gathers) if is_fence(second)}
+        self._late, self._rows = late, rows
+        self._latest: list[Slot] = []  # the result of a product
+        self._started: dict[Operation, tuple[list[Slot], Any]] = {}
+
+    def for_now(self, operation: Operation) -> Operation:
+        """The operation, or for a gather that has started, one that takes its results."""
+        if operation not in self._started:
+            return operation
+        (tickets, finish), anchor = self._started.pop(operation), operation.inputs[len(operation.outputs) :]
+
+        def land(*values: Any) -> Any:
+            return finish(after(values[len(tickets) :], values[: len(tickets)]))
+
+        return Custom(operation.equation, [*tickets, *(self._latest or anchor)], operation.outputs, GATHER, land)
+
+    def look_ahead(self, operation: Operation) -> None:
+        """It has run."""
+        made = [slot for slot in operation.outputs if slot in self._rows and slot.nbytes]
+        self._latest = made[:1] if made and operation.name in PRODUCTS else self._latest
+        following = self._next.get(operation)  # type: ignore[call-overload]
+        if following and self._late.missing.isdisjoint(shards := following.inputs[: len(following.outputs)]):
+            pending = following.start(*after(operation.outputs[0].value, [shard.value for shard in shards]))
+            self._started[following] = slots_of(pending.values), pending.finish
+            hold_together([*self._started[following][0], *operation.outputs])
 
 
 def slots_of(values: Iterable[Any]) -> list[Slot]:

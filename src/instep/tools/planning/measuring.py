@@ -17,7 +17,7 @@ from instep.cluster.heap import allocator_settings
 from instep.engine.kernels import transfers
 from instep.engine.kernels.rewriting import with_kernels
 from instep.engine.kernels.sums import MOST_REPLICAS
-from instep.engine.passes.buffers import gather_in_buffers, sum_in_buffers
+from instep.engine.passes.buffers import start_gathers, sum_in_buffers
 from instep.state.mesh import DeviceMesh
 from instep.state.options import Bucketing
 from instep.tools.planning import machines
@@ -163,7 +163,7 @@ class _Probes:
             machines.SCATTER: lambda x: jax.lax.dynamic_update_slice_in_dim(
                 x, sum_in_buffers([x], mesh, bucketing, [0])[0], 0, 0
             ),
-            machines.GATHER: lambda x: gather_in_buffers([x[: len(x) // members]], [0], mesh, bucketing)[0],
+            machines.GATHER: lambda x: start_gathers([x[: len(x) // members]], [0], mesh, bucketing).wait()[0],
             machines.TENSOR_SUM: summed,
         }
 

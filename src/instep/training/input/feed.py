@@ -73,14 +73,13 @@ class Batches:
 
         def place(leaf: Any) -> Any:
             if split and has_rows(leaf) and len(leaf) == rows:
-                return self._on_replicas(*split_array(leaf, self._group))
+                return self._on_replicas(*split_array(leaf, self._group, _checked))
             whole = _checked(np.array(read_whole(leaf)))
             return whole.astype(jax.dtypes.canonicalize_dtype(whole.dtype), copy=False)
 
         return jax.tree.map(place, batch)
 
     def _on_replicas(self, pieces: list[np.ndarray], shapes: Shapes) -> HostPieces:
-        pieces = list(map(_checked, pieces))
         value = HostPieces(self._backend, self._backend.local_parts(pieces), shapes, False)
         value.on_devices = self._group.mesh.stack(pieces, shapes)
         return value
@@ -104,7 +103,8 @@ class OwnPieces(Batches):
             raise InputError(NO_ROWS)
         if not split:
             return super()._place(self._joined(batch), split)
-        return batch.structure.unflatten(map(self._on_replicas, batch.pieces, batch.shapes))
+        checked = [list(map(_checked, pieces)) for pieces in batch.pieces]
+        return batch.structure.unflatten(map(self._on_replicas, checked, batch.shapes))
 
     def _joined(self, batch: Pieces) -> Any:
         def join(pieces: list[np.ndarray]) -> np.ndarray:

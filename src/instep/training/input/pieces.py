@@ -1,5 +1,6 @@
 """One step's data on the host: this worker's pieces, and the shapes of everyone's."""
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -54,10 +55,15 @@ def split(batch: Any, group: ReplicaGroup) -> Pieces:
     return step
 
 
-def split_array(leaf: Rows | np.ndarray, group: ReplicaGroup) -> tuple[list[np.ndarray], Shapes]:
-    """This worker's pieces, which are all that it reads, and every replica's shape."""
-    ranges = split_rows(len(leaf), group.size)
-    pieces = [read_rows(leaf, ranges[replica].start, ranges[replica].stop) for replica in group.local]
+def split_array(
+    leaf: Rows | np.ndarray, group: ReplicaGroup, convert: Callable[[np.ndarray], Any] = lambda rows: rows
+) -> tuple[list[np.ndarray], Shapes]:
+    """This worker's pieces, which are all that it reads, and every replica's shape. Neighbours share one read."""
+    ranges, pieces = split_rows(len(leaf), group.size), []
+    for _, neighbours in itertools.groupby(enumerate(group.local), lambda pair: pair[1] - pair[0]):
+        own = [ranges[replica] for _, replica in neighbours]
+        rows = convert(read_rows(leaf, start := own[0].start, own[-1].stop))
+        pieces += [rows[part.start - start : part.stop - start] for part in own]
     return pieces, tuple((len(own), *pieces[0].shape[1:]) for own in ranges)
 
 
