@@ -1,12 +1,16 @@
 """What several test files share: comparing results, and starting real processes."""
 
+import json
+import os
 import struct
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import instep
+from instep.cluster.network import free_port
 
 import numpy as np
 
@@ -54,3 +58,17 @@ def launch(workers, *program, **options):
 def idx_bytes(array):
     """An array of bytes as an IDX file."""
     return struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape) + array.tobytes()
+
+
+def on_hosts(count, program, timeout=400):
+    """Run a worker at each of so many loopback addresses, where they share no memory. List each one's outcome."""
+    cluster = {"worker": [f"127.0.0.{n}:{free_port(f'127.0.0.{n}')}" for n in range(1, count + 1)]}
+    configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": n}}) for n in range(count)]
+    with ThreadPoolExecutor(count) as pool:
+        options = {"capture_output": True, "text": True, "timeout": timeout}
+        return list(
+            pool.map(
+                lambda own: subprocess.run([sys.executable, program], env=os.environ | {"TF_CONFIG": own}, **options),
+                configs,
+            )
+        )

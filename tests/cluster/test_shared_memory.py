@@ -1,6 +1,7 @@
 """Workers on one machine sum through shared memory."""
 
 import sys
+from unittest import mock
 
 import instep
 from instep import testing
@@ -56,6 +57,21 @@ def test_fit_gives_the_numbers_of_one_device(strategy):
 
     x, before = normal(15, 100), uses()
     assert_same(trained(strategy), trained(None))
+    assert uses() - before == 4
+
+
+@testing.generate(testing.combine(strategy=CLUSTERS[::2]))
+@mock.patch.object(sums, "_MOST_VALUES", 4000)
+def test_a_large_sum_goes_in_rounds(strategy):
+    x, before = normal(strategy.num_replicas_in_sync, 9000), uses()
+
+    def replica(x):
+        return instep.get_replica_context().all_reduce("sum", [x[0, :10], x[0], x[0, :5000]]), x
+
+    step = instep.function(lambda batch: strategy.run(replica, (batch,)))
+    totals, kept = step(next(iter(strategy.distribute_dataset([x]))))
+    assert_same([strategy.local_results(own)[0] for own in totals], [x.sum(0)[:size] for size in (10, 9000, 5000)])
+    np.testing.assert_array_equal(strategy.gather(kept, 0), x)
     assert uses() - before == 4
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import platform
 import sys
 from pathlib import Path
 
@@ -80,3 +81,35 @@ def test_initial_weights_are_those_of_stock_keras(shape):
     with mirrored(2).scope():
         made = [keras.Variable(initializer, shape).numpy() for initializer in initializers]
     assert_same(made, [np.asarray(initializer(shape)) for initializer in initializers], rtol=1e-6, atol=1e-6)
+
+
+def test_keras_loads_without_what_few_programs_use_and_that_still_works():
+    program = """
+        import sys, instep, keras, numpy as np
+        assert not {"scipy.signal", "requests", "jax.experimental.pallas"} & set(sys.modules)
+        from keras.src.backend.jax.ops import nn
+        from keras.src.callbacks import remote_monitor
+        from keras.src.utils import audio_dataset_utils as audio
+        audio.wavfile.write("tone.wav", 8000, np.arange(4, dtype="int16"))
+        import requests, scipy.io.wavfile, scipy.signal
+        assert scipy.io.wavfile.read("tone.wav")[1].tolist() == [0, 1, 2, 3]
+        assert audio.signal.resample is scipy.signal.resample and remote_monitor.requests.post is requests.post
+        assert nn.splash_attention_mask.CausalMask((2, 2)).shape == (2, 2)
+    """
+    run([sys.executable, script(program)])
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_a_step_faults_in_no_pages_without_the_launcher():
+    program = """
+        import resource, instep, keras, numpy as np
+        with instep.create_strategy().scope():
+            model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(4096, "tanh"), keras.layers.Dense(8)])
+            model.compile("sgd", "mse")
+        x, faults = np.ones((4096, 8), "float32"), []
+        for _ in range(8):
+            model.train_on_batch(x, x)
+            faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+        print(int(np.median(np.diff(faults))))
+    """
+    assert int(run([sys.executable, script(program)]).stdout) < 1000  # Its activations have 16,384 pages.

@@ -4,6 +4,7 @@ import re
 
 import instep
 from engine.parts import before_each_program, collectives
+from instep.base.adapters.jaxprs import map_equations
 
 import jax
 import jax.numpy as jnp
@@ -94,6 +95,21 @@ def test_a_recurrent_layer_takes_no_collective_on_each_time_step(programs, rows,
     same_as_one_device(3, make_layers, normal(rows, 5, 2), normal(rows, 2))
     (entry,) = (body for body in programs[0].split("\n\n") if body.startswith("ENTRY"))
     assert collectives(programs[0]) == collectives(entry) == ["all-reduce"]
+
+
+@pytest.mark.parametrize(
+    "make_layer", [lambda: layers.LSTM(4, go_backwards=True), lambda: layers.GRU(4), lambda: layers.SimpleRNN(4)]
+)
+def test_a_recurrent_layer_has_one_product_on_each_time_step_and_one_for_its_gradient(monkeypatch, make_layer):
+    def note(equation):
+        if equation.primitive.name == "scan":
+            products.append(str(equation.params["jaxpr"]).count("dot_general"))
+        return [equation]
+
+    products = []
+    before_each_program(monkeypatch, lambda step, arguments: map_equations(step.trace(*arguments).jaxpr, note))
+    same_as_one_device(2, lambda: [layers.Dense(3), make_layer()], normal(6, 5, 2), normal(6, 4))
+    assert products == [1, 1]
 
 
 def test_a_loop_that_uses_its_sums_gets_them_whole():

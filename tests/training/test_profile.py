@@ -2,14 +2,16 @@
 
 import gzip
 import json
+import re
 from pathlib import Path
 
 import instep
 from instep import testing
 from instep.callbacks import Profile
-from instep.engine.kernels.transfers import SUMMING
+from instep.engine.kernels.transfers import ARRIVED, AWAITING, SUMMING
 from instep.testing import strategies as named
 from instep.training import timeline
+from instep.training.diagnosis import diagnose
 from instep.training.input.feed import READING
 from training.parts import X, Y, compiled
 
@@ -40,6 +42,29 @@ def test_each_moment_counts_once_and_only_steady_steps_count():
     assert times == {"step": 40 / 4, "compute": 15 / 4, "communication": 6 / 4, "input": 3 / 4, "host": 16 / 4}
 
 
+def test_a_wait_for_another_host_is_communication_unless_work_hides_it():
+    marks = [event(timeline.MARK, time, time) for time in (0, 1, 2, 100, 120, 130, 131)]
+    events = [*marks, event("dot", 100, 110, True), event(AWAITING, 105, 105), event(ARRIVED, 118, 118)]
+    times = timeline.divide(events, [0, 1, 1, 0, 1, 0, 0])
+    assert times == {"step": 20, "compute": 10, "communication": 8, "input": 0, "host": 2}
+
+
+@pytest.mark.parametrize(
+    ("workers", "expected"),
+    [
+        ([(2, 90, 5, 3), (2, 85, 10, 3)], "^Compute limits"),
+        ([(60, 35, 2, 3), (58, 35, 4, 3)], "^Input limits the step, and takes 60% .* prefetch"),
+        ([(0, 40, 0, 60)], "^The host limits"),
+        ([(2, 45, 50, 3), (2, 40, 55, 3)], '^Communication limits .* 50% .*"replica".*gradient_dtype'),
+        ([(2, 45, 50, 3), (2, 90, 5, 3), (2, 45, 50, 3)], "^One slow worker .* 45% of it for worker 1, .* on compute"),
+        ([(2, 40, 55, 3), (55, 40, 2, 3)], "^One slow worker .* worker 1, .* on input"),
+    ],
+)
+def test_the_diagnosis(workers, expected):
+    times = {f"worker {n}": dict(zip(timeline.PARTS, own, strict=True), step=100) for n, own in enumerate(workers)}
+    assert re.search(expected, diagnose(times, mirrored(2)._group, has_statistics=True))
+
+
 @testing.generate(testing.combine(strategy=[None, named.multi_worker_2x1]))
 @pytest.mark.every_count(cases="strategy=None")
 def test_a_profile_of_fit(strategy, tmp_path):
@@ -52,6 +77,7 @@ def test_a_profile_of_fit(strategy, tmp_path):
     assert sum(profile.times[part] for part in timeline.PARTS) == pytest.approx(profile.times["step"])
     assert profile.times["compute"] > 0 and (profile.times["communication"] > 0) == bool(strategy)
     events = json.loads(gzip.decompress((profile.log_dir / f"{name}.trace.json.gz").read_bytes()))["traceEvents"]
+    assert "limits the step" in profile.diagnosis
     assert READING in {event.get("name") for event in events}
 
 

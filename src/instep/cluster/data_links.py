@@ -89,7 +89,7 @@ class DataLinks:
     def _receive(self, other: int, link: socket.socket) -> None:
         try:
             while True:
-                *key, size = _HEAD.unpack(_read(link, _HEAD.size))
+                *key, size = _HEAD.unpack(_read(link, _HEAD.size).data)
                 data = _read(link, size)
                 with self._lock:
                     self._arrived[tuple(key)][other] = data

@@ -224,9 +224,12 @@ class Step:
         assert recorder is not None
         if executor_elsewhere is not None or (group is not None and group.mesh.model_axes):
             return graph
-        if group is None or recorder.uses_replicas or group.size == 1:
-            return with_sparse_gradients(graph, (), group.size if group else 1)
-        return with_sparse_gradients(graph, list(itertools.compress(graph.arguments, self.signature.with_rows)), 1)
+        if group is None or group.size == 1:
+            return with_sparse_gradients(graph, (), 1)
+        flags, replicas = (
+            (self.signature.stacked, group.size) if recorder.uses_replicas else (self.signature.with_rows, 1)
+        )
+        return with_sparse_gradients(graph, list(itertools.compress(graph.arguments, flags)), replicas)
 
     def _find_mesh(self) -> ReplicaGroup | None:
         """A function may use a mesh and no strategy. It is then one replica, and its results lie as they come."""

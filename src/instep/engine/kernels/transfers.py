@@ -106,7 +106,7 @@ def add_up(blocks: Sequence[np.ndarray], total: np.ndarray) -> np.ndarray:
 
 def array_at(address: int, size: int, dtype: Any) -> np.ndarray:
     """A view of one of XLA's buffers."""
-    return np.frombuffer(_Memory.from_address(address) if size else b"", dtype, size)
+    return np.frombuffer(memoryview(_Memory.from_address(address) if size else b""), dtype, size)
 
 
 def _start(text: bytes, addresses: list[int]) -> None:

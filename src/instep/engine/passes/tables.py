@@ -14,7 +14,9 @@ from instep.base.adapters.jaxprs import Operation, Slot, barrier, trace
 from instep.engine.graph import Custom, Graph
 from instep.engine.keras_calls.dependence import ELEMENTWISE
 from instep.engine.passes.dimensions import ALL_ROWS, follow_rows
+from instep.engine.passes.variation import settle
 from instep.engine.replicas.traced import SUM, from_all_replicas
+from instep.state.mesh import padded
 
 import jax
 import jax.numpy as jnp
@@ -40,12 +42,15 @@ def is_lookup(operation: Operation) -> bool:
 
 
 def with_sparse_gradients(graph: Graph, batches: Collection[Slot], replicas: int) -> Graph:
-    """Either `batches` hold the rows of a global batch, or the graph is the work of each of so many `replicas`."""
+    """The graph is the work of each of so many `replicas`, or with 1 of the global batch. `batches` hold the rows."""
     if not any(
         op.is_backward and op.name == "scatter-add" and op.outputs[0].nbytes >= _LEAST_BYTES for op in graph.operations
     ):
         return graph
-    graph, gradients = _Exchange(graph, follow_rows(graph.operations, batches), replicas).rewritten()
+    if replicas > 1:
+        graph, gradients = _Exchange(settle(graph, batches)[0], (), replicas).rewritten()
+    else:
+        graph, gradients = _Exchange(graph, follow_rows(graph.operations, batches), 1).rewritten()
     for gradient, own in gradients.items():
         graph = _Update(graph, gradient, own).rewritten() or graph
     return graph
@@ -88,8 +93,8 @@ class _Exchange(_Builder):
                 sparse[output] = [own for slot in inputs for own in sparse[slot]]
             elif name == "scatter-add" and inputs[0] in sparse and self._is_few(operation):
                 sparse[output] = [*sparse[inputs[0]], self._flat(operation)]
-            elif name == SUM and len(inputs) == 1 and sparse.get(inputs[0]) and self._is_everyones(operation):
-                sparse[output] = [self._from_all(own, operation.params["bucketing"]) for own in sparse[inputs[0]]]
+            elif name == SUM and all(map(sparse.get, inputs)):
+                sparse[output] = [self._from_all(operation, [sparse[slot][0] for slot in inputs])]
             if not sparse.get(output):
                 self._operations.append(operation)
                 continue
@@ -107,9 +112,6 @@ class _Exchange(_Builder):
         is_plain = is_lookup(scatter) and tuple(windows) == tuple(range(lead, len(updates.shape))) and lead > 0
         count = math.prod(indices.shape) * self._replicas
         return scatter.is_backward and is_plain and 0 < _LEAST_RATIO * count <= table.shape[0]
-
-    def _is_everyones(self, marker: Operation) -> bool:
-        return len(marker.params["groups"][0]) == self._replicas
 
     def _flat(self, scatter: Operation) -> _Rows:
         table, *own = scatter.inputs
@@ -131,8 +133,16 @@ class _Exchange(_Builder):
         numbers, values = self._add(flat, *own)
         return numbers, values
 
-    def _from_all(self, own: _Rows, bucketing: Any) -> _Rows:
-        numbers, values = self._add(lambda *arrays: from_all_replicas(arrays, self._replicas, bucketing), *own)
+    def _from_all(self, marker: Operation, parts: Sequence[_Rows]) -> _Rows:
+        """Where the replicas' pieces differ in size, zeros for the first row fill the smaller ones up."""
+        most, params = max(numbers.shape[0] for numbers, _ in parts), marker.params
+
+        def joined(*arrays: jax.Array) -> list[jax.Array]:
+            blocks = [padded(array, (most, *array.shape[1:])) for array in arrays]
+            own = list(zip(params["groups"], blocks, strict=True))
+            return [from_all_replicas(own, self._replicas, params["bucketing"])]
+
+        numbers, values = (self._add(joined, *slots)[0] for slots in zip(*parts, strict=True))
         return numbers, values
 
 
@@ -144,11 +154,9 @@ class _Update(_Builder):
         self._gradient, self._own = gradient, own
         self._used: dict[Slot, Slot] = {}
         self._elsewhere: dict[Slot, Slot | None] = {gradient: None}  # the table that it equals there, or None for zero
-        self._constants = {
-            op.outputs[0]: op.inputs[0]
-            for op in graph.operations
-            if op.name == "broadcast_in_dim" and not op.inputs[0].shape
-        }
+        fills = (op for op in graph.operations if op.name == "broadcast_in_dim" and not op.inputs[0].shape)
+        self._constants = {op.outputs[0]: op.inputs[0] for op in fills}
+        self._casts = {op.outputs[0]: op.inputs[0] for op in graph.operations if op.name == "convert_element_type"}
 
     def rewritten(self) -> Graph | None:
         """None unless the gradient leads only to new values of variables, and to sums such as its norm."""
@@ -215,7 +223,8 @@ class _Update(_Builder):
         if operation.name not in ("min", "max") or not any(zeros):
             return False
         bound = operation.inputs[zeros[0]]
-        value = self._constants.get(bound, bound).value
+        bound = self._constants.get(bound, bound)
+        value = self._casts.get(bound, bound).value
         return value is not None and bool(np.all(np.asarray(value) * (1 if operation.name == "min" else -1) >= 0))
 
 

@@ -170,10 +170,9 @@ def from_first_replica(value: Any) -> jax.Array:
     return _bind(_sum, [((0,), value)], bucketing=None)
 
 
-def from_all_replicas(arrays: Sequence[jax.Array], count: int, bucketing: Bucketing | None) -> list[jax.Array]:
-    """Every replica's rows of each array, one below the other."""
-    everyone = tuple(range(count))
-    return [_bind(_sum, [(everyone, among_zeros(own, 0, _id(), count))], bucketing=bucketing) for own in arrays]
+def from_all_replicas(parts: Parts, count: int, bucketing: Bucketing | None) -> jax.Array:
+    """The parts of so many replicas, which have one shape, one below the other."""
+    return _bind(_sum, [(ids, among_zeros(own, 0, _id(), count)) for ids, own in parts], bucketing=bucketing)
 
 
 def among_zeros(block: jax.Array, dimension: int, replica: Any, replicas: int) -> jax.Array:
