@@ -1,5 +1,6 @@
 """Project a step to many devices, from its collectives as lowered for CUDA. See docs/performance.md."""
 
+import bisect
 import math
 import re
 import sys
@@ -24,18 +25,22 @@ DEVICES = (8, 32, 64, 256)
 @click.option("--gigabits", type=click.FloatRange(0, min_open=True), default=100, show_default=True, help="A second.")
 @click.option("--latency-us", type=click.FloatRange(0), default=10, show_default=True, help="Of one hop.")
 def main(model: str, step_ms: float, gigabits: float, latency_us: float) -> None:
-    """Each device keeps its rows, each sum goes round a ring, and nothing overlaps."""
-    sizes = _collectives(model)
-    print(f"{len(sizes)} collective(s) a step, of {sum(sizes):,} bytes. Projected efficiency:")
+    """Each device keeps its rows. A sum goes round a ring once its bucket is ready, beside the rest of the step."""
+    sums = _collectives(model)
+    print(f"{len(sums)} collective(s) a step, of {sum(size for _, size in sums):,} bytes. Projected efficiency:")
     for count in DEVICES:
-        seconds = sum(2 * (count - 1) * (latency_us / 1e6 + size / count * 8 / (gigabits * 1e9)) for size in sizes)
-        print(f"{count:4} devices: {step_ms / (step_ms + 1000 * seconds):.0%}")
+        end = 0.0
+        for share, size in sums:
+            hop = latency_us / 1e3 + size / count * 8 / (gigabits * 1e6)
+            end = max(end, share * step_ms) + 2 * (count - 1) * hop
+        print(f"{count:4} devices: {step_ms / max(step_ms, end):.0%}")
 
 
-def _collectives(name: str) -> list[int]:
-    """The bytes of each."""
+def _collectives(name: str) -> list[tuple[float, int]]:
+    """For each, the share of the step's products that come before it, and its bytes."""
     instep.set_logical_cpus(2)
-    strategy = instep.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = instep.MirroredStrategy(["CPU:0", "CPU:1"], batch_statistics="replica")
+    strategy._group.mesh.platform = "gpu"  # so that the step takes the path that it would there
     with strategy.scope():
         model = keras_models.build(keras, name)
     rows = (np.zeros((2, *model.input_shape[1:]), model.input.dtype), np.zeros(2, "int32"))
@@ -43,8 +48,15 @@ def _collectives(name: str) -> list[int]:
     text = step.export("cuda", next(iter(strategy.distribute_dataset([rows])))).mlir_module()
     if others := re.findall(r"all_gather|all_to_all|collective_permute|reduce_scatter|@instep_\w+", text):
         sys.exit(f"The program has more than sums: {set(others)}")
-    found = re.findall(r'"stablehlo\.all_reduce".*?\}\) : \(tensor<([\dx]*)[a-z]+(\d+)>\)', text, re.DOTALL)
-    return [math.prod(map(int, shape.split("x")[:-1])) * int(bits) // 8 for shape, bits in found]
+    products = [match.start() for match in re.finditer(r"stablehlo\.(convolution|dot_general)", text)]
+    found = re.finditer(r'"stablehlo\.all_reduce".*?\}\) : \(tensor<([\dx]*)[a-z]+(\d+)>\)', text, re.DOTALL)
+    return [
+        (
+            bisect.bisect(products, own.start()) / len(products),
+            math.prod(map(int, own[1].split("x")[:-1])) * int(own[2]) // 8,
+        )
+        for own in found
+    ]
 
 
 if __name__ == "__main__":

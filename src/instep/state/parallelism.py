@@ -19,14 +19,13 @@ SHARD_AXIS, TENSOR_AXIS = "shard", "tensor"
 
 @dataclass(frozen=True)
 class Parallelism:
-    """Only `gradient_dtype` changes a step's numbers beyond rounding. `MirroredStrategy` describes them."""
+    """None of these changes a step's numbers beyond rounding. `MirroredStrategy` describes them."""
 
     shard: str = "none"
     tensor: int = 1
     shard_group: int | None = None
     micro_batch: int | None = None
     remat: bool = False
-    gradient_dtype: str | None = None
 
     def __post_init__(self) -> None:
         if self.shard not in SHARDS:
@@ -39,11 +38,6 @@ class Parallelism:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
         if not isinstance(self.remat, bool | np.bool_):
             raise InputError(f"remat is {self.remat!r}. Give True or False.")
-        if not isinstance(self.gradient_dtype, str | None) or self.gradient_dtype not in (None, "bfloat16"):
-            raise InputError(
-                f'gradient_dtype is {self.gradient_dtype!r}. Use "bfloat16" to halve the traffic, or None for the '
-                "numbers of one device."
-            )
         if self.shard_group is not None and self.shard == "none":
             raise InputError(
                 f'shard_group is {self.shard_group}, and nothing is sharded. Add shard="parameters" or "optimizer", '

@@ -34,7 +34,7 @@ def bucket_bytes(mesh: DeviceMesh, bucketing: Bucketing, total: int) -> float:
     if mesh.platform == "cpu" and not transfers.has_links(mesh):
         return BUCKET_BYTES // 2  # The same cores compute and exchange, so this saves memory alone.
     count, least, most = _BETWEEN_HOSTS if mesh.platform == "cpu" else _ON_ACCELERATORS
-    return min(max(total // count, least), most)
+    return min(max(total // count, least * max(mesh.replicas // 32, 1)), most)  # A longer ring has more hops.
 
 
 def anchors_of(operations: Iterable[Operation], rows: Collection[Slot]) -> dict[Operation, Slot]:

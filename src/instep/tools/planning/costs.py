@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from instep.base.adapters.jaxprs import Slot
+from instep.engine.passes.buffers import BUCKET_BYTES
 from instep.engine.passes.dimensions import Dimensions
 from instep.engine.passes.remat import with_remat
 from instep.engine.passes.tensor import tensor_cuts
@@ -81,7 +82,9 @@ class Costs:
         rows = math.ceil(batch_size / replicas)
         turns = math.ceil(rows / (settings.micro_batch or rows))
         share = min(rows, settings.micro_batch or rows) / self.blueprint.rows
-        table = step.table(Form(settings.shard if group > 1 else "none", replicas > 1, turns > 1))
+        table = step.table(
+            Form(settings.shard if group > 1 else "none", replicas > 1, turns > 1, devices > 1 or settings.remat)
+        )
         sizes = table.sizes(step, share, tensor, group)
         taken = np.bincount(table.firsts, sizes[: len(table.firsts)], table.length)
         freed = np.bincount(table.ends, sizes[: len(table.firsts)], table.length)
@@ -103,7 +106,8 @@ class Costs:
         messages.append((machines.TENSOR_SUM, size, count, tensor, 1))
         messages = [message for message in messages if message[3] > 1]
         if tensor == 1 and replicas > 1 and machine.sums_in_shared_memory:
-            outside += sum(arrays @ sizes for (kind, _), (_, arrays) in table.messages.items() if kind == machines.SUM)
+            sums = sum(arrays @ sizes for (kind, _), (_, arrays) in table.messages.items() if kind == machines.SUM)
+            outside += min(sums, 2 * BUCKET_BYTES)
         return Cost(
             *self._state_bytes(tensor, group, settings.shard == "parameters"),
             outside + profile[: table.middle + 1].max(),

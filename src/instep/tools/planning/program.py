@@ -1,11 +1,13 @@
 """One device's kernels and collectives, in order, for one way of treating state. Sizes are left open."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from instep.base.adapters.jaxprs import Operation, Slot
 from instep.engine.passes.buffers import BUCKET_BYTES
+from instep.engine.passes.overlap import anchors_of
 from instep.tools.planning import machines
 from instep.tools.planning.flow import Flow, size_of
 from instep.tools.planning.kernels import Kernel, copied_by, flops_of
@@ -20,6 +22,7 @@ class Form(NamedTuple):
     shard: str
     has_replicas: bool
     has_turns: bool
+    has_anchors: bool
 
 
 class Message(NamedTuple):
@@ -64,6 +67,11 @@ class Program:
         shards = set(itertools.chain(*self._needs))
         self._largest = max([BUCKET_BYTES, *(slot.nbytes for slot in shards)])
         self._shards_each_turn = form.has_turns and sum(slot.nbytes for slot in shards) > BUCKET_BYTES
+        has_anchors = form.has_anchors and platform == "cpu" and (self._shards_each_turn or not form.has_turns)
+        once = (operation for operation in flow.operations if flow.repeats[operation] == 1)
+        self._anchors = anchors_of(once, flow.rows) if has_anchors else {}
+        self._passed: list[Task] = []  # the anchors so far
+        self._ready_at: dict[Buffer, float] = {}  # for a sum and what follows from it, the number of an anchor
         for index in range(len(kernels)):
             self._add_kernel(index)
         self._send(list(self._parts))
@@ -99,6 +107,8 @@ class Program:
         self._phases.add(flow.phase[root])
         for barrier in kernel.barriers:
             self._pass(barrier, index)
+        if root in self._anchors:
+            self._pass_anchor(self._anchors[root])
         if not self._gathered.keys() >= set(self._needs[index]):
             self._gather(index)
         wholes = self._gathered if has_rows else {}
@@ -111,6 +121,12 @@ class Program:
         is_product = flops_of(root) > 0
         task = Task(list(reads), writes, has_rows, kernel.is_elementwise, has_rows, root.is_backward and is_product)
         task.follows = [self._fences[barrier] for barrier in kernel.barriers]
+        if has_rows:
+            task.follows += [buffer for anchor in self._passed[-1:] for buffer in anchor.writes]
+        elif (ready := max((self._ready_at.get(own, -1) for own in reads), default=-1)) >= 0:
+            self._ready_at.update(dict.fromkeys(writes, ready))
+            if ready < math.inf and root.outputs[0] in self._new_state and root.outputs[0] not in flow.feeds_rows:
+                self._passed[int(ready)].follows += writes
         # A loop makes all its results at once, and holds its inputs until then.
         for loop in dict.fromkeys(flow.loops[slot] for slot in kernel.reads if slot in flow.loops):
             task.follows += self._stored(loop.outputs, only_rows=True)
@@ -130,6 +146,7 @@ class Program:
             result.is_state, result.is_shard = False, True
         if not is_total:
             return result
+        self._ready_at.update({} if slot in flow.feeds_rows else {result: math.inf})
         if not form.has_replicas and not form.has_turns:
             self._unfenced.append(result)
             return result
@@ -185,6 +202,18 @@ class Program:
             self._send(leaving)
         awaited, self._unfenced = self._unfenced, []
         return awaited
+
+    def _pass_anchor(self, anchor: Slot) -> None:
+        """It waits for the sums before it. Those that fill a bucket leave, and it waits for their updates too."""
+        form = self._form
+        if not form.has_turns and sum(part.size for part in self._parts.values()) >= BUCKET_BYTES // 2:
+            self._ready_at.update(dict.fromkeys(self._stored(self._parts), len(self._passed)))
+            self._send(list(self._parts))
+        elif not form.has_replicas and not form.has_turns:
+            self._ready_at.update(dict.fromkeys(self._unfenced, len(self._passed)))
+        follows = [*self._stored([anchor]), *self._fence()]
+        self._passed.append(task := Task([], [Buffer(anchor, 0)], True, follows=follows))
+        self._tasks.append(task)
 
     def _pass(self, barrier: Operation, index: int) -> None:
         if barrier in self._fences:

@@ -48,7 +48,8 @@ class MirroredStrategy(Strategy):
         super().__init__(
             bucketing=bucketing,
             batch_statistics=batch_statistics,
-            parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat, gradient_dtype),
+            gradient_dtype=gradient_dtype,
+            parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat),
         )
         self._divide(resolve_devices(devices))
         if devices is None and is_one_of_several():

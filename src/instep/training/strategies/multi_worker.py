@@ -48,7 +48,8 @@ class MultiWorkerMirroredStrategy(Strategy):
         super().__init__(
             bucketing=Bucketing(bytes_per_pack=options.bytes_per_pack),
             batch_statistics=batch_statistics,
-            parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat, gradient_dtype),
+            gradient_dtype=gradient_dtype,
+            parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat),
             cluster_resolver=resolver,
         )
         self._workers = job.join(resolver, options.timeout_seconds or None)

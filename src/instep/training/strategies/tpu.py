@@ -67,7 +67,8 @@ class TPUStrategy(Strategy):
         self.steps_per_run = None if steps_per_run is None else whole_number("steps_per_run", steps_per_run, 1)
         super().__init__(
             batch_statistics=batch_statistics,
-            parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat, gradient_dtype),
+            gradient_dtype=gradient_dtype,
+            parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat),
             cluster_resolver=resolver,
         )
         self._workers = job.join(resolver)
