@@ -88,6 +88,9 @@ def test_arrays_travel_in_any_order_and_a_lost_worker_is_named():
         for size, blocks in sums.items():
             np.testing.assert_array_equal(sum(blocks.result(30)), parts[size].sum(0))
         assert data.sent_bytes < 1.34 * 4 * 100_001 + 100  # as round a ring
+        part = np.ones(3 * 2**14, "float32")  # Its stretches are small messages, and these fill the sockets.
+        for blocks in [data.all_reduce((2, serial), part, sum) for serial in range(400)]:
+            assert (sum(blocks.result(60)) == 3).all()
         workers.gather("the end")
         if rank != 1:
             assert "worker 1 has gone" in str(data.all_reduce((1, 1), parts[5][rank], sum).exception(30))

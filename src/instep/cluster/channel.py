@@ -24,9 +24,12 @@ class Message(NamedTuple):
 
 
 class Channel:
-    """An inbox for each other worker, filled by one thread so that sending never waits on a busy worker."""
+    """An inbox for each other worker, filled by one thread so that sending never waits on a busy worker.
 
-    def __init__(self, links: Mapping[int, Wire], on_arrival: Callable[[int, Message], None]) -> None:
+    That thread shows each message to `on_arrival`, which says whether it is to go in.
+    """
+
+    def __init__(self, links: Mapping[int, Wire], on_arrival: Callable[[int, Message], bool]) -> None:
         self._links = dict(links)
         for link in links.values():
             link.decoder.longest = math.inf  # Whole weights travel here.
@@ -91,7 +94,8 @@ class Channel:
             self._gone.add(rank)
             for box in list(self._boxes.values()):
                 box.take_in((rank, _LAST), (None, b""))
-        self._on_arrival(rank, message)
+        if not self._on_arrival(rank, message):
+            return
         with self._arrived:
             self._inboxes[rank].append(message)
             self._arrived.notify_all()

@@ -7,7 +7,6 @@ and then carry plain bytes, as gloo's do.
 import collections
 import contextlib
 import os
-import queue
 import socket
 import struct
 import threading
@@ -21,11 +20,39 @@ from instep.cluster.process_group import ProcessGroup
 
 import numpy as np
 
-MOST_WORKERS = 32  # Each has three threads for every other.
+MOST_WORKERS = 32  # Each has four threads for every other.
 _HEAD = struct.Struct("!4Q")  # the tag, the stage and the length
 _SMALL = 2**16  # bytes. Such a message has a connection of its own, and so does not queue behind the gradients.
 Tag = tuple[int, int]
 Blocks = Future[list[np.ndarray]]
+
+
+class _Outbox:
+    """What the socket does not take at once is left to a thread, so that no sender ever waits."""
+
+    def __init__(self, link: socket.socket) -> None:
+        self._link, self._unsent = link, collections.deque[memoryview]()
+        self._changed = threading.Condition()
+        threading.Thread(target=self._drain, name="instep-sender", daemon=True).start()
+
+    def put(self, head: bytes, data: memoryview) -> None:
+        """The link's receiver reports its loss."""
+        with self._changed:
+            sent = 0
+            if not self._unsent:
+                with contextlib.suppress(OSError):
+                    sent = self._link.sendmsg([head, data], (), socket.MSG_DONTWAIT)
+            if rest := [own for own in (memoryview(head)[sent:], data[max(sent - len(head), 0) :]) if own]:
+                self._unsent += rest
+                self._changed.notify()
+
+    def _drain(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._unsent)
+            with contextlib.suppress(OSError):
+                self._link.sendall(self._unsent[0])
+            self._unsent.popleft()
 
 
 class DataLinks:
@@ -34,18 +61,16 @@ class DataLinks:
     def __init__(
         self, names: Sequence[str], rank: int, small: Mapping[int, socket.socket], large: Mapping[int, socket.socket]
     ) -> None:
-        self._names, self._rank, self._small = names, rank, small
-        self._outboxes = {rank: queue.SimpleQueue[tuple[bytes, np.ndarray]]() for rank in large}
+        self._names, self._rank = names, rank
+        self._outboxes = {other: (_Outbox(small[other]), _Outbox(large[other])) for other in large}
         self._arrived: dict[tuple[int, ...], dict[int, np.ndarray]] = collections.defaultdict(dict)
         self._awaited: dict[tuple[int, ...], tuple[Blocks, np.ndarray]] = {}
         self._gone: set[int] = set()
-        self._lock, self._sending = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()
         self.sent_bytes = 0
         for other, link in (*small.items(), *large.items()):
             os.register_at_fork(after_in_child=link.close)
             threading.Thread(target=self._receive, args=(other, link), name="instep-receiver", daemon=True).start()
-        for other, link in large.items():
-            threading.Thread(target=self._send, args=(other, link), name="instep-sender", daemon=True).start()
 
     def all_to_all(self, tag: Tag, blocks: Sequence[np.ndarray], stage: int = 0) -> Blocks:
         """Send each worker its block. The result is what each has sent to this one, in rank order."""
@@ -53,11 +78,7 @@ class DataLinks:
         for other in sorted(self._outboxes, key=lambda other: (other - self._rank) % len(blocks)):
             data = blocks[other].view("uint8")
             self.sent_bytes += data.size
-            if data.size > _SMALL:
-                self._outboxes[other].put((_HEAD.pack(*key, data.size), data))
-            else:
-                with self._sending, contextlib.suppress(OSError):  # Its receiver reports the loss.
-                    self._small[other].sendall(_HEAD.pack(*key, data.size) + data.tobytes())
+            self._outboxes[other][data.size > _SMALL].put(_HEAD.pack(*key, data.size), data.data)
         with self._lock:
             self._awaited[key] = result, blocks[self._rank]
         self._settle(key)
@@ -78,13 +99,6 @@ class DataLinks:
 
         then(self.all_to_all(tag, np.array_split(part, count)), hand_round, result.set_exception)
         return result
-
-    def _send(self, other: int, link: socket.socket) -> None:
-        while True:
-            with contextlib.suppress(OSError):
-                for piece in self._outboxes[other].get():
-                    link.sendall(memoryview(piece))  # type: ignore[arg-type]
-            piece = b""
 
     def _receive(self, other: int, link: socket.socket) -> None:
         try:

@@ -308,7 +308,7 @@ class ConnectedGroup(ProcessGroup):
             return f"{self.names[rank]} has gone. Its own output has the cause."
         return f"{self.names[rank]} failed with {message.body['error']}"
 
-    def _watch(self, rank: int, message: Message) -> None:
+    def _watch(self, rank: int, message: Message) -> bool:
         """A device collective cannot be interrupted, so end a worker that is left waiting in one."""
         if message.kind in (_ASK, _CAME):
             with self._changed:
@@ -317,7 +317,7 @@ class ConnectedGroup(ProcessGroup):
             if message.kind == _ASK:  # The thread that receives must never wait to send.
                 threading.Thread(target=self._answer, daemon=True).start()
         if message.kind not in (_FAILED, GONE):
-            return
+            return message.kind != _ASK
         self.has_lost_one |= message.kind == GONE
         self._reached[rank] = sys.maxsize if message.kind == GONE else message.body["round"]
 
@@ -329,6 +329,7 @@ class ConnectedGroup(ProcessGroup):
         timer = threading.Timer(_GRACE_SECONDS, end_if_stuck)
         timer.daemon = True
         timer.start()
+        return True
 
 
 def exit_now(code: int = 1) -> NoReturn:

@@ -26,6 +26,7 @@ class ReplicaGroup:
     distributes_variables: bool = True
     is_default: bool = False
     batch_statistics: str = "global"
+    gradient_dtype: str | None = None
     policy: Any = None  # how its variables are sharded
     given_mesh: DeviceMesh | None = None  # unless it is one axis. Of each replica's devices, `devices` has one.
     parallelism: Parallelism = field(default_factory=Parallelism)
@@ -39,7 +40,7 @@ class ReplicaGroup:
     @property
     def gradient_bucketing(self) -> Bucketing:
         """How gradients travel."""
-        return dataclasses.replace(self.bucketing, dtype=self.parallelism.gradient_dtype)
+        return dataclasses.replace(self.bucketing, dtype=self.gradient_dtype)
 
     @functools.cached_property
     def local(self) -> list[int]:

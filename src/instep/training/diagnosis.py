@@ -50,7 +50,7 @@ def _advice(limit: str, group: ReplicaGroup | None, has_statistics: bool) -> str
         changes = [
             "larger batches",
             *['batch_statistics="replica"'] * is_global,
-            *['gradient_dtype="bfloat16"'] * bool(options and not options.gradient_dtype),
+            *['gradient_dtype="bfloat16"'] * bool(group and not group.gradient_dtype),
             *["a shard_group within one host"] * bool(options and options.shard != "none" and not options.shard_group),
             *["a tensor axis within one host"] * bool(options and options.tensor > 1),
             "a faster link",

@@ -467,6 +467,9 @@ RIGHT = {
         WORKERS, edited(FIT, FIT_FROM_FUNCTION, AUGMENTED, {"rows.shard(": "rows.repeat().shard("}),
     ),
     "full batches alone": (REPLICAS, edited(LOOP, {"model(x, t": "model(x.reshape(BATCH // N, 5), t"})),
+    "fit with gradients in bfloat16": (
+        REPLICAS, edited(FIT, {"create_strategy()": 'create_strategy(gradient_dtype="bfloat16")'}),
+    ),
     "fit with statistics per replica": (
         REPLICAS, edited(FIT, NOISY, {"create_strategy()": 'create_strategy(batch_statistics="replica")'}),
     ),

@@ -42,4 +42,5 @@ def test_a_right_program_passes(name):
     )
     assert "With all its batches and epochs" in text and "ended early" not in text
     assert ("Expected: each replica normalises" in text) == ("batch_statistics" in program)
+    assert ("Expected: gradients travel in bfloat16" in text) == ("gradient_dtype" in program)
     assert ("Expected: the program gives each replica random numbers" in text) == ("fold_in" in program)

@@ -11,13 +11,18 @@ from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot, body_of, flatten, prune
 from instep.engine.graph import Graph, replay, sources_of
+from instep.engine.keras_calls.dependence import ELEMENTWISE
 from instep.engine.kernels.rewriting import with_kernels
+from instep.engine.replicas.backend import accumulator
 
 import jax
 import jax.numpy as jnp
 
 _PRODUCT = "dot_general"
 _COPIES = ("transpose", "convert_element_type")
+# What gives the same numbers for all turns at once.
+_VECTORIZED = ELEMENTWISE - {"optimization_barrier", "sharding_constraint"} | {_PRODUCT, "reduce_sum", "gather"}
+_VECTORIZED |= {"broadcast_in_dim", "concatenate", "pad", "reshape", "slice", "split", "squeeze", "transpose"}
 
 
 def with_hoisted_products(graph: Graph) -> Graph:
@@ -57,7 +62,12 @@ class _Loop:
             add = makers.get(last)
             if add and add.name in ("add", "add_any") and first in add.inputs and users[first] == users[last] == 1:
                 chain, term = list[Operation](), add.inputs[add.inputs[0] is first]
-                while users[term] == 1 and term in makers and makers[term].name in (*_COPIES, _PRODUCT):
+                while (
+                    _is_float(term)
+                    and users[term] == 1
+                    and term in makers
+                    and makers[term].name in (*_COPIES, _PRODUCT)
+                ):
                     chain.insert(0, makers[term])
                     if makers[term].name == _PRODUCT:
                         is_sum = self._varying.issuperset(chain[0].inputs) and chain[-1].outputs[0].shape == first.shape
@@ -76,9 +86,13 @@ class _Loop:
         needed = [*factors, *self._stacked, *(slot for operation in self._after for slot in operation.inputs)]
         kept = [slot for slot in dict.fromkeys(needed) if slot in self._varying and slot not in behind]
         self._kept = [slot for slot in kept if slot not in (*self._items, *self._early)]
+        at_once = [op for op in (*prune(body, self._early), *self._after) if not self._varying.isdisjoint(op.outputs)]
+        between = {slot for op in at_once for slot in op.outputs} - {*self._early, *self._stacked}
         more = sum(slot.nbytes for slot in (*self._early, *self._kept) if slot not in self._stacked)
-        fits = more <= 2 * sum(slot.nbytes for slot in (*self._items, *self._stacked))
-        self.is_worthwhile = bool(self._early or self._totals or late) and fits and scan.params["length"] > 1
+        more += max((slot.nbytes for slot in between), default=0)
+        fits = more <= 2 * sum(slot.nbytes for slot in (*self._items, *self._stacked)) and scan.params["length"] > 1
+        is_exact = all(operation.name in _VECTORIZED for operation in at_once)
+        self.is_worthwhile = bool(self._early or self._totals or late) and fits and is_exact
 
     def run(self, *values: Any) -> list[Any]:
         given, params = dict(zip(self._inputs, values, strict=True)), self._scan.params
@@ -111,10 +125,12 @@ class _Loop:
         for first, (product, *copies) in self._totals.items():
             summed, batched = ([[d + 1 for d in side] for side in own] for own in product.params["dimension_numbers"])
             numbers = tuple((0, *side) for side in summed), tuple(map(tuple, batched))
-            (total,) = product.apply(*map(stacks.get, product.inputs), dimension_numbers=numbers)
-            for copy in copies:
-                (total,) = copy.apply(total)
-            ends[first] = jnp.asarray(given[first]) + total
+            wide = accumulator(jnp.promote_types(product.outputs[0].dtype, first.dtype))
+            factors = map(stacks.get, product.inputs)
+            (total,) = product.apply(*factors, dimension_numbers=numbers, preferred_element_type=wide)
+            for transpose in (copy for copy in copies if copy.name == "transpose"):
+                (total,) = transpose.apply(total)
+            ends[first] = (jnp.asarray(given[first]) + total).astype(first.dtype)
         stacks |= for_all_turns([slot for slot in dict.fromkeys(self._stacked) if slot not in stacks])
         return [*map(ends.get, self._carried), *map(stacks.get, self._stacked)]
 
@@ -125,3 +141,7 @@ def _reached(operations: Sequence[Operation], slots: Any) -> set[Slot]:
         if not found.isdisjoint(operation.inputs):
             found.update(operation.outputs)
     return found
+
+
+def _is_float(slot: Slot) -> bool:
+    return bool(jnp.issubdtype(slot.dtype, jnp.floating))

@@ -88,7 +88,7 @@ def value_and_grad(
             result = (_finite(result[0]), result[1]) if has_aux else _finite(result)
         if reduce and context.here().thread is not None:
             if thread is not None:
-                bucketing = thread.group.gradient_bucketing if thread.group.parallelism.gradient_dtype else None
+                bucketing = thread.group.gradient_bucketing if thread.group.gradient_dtype else None
                 gradients = all_reduce(thread, "value_and_grad", ReduceOp.SUM, gradients, bucketing=bucketing)
             summed.mark_summed(gradients)
             if thread is not None:

@@ -23,6 +23,10 @@ _STATISTICS = (
     "Expected: each replica normalises its own rows, so batch normalisation differs from that of one device. For the "
     'comparison, it used the whole batch. To train that way, leave out batch_statistics="replica".'
 )
+_ROUNDED = (
+    "Expected: gradients travel in bfloat16, and so differ from those of one device. For the comparison, they kept "
+    "their type. To train that way, leave out gradient_dtype."
+)
 
 
 class Guard(Observer):
@@ -107,7 +111,9 @@ class Watcher(Guard):
         elif isinstance(thing, ReplicaGroup) and not thing.is_default:
             # The difference is by request, and must hide no other.
             self._wants_own_statistics |= thing.batch_statistics == "replica"
-            self._steps.group, thing.batch_statistics = thing, "global"
+            if thing.gradient_dtype:
+                self._side.outcome.note(_ROUNDED)
+            self._steps.group, thing.batch_statistics, thing.gradient_dtype = thing, "global", None
 
     def parallelism(self, options: Any) -> Any:
         """One device runs the plain step, so that the options are checked too."""

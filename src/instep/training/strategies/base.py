@@ -56,6 +56,7 @@ class Strategy(abc.ABC):
         *,
         bucketing: Bucketing | None = None,
         batch_statistics: str = "global",
+        gradient_dtype: str | None = None,
         parallelism: Parallelism | None = None,
         cluster_resolver: ClusterResolver | None = None,
         home: Device | None = None,
@@ -65,6 +66,12 @@ class Strategy(abc.ABC):
                 f'batch_statistics is {batch_statistics!r}. Use "global" for the numbers of one device, or "replica" '
                 "to normalise each replica's rows by themselves."
             )
+        if gradient_dtype is not None and not (isinstance(gradient_dtype, str) and gradient_dtype == "bfloat16"):
+            raise InputError(
+                f'gradient_dtype is {gradient_dtype!r}. Use "bfloat16" to halve the traffic, or None for the numbers '
+                "of one device."
+            )
+        self._gradient_dtype = gradient_dtype
         self._batch_statistics, self._parallelism = (
             batch_statistics,
             observer.current.parallelism(parallelism or Parallelism()),
@@ -160,7 +167,7 @@ class Strategy(abc.ABC):
             self, devices, self._workers, self._bucketing, self._home, self._distributes_variables, is_default
         )
         group.batch_statistics, group.parallelism = self._batch_statistics, self._parallelism
-        group.given_mesh = self._mesh
+        group.given_mesh, group.gradient_dtype = self._mesh, self._gradient_dtype
         self._lay_out(group)
         observer.current.created(group)
         return group

@@ -32,6 +32,7 @@ class CentralStorageStrategy(Strategy):
             parameter_device = "CPU:0" if devices[1:] else devices[0]
         super().__init__(
             batch_statistics=batch_statistics,
-            parallelism=Parallelism(micro_batch=micro_batch, remat=remat, gradient_dtype=gradient_dtype),
+            gradient_dtype=gradient_dtype,
+            parallelism=Parallelism(micro_batch=micro_batch, remat=remat),
             home=resolve_device(parameter_device),
         )

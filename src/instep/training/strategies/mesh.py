@@ -58,7 +58,8 @@ class MeshStrategy(Strategy):
         spans_workers = mesh.num_local_devices() < mesh.size
         super().__init__(
             cluster_resolver=find_cluster() if spans_workers else None,
-            parallelism=Parallelism(shard, micro_batch=micro_batch, remat=remat, gradient_dtype=gradient_dtype),
+            gradient_dtype=gradient_dtype,
+            parallelism=Parallelism(shard, micro_batch=micro_batch, remat=remat),
         )
         self._mesh = DeviceMesh(mesh.jax_mesh, axes)
         self._devices, self._workers = self._mesh.leaders, job.workers() if spans_workers else self._workers
