@@ -65,8 +65,9 @@ class Contender:
         command = [self.python(), *launcher, HERE / "contenders" / self.script, model, str(workers)]
         with tempfile.TemporaryDirectory() as folder:
             caches = {name: f"{folder}/{name}" for name in ("INSTEP_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
-            for _ in range(self.runs):
-                environments = [variables | caches for variables in self.processes(workers)]
+            for left in reversed(range(self.runs)):
+                brevity = {"BENCHMARK_EPOCHS": "2"} if left else {}
+                environments = [variables | caches | brevity for variables in self.processes(workers)]
                 run_processes([*command, folder, str(time.time()), *self.arguments], environments, Path(folder, "log"))
             results = [json.loads(path.read_bytes()) for path in Path(folder).glob("*.json")]
         return {figure: max(result[figure] for result in results) for figure in results[0]}

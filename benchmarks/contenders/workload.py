@@ -14,7 +14,7 @@ BATCH = int(os.environ.get("BENCHMARK_BATCH", 128))
 IS_MIXED = os.environ.get("BENCHMARK_PRECISION") == "mixed"  # bfloat16, with weights in float32
 ON_GPU = os.environ.get("BENCHMARK_DEVICE") == "gpu"
 RATE, MOMENTUM = 0.01, 0.9
-EPOCHS = 4  # the first warms up, and is not counted
+EPOCHS = int(os.environ.get("BENCHMARK_EPOCHS", 4))  # the first warms up, and is not counted
 SHAPES = {
     "mlp": (784,),
     "cnn": (28, 28, 1),

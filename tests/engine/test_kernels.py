@@ -140,7 +140,7 @@ def contractions(draw):
 
 
 def for_any_size():
-    return mock.patch.multiple(products, _LEAST_WORK=1, _LEAST_PLAIN_WORK=1, _LEAST_SIDE=2)
+    return mock.patch.multiple(products, _LEAST_WORK=1, _LEAST_SIDE=2)
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)

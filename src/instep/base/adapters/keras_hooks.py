@@ -34,6 +34,8 @@ POINTS = {
     "divide_no_nan": [(backend.ops.numpy, "divide_no_nan")],
     "draw": [(backend.random, name) for name in ("normal", "truncated_normal", "uniform")],
     "dropout": [(backend.random, "dropout")],
+    "fill": [(backend.ops.numpy, name) for name in ("ones", "zeros")],
+    "gelu": [(backend.ops.nn, "gelu")],
     "global_seed": [(seed_generator, "global_seed_generator")],
     "layer_scope": [(keras.Layer, "_open_name_scope")],
     "loss_as_reported": [(loss, "unscale_loss_for_distribution")],

@@ -172,7 +172,31 @@ class Prepared:
         self._steps.append((_make("primitive_create", description), listed))
 
 
-_ready: dict[tuple[int, bytes], Prepared] = {}
+class Gemm:
+    """A product of two float32 matrices through oneDNN's BLAS call, which is faster unless the right one is transposed."""
+
+    scratch_bytes = _ALIGNMENT
+
+    def __init__(self, problem: Problem) -> None:
+        ((rows, depth), _, (_, columns)), (left, right, out) = problem.sizes, problem.steps
+        self._threads, self._steps = problem.threads, [c_int64(own) for own in (max(left), right[0], out[0])]
+        kinds = (ctypes.c_char(kind) for kind in (b"N" if left[1] == 1 else b"T", b"N"))
+        self._start = (*kinds, *map(c_int64, (rows, columns, depth)), ctypes.c_float(1))
+
+    @staticmethod
+    def serves(problem: Problem) -> bool:
+        is_plain = (
+            problem.kind == PRODUCT and len(problem.sizes[0]) == 2 and problem.reads == problem.writes == "float32"
+        )
+        return is_plain and problem.steps[1][1] == 1
+
+    def run(self, addresses: Sequence[int]) -> None:
+        library().omp_set_num_threads(self._threads)
+        left, right, out = zip(map(c_void_p, addresses), self._steps, strict=False)
+        _call("sgemm", *self._start, *left, *right, ctypes.c_float(0), *out)
+
+
+_ready: dict[tuple[int, bytes], Prepared | Gemm] = {}
 
 
 def threads_for(devices: int) -> int:
@@ -229,11 +253,12 @@ def _threads_of(problem: bytes) -> int:
     return Problem(*json.loads(problem)).threads
 
 
-def _prepared(problem: bytes) -> Prepared:
+def _prepared(problem: bytes) -> Prepared | Gemm:
     """Each thread has its own, since it holds the addresses of a run."""
     key = (threading.get_ident(), problem)
     if key not in _ready:
-        _ready[key] = Prepared(Problem(*json.loads(problem)))
+        own = Problem(*json.loads(problem))
+        _ready[key] = (Gemm if Gemm.serves(own) else Prepared)(own)
     return _ready[key]
 
 

@@ -14,8 +14,8 @@ from instep.engine.kernels import onednn
 import jax
 import numpy as np
 
-# Multiplications for each thread, below which the call costs more than it saves. It saves most where XLA would copy.
-_LEAST_WORK, _LEAST_PLAIN_WORK = 2**23, 2**26
+# Multiplications for each thread, below which the call costs more than it saves.
+_LEAST_WORK = 2**23
 _LEAST_SIDE = 16
 _Groups = Sequence[Sequence[int]]  # an array's dimensions: each of the batch's alone, then the rows, then the columns
 
@@ -24,8 +24,7 @@ def is_large(lhs: Sequence[int], rhs: Sequence[int], dimension_numbers: Any, thr
     """Whether oneDNN is worth calling for operands of these shapes."""
     left, right, _ = _groups(len(lhs), len(rhs), dimension_numbers)
     sizes = [*_sizes(lhs, left), _sizes(rhs, right)[-1]]
-    least = _LEAST_PLAIN_WORK if len(sizes) == 3 and len(left[-1]) == 1 else _LEAST_WORK
-    return min(sizes[-3:]) >= _LEAST_SIDE and math.prod(sizes) >= least * threads
+    return min(sizes[-3:]) >= _LEAST_SIDE and math.prod(sizes) >= _LEAST_WORK * threads
 
 
 def multiply(

@@ -1,8 +1,9 @@
-"""Softmax and a normalisation's statistics, in forms with fewer passes over memory and fewer collectives."""
+"""Softmax, GELU and a normalisation's statistics, in forms with fewer passes over memory and fewer collectives."""
 
 import contextlib
 import contextvars
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -73,6 +74,30 @@ def _normalise(
 @functools.cache
 def _traced_once(normalise: Callable[..., Any]) -> Any:
     return jax.jit(normalise, static_argnums=3)
+
+
+@intercept("gelu")
+def _gelu(stock: Callable[..., Any], x: Any, approximate: bool = True) -> Any:
+    is_plain = _is_traced.get() and isinstance(x, jax.Array) and x.dtype == "float32" and not approximate
+    return _exact_gelu(x) if is_plain else stock(x, approximate)
+
+
+@jax.custom_jvp
+def _exact_gelu(x: jax.Array) -> jax.Array:
+    """JAX's own takes erfc, which is three kernels and two more arrays."""
+    return x * _below(x)
+
+
+@_exact_gelu.defjvp
+def _with_slope(primals: Any, tangents: Any) -> Any:
+    (x,), (change,) = primals, tangents
+    below = _below(x)
+    return x * below, change * (below + x * jnp.exp(-0.5 * x * x) * (2 * math.pi) ** -0.5)
+
+
+def _below(x: jax.Array) -> jax.Array:
+    """The normal distribution's share below `x`."""
+    return 0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5)
 
 
 def _from_pieces(x: jax.Array, axes: tuple[int, ...], pieces: int) -> tuple[jax.Array, jax.Array]:

@@ -50,6 +50,15 @@ def _draw(stock: Callable[..., Any], shape: Any, *args: Any, seed: Any = None, *
     return jnp.array(np.asarray(row)[:size].reshape(shape))
 
 
+@intercept("fill")
+def _fill(stock: Callable[..., Any], shape: Any, dtype: Any = None) -> Any:
+    """XLA would compile a program for each shape."""
+    is_eager = getattr(_thread, "is_on", False) and jax_tracing.current_trace() is jax_tracing.EAGER
+    if not (is_eager and isinstance(shape, tuple) and dtype == "float32" and math.prod(shape) <= _ROWS[-1]):
+        return stock(shape, dtype)
+    return jax.device_put(getattr(np, stock.__name__)(shape, dtype), may_alias=False)
+
+
 def _depends_on_place_alone(seed: Any) -> bool:
     settings: Any = jax.config
     is_default = settings.jax_threefry_partitionable and settings.jax_default_prng_impl == "threefry2x32"
