@@ -107,6 +107,16 @@ def test_statistics_and_softmax(axes, keepdims, pieces, offset):
     assert_same(found, jax.jit(with_gradients(statistics))(x), atol=2e-5 + offset * 1e-6)
 
 
+def test_gelu_and_its_two_derivatives():
+    def each(gelu):
+        return [jax.jit(jax.vmap(own))(x) for own in (gelu, jax.grad(gelu), jax.grad(jax.grad(gelu)))]
+
+    x = np.array([*np.linspace(-8, 8, 1001), -1e4, 1e4], "float32")
+    with cheaper_statistics():
+        found = each(lambda x: keras.ops.gelu(x, approximate=False))
+    assert_same(found, each(lambda x: jax.nn.gelu(x, approximate=False)), rtol=1e-6, atol=2e-6)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_convolution_and_its_bias_in_half_precision(dtype):
     def convolve(x, kernel, bias):

@@ -9,11 +9,11 @@ import threading
 from typing import Any
 
 # XLA frees a step's scratch memory after each step. glibc would hand it back, and fault each page in again.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_ARENA_MAX": "1"}
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 46), "MALLOC_ARENA_MAX": "1"}
 # These caches keep the bytes that alignment leaves over, so the next step's request would not fit where the last lay.
 # They also spare threads a lock, so a worker with many cores keeps them.
 _NO_SMALL_CACHES, _FEW_CORES = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}, 4
-_OPTIONS = {"mmap_max": (-4, 0), "trim_threshold": (-1, 2**31 - 1), "arena_max": (-8, 1), "mxfast": (1, 0)}  # mallopt's
+_OPTIONS = {"mmap_max": (-4, 0), "trim_threshold": (-1, -1), "arena_max": (-8, 1), "mxfast": (1, 0)}  # mallopt's
 _HOLES, _HOLE_BYTES = 16, 8 << 20
 _keeps_memory = os.environ.get("MALLOC_MMAP_MAX_") == "0"
 _fences: list[int] = []

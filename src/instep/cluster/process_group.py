@@ -2,14 +2,9 @@
 
 The workers talk in rounds. Each gives one message to a round, saying where it is in the program. A worker that fails
 gives its error instead, so the others raise at once and the next round starts level.
-
-A round has log2(workers) stages, in each of which a worker hands all the messages that it has to one other. Only raw
-bytes and errors go straight to every worker.
 """
 
 import contextlib
-import itertools
-import json
 import os
 import sys
 import threading
@@ -18,13 +13,11 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from instep.base.errors import ClusterError, PeerError
-from instep.cluster import progress
-from instep.cluster.channel import GONE, Channel, Mailbox, Message
+from instep.cluster.channel import GONE, Mailbox, Message
+from instep.cluster.rounds import ROUND, Rounds, Silent
 from instep.cluster.wire import Wire
 
-_ROUND, _FAILED, _WROTE, _STAGE, _BYTES = "round", "failed", "wrote", "stage", "bytes"
-_ASK, _CAME = "ask", "came"  # to say when this worker is beyond a round, and that answer
-_ANSWER_SECONDS = 1.0
+_WROTE = "wrote"
 _EXIT = "the end of the program"
 _GRACE_SECONDS = 15.0
 
@@ -101,17 +94,13 @@ class ConnectedGroup(ProcessGroup):
     def __init__(self, names: Sequence[str], rank: int, links: Mapping[int, Wire]) -> None:
         self.names = names
         self.rank = rank
-        self._round = 0
         self._depth = 0
         self._told: BaseException | None = None  # the error that needs no further announcement
         self._broken = False
         self._pid = os.getpid()
         self._speaker = threading.current_thread()  # the thread that last began joint work
         self._written: dict[str, int] = {}  # the round in which the chief wrote each path
-        self._reached = dict.fromkeys(links, 0)  # the latest round that each has answered with
-        self._asking: dict[int, int] = {}  # the workers that wait to hear that this one is beyond a round
-        self._changed = threading.Condition()
-        self._channel = Channel(links, self._watch)
+        self._rounds = Rounds(rank, links, self._watch)
 
     def gather(self, place: str, value: Any = None) -> list[Any]:
         return [message.body["value"] for message in self._meet(place, value)]
@@ -122,7 +111,7 @@ class ConnectedGroup(ProcessGroup):
         return [(message.body["value"], message.data) for message in self._meet(place, value, data, to)]
 
     def open_mailbox(self, place: str, value: Any = None) -> tuple[Mailbox | None, list[Any]]:
-        box = self._channel.open_mailbox(self.names, self.rank, self.timeout)
+        box = self._rounds.channel.open_mailbox(self.names, self.rank, self.timeout)
         box.addresses, values = zip(*self.gather(place, [box.number, value]), strict=True)
         return box, list(values)
 
@@ -144,41 +133,32 @@ class ConnectedGroup(ProcessGroup):
         except BaseException as error:
             if error is not self._told:
                 self._told = error
-                self._advance()
-                summary = f"{type(error).__name__}: {error}".strip().splitlines()[0]
-                self._channel.send(Message(_FAILED, {"round": self._round, "error": summary}))
+                self._rounds.fail(f"{type(error).__name__}: {error}".strip().splitlines()[0])
             raise
         finally:
             self._depth -= 1
 
     def write_once(self, path: str, write: Callable[[], None]) -> None:
-        self._written = {known: when for known, when in self._written.items() if when == self._round}
+        self._written = {known: when for known, when in self._written.items() if when == self._rounds.number}
         if path in self._written:
             self.all_came(f"saving {path} again")  # A slower worker may still be reading the last version.
         if self.is_chief:
             write()
-            self._channel.send(Message(_WROTE, {"round": self._round, "path": path}))
+            self._rounds.channel.send(Message(_WROTE, {"round": self._rounds.number, "path": path}))
         elif not self._chief_wrote(path):
             write()
             return
-        self._written[path] = self._round
+        self._written[path] = self._rounds.number
 
     def is_side_thread(self) -> bool:
         return self._speaker is not threading.current_thread() and self._speaker.is_alive()
 
     def _chief_wrote(self, path: str) -> bool:
         """Wait for the chief's next move, and say whether it was to write `path`."""
-        self._channel.send(Message(_ASK, {"round": self._round}), [0])
-        while True:
-            message = self._wait_for(0)
-            if message.kind == _WROTE and message.body["round"] == self._round:
-                self._channel.drop(0)
-                if message.body["path"] == path:
-                    return True
-            elif message.kind == GONE or message.body["round"] > self._round:
-                return False
-            else:
-                self._channel.drop(0)
+        with self._in_time():
+            while (message := self._rounds.next_move(0, _WROTE, self.timeout)) and message.body["path"] != path:
+                pass
+        return message is not None
 
     def leave(self) -> None:
         """At exit, stay until all are done, since JAX ends a job that loses a process. A failed worker goes at once."""
@@ -216,87 +196,26 @@ class ConnectedGroup(ProcessGroup):
     def _exchange(
         self, place: str, value: Any = None, data: bytes = b"", optional: bool = False, to: Container[int] | None = None
     ) -> list[Message]:
-        self._advance()
-        others = (
-            [rank for rank in range(self.count) if rank != self.rank and (to is None or rank in to)] if data else []
-        )
-        self._channel.send(Message(_BYTES, {"round": self._round}, data), others)
-        readers = others if to is not None else bool(data)
-        body = {"place": place, "value": value, "optional": optional, "readers": readers}
-        datas = {self.rank: data}
-        texts = self._all_gather(json.dumps([_ROUND, body]), datas)
-        decoded = {text: json.loads(text) for text in set(texts)}
-        known = list(map(decoded.__getitem__, texts))
-        known[self.rank] = _ROUND, body
-        if failed := [(rank, Message(*entry)) for rank, entry in enumerate(known) if entry and entry[0] != _ROUND]:
-            self._broken |= any(message.kind == GONE for _, message in failed)
-            self._raise(PeerError(self._describe(*failed[0])))
-        for rank, (_, body) in enumerate(known):
-            is_due = rank not in datas and (body["readers"] is True or self.rank in (body["readers"] or ()))
-            if is_due and (message := self._take(rank, _BYTES, datas)).kind != _BYTES:
-                self._broken |= message.kind == GONE
-                self._raise(PeerError(self._describe(rank, message)))
-        return [Message(kind, body, datas.get(rank, b"")) for rank, (kind, body) in enumerate(known)]
-
-    def _all_gather(self, text: str, datas: dict[int, bytes]) -> list[str]:
-        """Each worker's JSON. A failure takes the place of its own, and null that of those which it was to hand on."""
-        known = [text]  # of this worker and of the next ones
-        while (distance := len(known)) < self.count:
-            count = min(distance, self.count - distance)
-            runs = [(own, len(list(same))) for own, same in itertools.groupby(known[:count])]
-            self._channel.send(
-                Message(_STAGE, {"round": self._round, "runs": runs}), [(self.rank - distance) % self.count]
+        with self._in_time():
+            messages = self._rounds.exchange(
+                {"place": place, "value": value, "optional": optional}, data, to, self.timeout
             )
-            kind, body, _ = self._take((self.rank + distance) % self.count, _STAGE, datas)
-            for own, times in body["runs"] if kind == _STAGE else [(json.dumps([kind, body]), 1), ("null", count - 1)]:
-                known += [own] * times
-        return known[-self.rank :] + known[: -self.rank]
+        self._broken |= any(message.kind == GONE for message in messages.values())
+        for rank, message in messages.items():
+            if message.kind != ROUND:
+                self._raise(PeerError(self._describe(rank, message)))
+        return list(messages.values())
 
-    def _advance(self) -> None:
-        with self._changed:
-            self._round += 1
-        self._answer()
-
-    def _answer(self) -> None:
-        with self._changed:
-            due = [rank for rank, number in self._asking.items() if number < self._round]
-            self._asking = {rank: number for rank, number in self._asking.items() if rank not in due}
-        self._channel.send(Message(_CAME, {"round": self._round}), due)
-
-    def _take(self, rank: int, kind: str, datas: dict[int, bytes]) -> Message:
-        """A worker's message of that kind in this round, or its failure. Any bytes of the round go to `datas`."""
-        while (message := self._wait_for(rank)).kind != GONE:
-            if message.kind == _FAILED and message.body["round"] > self._round:  # It was interrupted in this one.
-                break
-            self._channel.drop(rank)
-            if message.body["round"] == self._round:
-                datas.update({rank: message.data} if message.kind == _BYTES else {})
-                if message.kind in (kind, _FAILED):
-                    break
-        return message
-
-    def _wait_for(self, rank: int) -> Message:
-        with progress.waiting():
-            message = self._channel.peek(rank, self.timeout)
-            late = rank if message is not None or self.count == 2 else self._absent(rank)
-        if message is None:
+    @contextlib.contextmanager
+    def _in_time(self) -> Iterator[None]:
+        try:
+            yield
+        except Silent as silent:
             self._broken = True
             raise ClusterError(
-                f"{self.names[late]} did not answer within {self.timeout:g} s. See what it is doing, or raise "
+                f"{self.names[silent.rank]} did not answer within {self.timeout:g} s. See what it is doing, or raise "
                 "CommunicationOptions(timeout_seconds=...)."
-            )
-        return message
-
-    def _absent(self, suspect: int) -> int:
-        """A worker that has not come to this round. The `suspect` may only be waiting for it too."""
-        self._channel.send(Message(_ASK, {"round": self._round - 1}))
-
-        def absent() -> list[int]:
-            return [rank for rank, number in self._reached.items() if number < self._round]
-
-        with self._changed:
-            self._changed.wait_for(lambda: not absent(), _ANSWER_SECONDS)
-            return suspect if suspect in absent() else min(absent(), default=suspect)
+            ) from None
 
     def _raise(self, error: ClusterError) -> NoReturn:
         """Raise an error that the whole round shares."""
@@ -308,28 +227,18 @@ class ConnectedGroup(ProcessGroup):
             return f"{self.names[rank]} has gone. Its own output has the cause."
         return f"{self.names[rank]} failed with {message.body['error']}"
 
-    def _watch(self, rank: int, message: Message) -> bool:
+    def _watch(self, rank: int, message: Message) -> None:
         """A device collective cannot be interrupted, so end a worker that is left waiting in one."""
-        if message.kind in (_ASK, _CAME):
-            with self._changed:
-                (self._asking if message.kind == _ASK else self._reached)[rank] = message.body["round"]
-                self._changed.notify_all()
-            if message.kind == _ASK:  # The thread that receives must never wait to send.
-                threading.Thread(target=self._answer, daemon=True).start()
-        if message.kind not in (_FAILED, GONE):
-            return message.kind != _ASK
         self.has_lost_one |= message.kind == GONE
-        self._reached[rank] = sys.maxsize if message.kind == GONE else message.body["round"]
 
         def end_if_stuck() -> None:
-            if self._depth and (message.kind == GONE or self._round < message.body["round"]):
+            if self._depth and (message.kind == GONE or self._rounds.number < message.body["round"]):
                 print(f"instep: stopping, because {self._describe(rank, message)}", file=sys.stderr)
                 exit_now()
 
         timer = threading.Timer(_GRACE_SECONDS, end_if_stuck)
         timer.daemon = True
         timer.start()
-        return True
 
 
 def exit_now(code: int = 1) -> NoReturn:

@@ -173,7 +173,7 @@ class Prepared:
 
 
 class Gemm:
-    """A product of two float32 matrices through oneDNN's BLAS call, which is faster unless the right one is transposed."""
+    """A product of float32 matrices through oneDNN's BLAS call, which is faster unless the right one is transposed."""
 
     scratch_bytes = _ALIGNMENT
 

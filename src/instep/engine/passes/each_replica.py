@@ -1,27 +1,24 @@
 """The partitioning mode of a step that calls `strategy.run`: each replica runs a graph of one replica's work."""
 
 import collections
-import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot, flatten
 from instep.engine.graph import Graph, in_place_of, replay
-from instep.engine.kernels import transfers
 from instep.engine.kernels.rewriting import with_kernels
-from instep.engine.passes.buffers import start_sums
 from instep.engine.passes.dimensions import follow_rows
 from instep.engine.passes.fences import GATHER, is_fence, run_after
 from instep.engine.passes.gathering import Gather, with_gathers
 from instep.engine.passes.global_batch import GlobalBatch
-from instep.engine.passes.overlap import Buckets, Flight, Late, anchors_of, slots_of
+from instep.engine.passes.marked_sums import GRADIENTS, MarkedSums
+from instep.engine.passes.overlap import Late, anchors_of
 from instep.engine.passes.partitioner import Partitioner
 from instep.engine.passes.scheduling import phases, stages
 from instep.engine.passes.shardings import Shardings, given
 from instep.engine.passes.variation import COLLECTIVES, settle
-from instep.engine.replicas.backend import accumulator
 from instep.engine.replicas.traced import AGREE, CHOOSE, ID, STACK, SUM
 from instep.state.mesh import AXIS
 from instep.state.replica_group import ReplicaGroup
@@ -34,7 +31,6 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 _Replicas = frozenset[int] | None  # None is all of them
-_GRADIENTS = "instep_gradients"  # the scope of their sums
 
 
 class EachReplica(Partitioner):
@@ -101,7 +97,7 @@ class EachReplica(Partitioner):
             new: graph.shardings[old] for old, new in zip(inputs, slots, strict=True) if old in graph.shardings
         }
         whole = dataclasses.replace(graph, operations=operations, inputs=slots, outputs=outputs, shardings=shardings)
-        gradients = frozenset(slot for op in operations if _GRADIENTS in op.scope for slot in op.outputs)
+        gradients = frozenset(slot for op in operations if GRADIENTS in op.scope for slot in op.outputs)
         whole = dataclasses.replace(whole, gradients=gradients)
         batches = itertools.compress(slots, map(self.is_spread, inputs))
         return GlobalBatch(whole, self._group, batches).call(operations, slots, outputs, values)
@@ -147,7 +143,7 @@ class EachReplica(Partitioner):
 
         late = Late(operations, outputs, is_early, self._run)
         early, markers = late.early, [operation for operation in late.early if operation.name in (SUM, AGREE)]
-        buckets = _Buckets(self._group, markers, late, self._sharded, self._own)
+        buckets = MarkedSums(self._group, markers, late, self._sharded, self._own)
         anchors = {} if self._mesh.model_axes else anchors_of(early, self._rows)
         for phase in (found := phases(early, totals) or [[]]):
             sums = [operation for operation in phase if operation.name in (SUM, AGREE)]
@@ -262,63 +258,3 @@ class EachReplica(Partitioner):
 
     def _is_among(self, replicas: Any) -> jax.Array:
         return jnp.asarray(np.isin(range(self._group.size), list(replicas)))[jax.lax.axis_index(self._axes)]
-
-
-class _Buckets(Buckets[Operation]):
-    """The parts are the markers of the sums."""
-
-    def __init__(
-        self,
-        group: ReplicaGroup,
-        markers: Sequence[Operation],
-        late: Late,
-        shards: Mapping[Slot, int],
-        own: Callable[[Operation, bool], jax.Array],
-    ) -> None:
-        super().__init__(group.mesh, group.bucketing, sum(op.outputs[0].nbytes for op in markers), late, shards)
-        self._group, self._dimensions, self._own = group, shards, own
-        self._added: set[Operation] = set()
-        self._computed: list[Slot] = []  # sums over a replica's rows, for which no anchor has waited yet
-
-    def note_parts(self, operation: Operation, rows: Collection[Slot], markers: Sequence[Operation]) -> None:
-        """It has run, and has made the parts of these."""
-        if operation.is_backward and any(slot in rows for slot in operation.inputs):
-            self._computed += [slot for slot in operation.outputs if slot not in rows]
-        self.note(operation)
-        self.add_rest(markers if not self._group.mesh.model_axes else ())
-
-    def add_rest(self, markers: Sequence[Operation]) -> None:
-        """Those that have not been added."""
-        self.add((marker.outputs[0], marker) for marker in markers if marker not in self._added)
-        self._added.update(markers)
-
-    def _compute(self, parts: dict[Slot, Operation]) -> list[Slot]:
-        computed, self._computed = self._computed, []
-        return computed
-
-    def _send(self, parts: dict[Slot, Operation]) -> Flight:
-        mesh, markers = self._group.mesh, list(parts.values())
-        wide = [(own := self._own(marker, True)).astype(accumulator(own.dtype)) for marker in markers]
-        bucketings = [marker.params.get("bucketing") or self._group.bucketing for marker in markers]
-        self._computed = [slot for slot in self._computed if all(slot not in marker.inputs for marker in markers)]
-
-        def fill(totals: Sequence[jax.Array]) -> None:
-            for (slot, marker), total in zip(parts.items(), totals, strict=True):
-                count = sum(map(len, marker.params["groups"])) if marker.name == AGREE else 1
-                slot.value = (total / count if count > 1 else total).astype(slot.dtype)
-
-        if mesh.model_axes:
-            fill([_as_plain_sum(part, bool(own.dtype)) for part, own in zip(wide, bucketings, strict=True)])
-            return Flight(list(parts), list(parts))
-        pending = start_sums(wide, mesh, bucketings, list(map(self._dimensions.get, parts)))
-        if not transfers.serves(mesh):
-            fill(pending.wait())
-            return Flight(list(parts), list(parts))
-        tickets = slots_of(pending.values)
-        return Flight(list(parts), tickets, lambda: fill(pending.finish([ticket.value for ticket in tickets])))
-
-
-def _as_plain_sum(part: jax.Array, is_gradient: bool) -> jax.Array:
-    """One over a dimension, which the later passes put in a bucket."""
-    with jax.named_scope(_GRADIENTS) if is_gradient else contextlib.nullcontext():
-        return jax.lax.all_gather(part, AXIS).sum(0, dtype=part.dtype)  # type: ignore[no-any-return]

@@ -102,9 +102,9 @@ class Buckets(abc.ABC, Generic[T]):
         self._has_links = transfers.serves(mesh)
         self._parts: dict[Slot, T] = {}  # by their totals, those that have not left
         self._flights: list[Flight] = []
-        self._landed: list[Slot] = []
-        self._unused: list[Slot] = []
-        self._held = 0
+        self._landed: list[Slot] = []  # since the last fence
+        self._unused: list[Slot] = []  # since the late operations last ran
+        self._held = 0  # bytes of the anchors since parts were last computed
         self._anchor: Slot | None = None
 
     @abc.abstractmethod
@@ -137,8 +137,10 @@ class Buckets(abc.ABC, Generic[T]):
         self._anchor = anchor
 
     def pass_fence(self, fence: Operation) -> None:
-        """Run it. Sums that have left at a gather before wait for this one, by when their weights have been read for
-        the last time. XLA would otherwise copy each weight, for fear that its update comes first."""
+        """Run it. Sums that left at the gather before wait for this one, by when their weights have been read.
+
+        XLA would otherwise copy each weight, for fear that its update comes first.
+        """
         landed, self._landed = self._landed, []
         before = self._send_if_full()
         if self._is_ordered and (before := [*landed * (fence.name == GATHER), *before, *self._compute(self._parts)]):
