@@ -113,3 +113,24 @@ def test_a_step_faults_in_no_pages_without_the_launcher():
         print(int(np.median(np.diff(faults))))
     """
     assert int(run([sys.executable, script(program)]).stdout) < 1000  # Its activations have 16,384 pages.
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_memory_that_no_longer_fits_its_place_is_not_held_twice():
+    program = """
+        import time, numpy as np, psutil
+        from instep.cluster import heap
+        heap.keep_freed_memory()
+        heap.tidy()
+        process, pins, peaks = psutil.Process(), [], []
+        for mib in (200, 220):
+            scratch = np.empty((mib, 2**20), "uint8")
+            pins.append(np.empty(2**24, "uint8"))  # It lands behind the scratch, whose place then cannot grow.
+            for start in range(0, mib, 10):
+                scratch[start : start + 10] = 1
+                time.sleep(0.03)
+            peaks.append(process.memory_info().rss >> 20)
+            del scratch
+        print(peaks[1] - peaks[0])
+    """
+    assert int(run([sys.executable, script(program)]).stdout) < 100

@@ -1,11 +1,13 @@
 """Keep glibc's heap from growing to twice a step's scratch memory, where freed memory stays in the process."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import platform
 import resource
 import threading
+import time
 from typing import Any
 
 # XLA frees a step's scratch memory after each step. glibc would hand it back, and fault each page in again.
@@ -15,6 +17,7 @@ _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 <
 _NO_SMALL_CACHES, _FEW_CORES = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}, 4
 _OPTIONS = {"mmap_max": (-4, 0), "trim_threshold": (-1, -1), "arena_max": (-8, 1), "mxfast": (1, 0)}  # mallopt's
 _HOLES, _HOLE_BYTES = 16, 8 << 20
+_LEAST_GROWTH, _WATCH_SECONDS = 16 << 20, 0.05
 _keeps_memory = os.environ.get("MALLOC_MMAP_MAX_") == "0"
 _fences: list[int] = []
 _lock = threading.Lock()
@@ -47,6 +50,7 @@ def tidy() -> None:
     if _keeps_memory and (libc := _glibc()) is not None:
         with _lock:
             _make_holes(libc)
+            _start_watching()
         libc.malloc_trim(0)
 
 
@@ -54,6 +58,27 @@ def after_freeing(size: int) -> None:
     """Give back the temporaries of a large array. Alignment would keep the next such array out of their place."""
     if size >= _HOLE_BYTES and _keeps_memory and (libc := _glibc()) is not None:
         libc.malloc_trim(0)
+
+
+@functools.cache
+def _start_watching() -> None:
+    threading.Thread(target=_watch, name="instep-heap", daemon=True).start()
+
+
+def _watch() -> None:
+    """If the scratch memory moves all the same, give back its old place as soon as the process outgrows its peak."""
+    peak, page = 0, resource.getpagesize()
+
+    def resident() -> int:
+        return int(os.pread(status, 64, 0).split()[1]) * page
+
+    with contextlib.suppress(OSError):  # There may be no /proc.
+        status = os.open("/proc/self/statm", os.O_RDONLY)
+        while True:
+            if resident() > peak + max(_LEAST_GROWTH, peak // 32):
+                _glibc().malloc_trim(0)
+                peak = max(peak, resident())
+            time.sleep(_WATCH_SECONDS)
 
 
 def _make_holes(libc: Any) -> None:
