@@ -7,6 +7,7 @@ import functools
 import heapq
 import json
 import math
+import operator
 import os
 import select
 import statistics
@@ -35,7 +36,8 @@ class Link:
     """Carries packets between two TUN devices, since not every kernel has netem."""
 
     def __init__(self) -> None:
-        self.delay, self.bytes_a_second, self.is_cut = 0.0, math.inf, False  # each way
+        self.delay, self.is_cut = 0.0, False
+        self.limit: Callable[[], float] = lambda: math.inf  # bytes a second, each way
         self.carried = 0  # bytes
         self._ends = [os.open("/dev/net/tun", os.O_RDWR) for _ in HOSTS]
         for end, (name, address) in zip(self._ends, HOSTS.items(), strict=True):
@@ -57,7 +59,7 @@ class Link:
                 packet = os.read(end, 2**16)
                 if not self.is_cut:
                     self.carried += len(packet)
-                    free_at[end] = max(free_at[end], time.monotonic()) + len(packet) / self.bytes_a_second
+                    free_at[end] = max(free_at[end], time.monotonic()) + len(packet) / self.limit()
                     heapq.heappush(queue, (free_at[end] + self.delay, self.carried, sum(self._ends) - end, packet))
             while queue and queue[0][0] <= time.monotonic():
                 os.write(*heapq.heappop(queue)[2:])
@@ -168,24 +170,34 @@ def main() -> None:
 
 
 @main.command()
-@click.option("--model", "models", multiple=True, default=["resnet20", "cnn", "transformer"], show_default=True)
-@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
-def overlap(models: tuple[str, ...], rounds: int) -> None:
-    """Step times on a link that needs two thirds of a step, the backward pass, to carry the gradients."""
-    with two_hosts() as link:
+@click.option("--model", "models", multiple=True, default=["resnet20", "transformer"], show_default=True)
+@click.option("--pairs", type=click.IntRange(1), default=5, show_default=True, help="Of epochs.")
+def overlap(models: tuple[str, ...], pairs: int) -> None:
+    """Step times on a link that needs two thirds of a step, the backward pass, to carry the gradients.
+
+    A machine's speed drifts, so each job takes its epochs in turns on that link and on an unlimited one.
+    """
+    with two_hosts() as link, tempfile.NamedTemporaryFile() as file:
         for model in models:
-            times = collections.defaultdict(list)
-            for _ in range(rounds):
-                apart = measure("instep-apart", model)
-                link.bytes_a_second = 4 * apart["parameters"] / (2 / 3 * apart["step_ms"] / 1000)
-                times["without communication"].append(apart["step_ms"])
-                times["instep"].append(measure("instep", model)["step_ms"])
-                times["with bfloat16 gradients"].append(measure("instep-bfloat16", model)["step_ms"])
-                times["DDP"].append(measure("ddp", model)["step_ms"])
-                small = str(4 * apart["parameters"] / 2**20 / 16)
-                times["DDP with 16 buckets"].append(measure("ddp", model, BENCHMARK_BUCKET_MIB=small)["step_ms"])
-            print(f"{model}, at {8 * link.bytes_a_second / 1e6:.0f} Mbit/s in the last round")
-            _show(times, "without communication")
+            size = 4 * measure("ddp", model, BENCHMARK_EPOCHS="2")["parameters"]
+            link.limit = functools.partial(_limit_in, file.name, size)
+            variables = {"BENCHMARK_LINK": file.name, "BENCHMARK_EPOCHS": str(1 + 2 * pairs)}
+            small = {"BENCHMARK_BUCKET_MIB": str(size / 2**20 / 16)}
+            for title, name, own in [("instep", "instep", {}), ("DDP", "ddp", {}), ("DDP, 16 buckets", "ddp", small)]:
+                times = measure(name, model, **variables, **own)["epochs_ms"]
+                free, limited = times[::2], times[1::2]
+                seconds = float(variables.setdefault("BENCHMARK_SECONDS", str(statistics.median(free) / 1500)))
+                share = statistics.median(map(operator.truediv, free, limited))
+                print(
+                    f"{model} at {8 * size / seconds / 1e6:.0f} Mbit/s, {title}: {statistics.median(limited):.0f} ms, "
+                    f"{share:.0%} of its speed on an unlimited link",
+                    flush=True,
+                )
+
+
+def _limit_in(path: str, size: float) -> float:
+    seconds = float(Path(path).read_bytes() or 0)
+    return size / seconds if seconds else math.inf
 
 
 @main.command()

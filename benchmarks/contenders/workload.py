@@ -13,6 +13,7 @@ import numpy as np
 BATCH = int(os.environ.get("BENCHMARK_BATCH", 128))
 IS_MIXED = os.environ.get("BENCHMARK_PRECISION") == "mixed"  # bfloat16, with weights in float32
 ON_GPU = os.environ.get("BENCHMARK_DEVICE") == "gpu"
+LINK = os.environ.get("BENCHMARK_LINK")  # a file that says in how many seconds a link is to carry the gradients
 RATE, MOMENTUM = 0.01, 0.9
 EPOCHS = int(os.environ.get("BENCHMARK_EPOCHS", 4))  # the first warms up, and is not counted
 SHAPES = {
@@ -67,6 +68,10 @@ class Run:
         self._first_step = time.time() - self._started
 
     def begin_epoch(self, *_: object) -> None:
+        if LINK:  # The link is limited in every second epoch, by default to the backward pass of the one before.
+            backward = 2 / 3 * sum(self._epoch_seconds[-1:]) / self.steps
+            seconds = 0 if len(self._epoch_seconds) % 2 else float(os.environ.get("BENCHMARK_SECONDS", backward))
+            Path(LINK).write_text(str(seconds), encoding="utf-8")
         self._epoch_began = time.perf_counter()
 
     def end_epoch(self, *_: object) -> None:
@@ -80,4 +85,6 @@ class Run:
             "parameters": parameters,
             "loss": loss,
         }
+        if LINK:
+            result["epochs_ms"] = [1000 * seconds / self.steps for seconds in self._epoch_seconds[1:]]
         Path(self._folder, f"{worker}.json").write_text(json.dumps(result), encoding="utf-8")
