@@ -6,10 +6,10 @@ from pathlib import Path
 from matplotlib import pyplot as plt
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-ROW = r"\| \*\*([\w-]+)\*\*, \d+ runs: instep \| (.*?) \|.*\n\| DDP \| (.*?) \|"
-COLOURS = {"instep": "#1f6fb2", "PyTorch DDP": "#a7adb3"}
+ROW = r"^\| ([\w-]+) \| ([\d.]+ \(.*?\)) \| ([\d.]+ \(.*?\)) \|"
+COLOURS = {"instep": "#1f6fb2", "DDP": "#a7adb3"}
 
-rows = re.findall(ROW, (DOCS / "performance.md").read_text(encoding="utf-8"))
+rows = re.findall(ROW, (DOCS / "performance.md").read_text(encoding="utf-8"), re.M)
 plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "instep"})
 figure, panels = plt.subplots(1, len(rows), figsize=(9, 2.8), layout="constrained")
 for panel, (model, *cells) in zip(panels, rows, strict=True):
