@@ -41,7 +41,7 @@ def is_lookup(operation: Operation) -> bool:
     return tuple(chosen) == tuple(dropped) == (0,) and window == row and not numbers.operand_batching_dims
 
 
-def with_sparse_gradients(graph: Graph, batches: Collection[Slot], replicas: int) -> Graph:
+def with_sparse_gradients(graph: Graph, batches: Sequence[Slot], replicas: int) -> Graph:
     """The graph is the work of each of so many `replicas`, or with 1 of the global batch. `batches` hold the rows."""
     if not any(
         op.is_backward and op.name == "scatter-add" and op.outputs[0].nbytes >= _LEAST_BYTES for op in graph.operations
