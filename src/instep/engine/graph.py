@@ -1,12 +1,13 @@
 """A traced step as a flat list of operations, which is what every pass takes."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot, prune
 
+import jax.numpy as jnp
 import keras
 from jax.sharding import NamedSharding
 
@@ -92,3 +93,22 @@ def sources_of(operations: Sequence[Operation], is_sink: Callable[[Operation], b
         if is_sink(operation) or not found.isdisjoint(operation.outputs):
             found.update(operation.inputs)
     return found
+
+
+def reached_from(operations: Sequence[Operation], slots: Iterable[Slot], until: Container[Slot] = ()) -> set[Slot]:
+    """These values, and those that depend on them other than through `until`."""
+    found = set(slots)
+    for operation in operations:
+        if any(slot in found and slot not in until for slot in operation.inputs):
+            found.update(operation.outputs)
+    return found
+
+
+def is_float(slot: Slot) -> bool:
+    """A token has no type."""
+    return slot.dtype is not None and bool(jnp.issubdtype(slot.dtype, jnp.floating))
+
+
+def accumulator(dtype: Any) -> Any:
+    """One device adds half-precision numbers in float32 and rounds once, so parts of a sum must not round either."""
+    return jnp.dtype("float32") if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype

@@ -8,7 +8,7 @@ from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot, prune
 from instep.base.frames import warn
-from instep.engine.graph import Graph
+from instep.engine.graph import Graph, reached_from
 from instep.engine.passes.tables import KEEPS_ZERO, is_lookup
 from instep.servers.update_rules import ELEMENTWISE
 
@@ -156,7 +156,9 @@ def _obstacle(table: Table, graph: Graph, remote: set[Slot], looked_up: set[Slot
     if any(not looked_up.isdisjoint(operation.inputs) for operation in for_indices):
         return "its rows are chosen by a lookup in another variable"
     changed = {new: v for new, v in zip(graph.outputs, graph.written, strict=False) if new in slots}
-    from_gradients = _downstream(graph, [op for op in table.operations if op.name == "scatter-add"])
+    from_gradients = reached_from(
+        graph.operations, (op.outputs[0] for op in table.operations if op.name == "scatter-add")
+    )
     if changed and not (any(v.trainable for v in changed.values()) and from_gradients.issuperset(changed)):
         return "the step assigns them, and not from the gradient of a lookup"
     return None
@@ -180,20 +182,10 @@ def _partial_result(table: Table, graph: Graph, optimizer_state: set[Slot]) -> s
     own = {new for old, new in graph.changes if old in table.slots}
     others = [new for old, new in graph.changes if old not in table.slots and old not in optimizer_state]
     gradients = [operation.outputs[0] for operation in table.operations if operation.name == "scatter-add"]
-    if not _downstream(graph, partial, until=own).isdisjoint([*others, *gradients, *graph.results]):
+    from_partial = reached_from(graph.operations, (slot for op in partial for slot in op.outputs), until=own)
+    if not from_partial.isdisjoint([*others, *gradients, *graph.results]):
         return "a result, such as a regularizer's penalty, depends on all of them"
     return None
-
-
-def _downstream(
-    graph: Graph, sources: Sequence[Operation], until: frozenset[Slot] | set[Slot] = frozenset()
-) -> set[Slot]:
-    """The values that depend on the outputs of `sources`, other than through `until`."""
-    found = {slot for operation in sources for slot in operation.outputs}
-    for operation in graph.operations:
-        if any(slot in found and slot not in until for slot in operation.inputs):
-            found.update(operation.outputs)
-    return found
 
 
 def _zero_in_other_rows(table: Table) -> set[Slot]:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from instep.cluster import job
 from instep.cluster.data_links import Blocks, then
 from instep.cluster.devices import worker_of
+from instep.engine.graph import accumulator
 from instep.engine.kernels import handlers
 from instep.state.mesh import DeviceMesh
 
@@ -87,7 +88,7 @@ def start(kind: str, mesh: DeviceMesh, parts: Sequence[jax.Array]) -> Pending:
     workers = list(map(worker_of, mesh.devices))
     text = json.dumps(_Transfer(kind, next(sites), workers, dtype.name, [part.size for part in parts]))
     shapes = [{SUM: p.shape, SCATTER: p.shape[1:], GATHER: (mesh.replicas, *p.shape)}[kind] for p in parts]
-    results = [jax.ShapeDtypeStruct(shape, dtype if kind == GATHER else _wide(dtype)) for shape in shapes]
+    results = [jax.ShapeDtypeStruct(shape, dtype if kind == GATHER else accumulator(dtype)) for shape in shapes]
     ticket = jax.ffi.ffi_call(START, jax.ShapeDtypeStruct((), "uint32"))(*parts, transfer=text)
     return Pending([ticket], lambda tickets: list(jax.ffi.ffi_call(FINISH, results)(*tickets, transfer=text)))
 
@@ -116,7 +117,7 @@ def _start(text: bytes, addresses: list[int]) -> None:
     tag = zlib.crc32(text) << 32 | transfer.site, next(_serials[text]) % 2**32
     if transfer.kind == SUM:
         blocks = links.all_reduce(
-            tag, joined, lambda own: add_up(own, np.empty(len(own[0]), _wide(dtype))).astype(dtype)
+            tag, joined, lambda own: add_up(own, np.empty(len(own[0]), accumulator(dtype))).astype(dtype)
         )
     elif transfer.kind == SCATTER:
         blocks = links.all_to_all(
@@ -141,7 +142,7 @@ def _finish(text: bytes, addresses: list[int], done: Callable[[BaseException | N
                 if size and transfer.kind == GATHER:
                     np.concatenate([own[w] for w in transfer.workers], out=array_at(address, count * size, dtype))
                 elif size:
-                    add_up(own, array_at(address, size, _wide(dtype)))
+                    add_up(own, array_at(address, size, accumulator(dtype)))
         done(None)
 
     _mark(AWAITING)
@@ -151,10 +152,6 @@ def _finish(text: bytes, addresses: list[int], done: Callable[[BaseException | N
 def _mark(name: str) -> None:
     with jax.profiler.TraceAnnotation(name):
         pass
-
-
-def _wide(dtype: Any) -> np.dtype[Any]:
-    return np.dtype("float32" if dtype in (jnp.bfloat16, jnp.float16) else dtype)
 
 
 @functools.cache

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot
-from instep.engine.graph import Custom
+from instep.engine.graph import Custom, accumulator
 from instep.engine.kernels.products import is_large
 from instep.engine.passes.dimensions import Dimensions, Factor, factors, follow
 from instep.engine.passes.shardings import Shardings
-from instep.engine.replicas.backend import accumulator
 from instep.engine.replicas.traced import among_zeros
 from instep.state.mesh import Cut, DeviceMesh
 from instep.state.sharding.padding import cropped, with_padding

@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from instep.engine.graph import accumulator
 from instep.engine.kernels import collectives, copies, sums, transfers
 from instep.engine.kernels.transfers import Pending
-from instep.engine.replicas.backend import accumulator
 from instep.state.mesh import DeviceMesh
 from instep.state.options import Bucketing
 from instep.state.sharding.shards import pad_to_divide

@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot, body_of, flatten, prune
-from instep.engine.graph import Graph, replay, sources_of
+from instep.engine.graph import Graph, accumulator, is_float, reached_from, replay, sources_of
 from instep.engine.keras_calls.dependence import ELEMENTWISE
 from instep.engine.kernels.rewriting import with_kernels
-from instep.engine.replicas.backend import accumulator
 
 import jax
 import jax.numpy as jnp
@@ -49,31 +48,12 @@ class _Loop:
         self._inputs, self._outputs, self._body = inputs, outputs, body
         self._constants, self._items = inputs[:constants], inputs[constants + carries :]
         self._carried = dict(zip(inputs[constants:], outputs[:carries], strict=False))
-        from_state, self._varying = _reached(body, self._carried), _reached(body, inputs[constants:])
-        users = collections.Counter([*outputs, *(slot for operation in body for slot in operation.inputs)])
-        makers = {slot: operation for operation in body for slot in operation.outputs}
+        from_state, self._varying = reached_from(body, self._carried), reached_from(body, inputs[constants:])
 
         def is_by_weights(operation: Operation) -> bool:
             return operation.name == _PRODUCT and sum(slot in self._varying for slot in operation.inputs) == 1
 
-        # Running totals of a product: the product, and what follows it up to the addition.
-        self._totals: dict[Slot, list[Operation]] = {}
-        for first, last in self._carried.items():
-            add = makers.get(last)
-            if add and add.name in ("add", "add_any") and first in add.inputs and users[first] == users[last] == 1:
-                chain, term = list[Operation](), add.inputs[add.inputs[0] is first]
-                while (
-                    _is_float(term)
-                    and users[term] == 1
-                    and term in makers
-                    and makers[term].name in (*_COPIES, _PRODUCT)
-                ):
-                    chain.insert(0, makers[term])
-                    if makers[term].name == _PRODUCT:
-                        is_sum = self._varying.issuperset(chain[0].inputs) and chain[-1].outputs[0].shape == first.shape
-                        self._totals.update({first: chain} if is_sum else {})
-                        break
-                    term = makers[term].inputs[0]
+        self._totals = self._running_totals()
         self._state = [first for first in self._carried if first not in self._totals]
         self._stacked = outputs[carries:]
         self._early = [op.outputs[0] for op in body if is_by_weights(op) and from_state.isdisjoint(op.inputs)]
@@ -81,18 +61,43 @@ class _Loop:
         in_turn = sources_of(body, lambda op: not set(op.outputs).isdisjoint(map(self._carried.get, self._state)))
         in_turn |= {*self._carried.values(), *factors, *(s for op in prune(body, factors) for s in op.inputs)}
         late = [op.outputs[0] for op in body if is_by_weights(op) and op.outputs[0] not in (*in_turn, *self._early)]
-        behind = _reached(body, late)
+        behind = reached_from(body, late)
         self._after = [op for op in prune(body, self._stacked) if not behind.isdisjoint(op.outputs)]
         needed = [*factors, *self._stacked, *(slot for operation in self._after for slot in operation.inputs)]
         kept = [slot for slot in dict.fromkeys(needed) if slot in self._varying and slot not in behind]
         self._kept = [slot for slot in kept if slot not in (*self._items, *self._early)]
-        at_once = [op for op in (*prune(body, self._early), *self._after) if not self._varying.isdisjoint(op.outputs)]
+        self.is_worthwhile = bool(self._early or self._totals or late) and self._is_exact_and_fits()
+
+    def _running_totals(self) -> dict[Slot, list[Operation]]:
+        """For each state that adds up a product: that product, and what follows it up to the addition."""
+        users = collections.Counter([*self._outputs, *(slot for operation in self._body for slot in operation.inputs)])
+        makers = {slot: operation for operation in self._body for slot in operation.outputs}
+        totals = {}
+        for first, last in self._carried.items():
+            add = makers.get(last)
+            if not (
+                add and add.name in ("add", "add_any") and first in add.inputs and users[first] == users[last] == 1
+            ):
+                continue
+            chain, term = list[Operation](), add.inputs[add.inputs[0] is first]
+            while is_float(term) and users[term] == 1 and term in makers and makers[term].name in (*_COPIES, _PRODUCT):
+                chain.insert(0, makers[term])
+                if makers[term].name == _PRODUCT:
+                    if self._varying.issuperset(chain[0].inputs) and chain[-1].outputs[0].shape == first.shape:
+                        totals[first] = chain
+                    break
+                term = makers[term].inputs[0]
+        return totals
+
+    def _is_exact_and_fits(self) -> bool:
+        at_once = [
+            op for op in (*prune(self._body, self._early), *self._after) if not self._varying.isdisjoint(op.outputs)
+        ]
         between = {slot for op in at_once for slot in op.outputs} - {*self._early, *self._stacked}
         more = sum(slot.nbytes for slot in (*self._early, *self._kept) if slot not in self._stacked)
         more += max((slot.nbytes for slot in between), default=0)
-        fits = more <= 2 * sum(slot.nbytes for slot in (*self._items, *self._stacked)) and scan.params["length"] > 1
-        is_exact = all(operation.name in _VECTORIZED for operation in at_once)
-        self.is_worthwhile = bool(self._early or self._totals or late) and fits and is_exact
+        fits = more <= 2 * sum(slot.nbytes for slot in (*self._items, *self._stacked))
+        return fits and self._scan.params["length"] > 1 and all(op.name in _VECTORIZED for op in at_once)
 
     def run(self, *values: Any) -> list[Any]:
         given, params = dict(zip(self._inputs, values, strict=True)), self._scan.params
@@ -133,15 +138,3 @@ class _Loop:
             ends[first] = (jnp.asarray(given[first]) + total).astype(first.dtype)
         stacks |= for_all_turns([slot for slot in dict.fromkeys(self._stacked) if slot not in stacks])
         return [*map(ends.get, self._carried), *map(stacks.get, self._stacked)]
-
-
-def _reached(operations: Sequence[Operation], slots: Any) -> set[Slot]:
-    found = set(slots)
-    for operation in operations:
-        if not found.isdisjoint(operation.inputs):
-            found.update(operation.outputs)
-    return found
-
-
-def _is_float(slot: Slot) -> bool:
-    return bool(jnp.issubdtype(slot.dtype, jnp.floating))

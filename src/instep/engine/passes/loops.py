@@ -10,13 +10,12 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from instep.base.adapters.jaxprs import Operation, Slot, body_of
-from instep.engine.graph import Custom
+from instep.engine.graph import Custom, accumulator, is_float
 from instep.engine.passes.blocks import Blocks, as_all_rows, as_row_sum, for_a_kernel, in_parts
 from instep.engine.passes.dimensions import ALL_ROWS, Dimensions, carry, carry_back
 from instep.engine.passes.fences import is_fence, run_after
 from instep.engine.passes.partial_sums import with_partial_sums
 from instep.engine.passes.shardings import Shardings
-from instep.engine.replicas.backend import accumulator
 
 import jax
 import jax.numpy as jnp
@@ -137,7 +136,7 @@ class _Loop:
         """The sums that only linear operations use on their way out of the loop, and all values on that way."""
         whole = set(rows)
         while True:
-            parts = {total for work in self._work for total, _ in work.sums if _is_float(total)} - whole
+            parts = {total for work in self._work for total, _ in work.sums if is_float(total)} - whole
             known = -1
             while known < len(parts):
                 known = len(parts)
@@ -199,7 +198,7 @@ class _Loop:
             slot.value if index not in linear or slot in self._in_parts else self._as_parts(slot.value)
             for index, slot in enumerate(operation.inputs)
         ]
-        values = [jnp.asarray(v, dtype) if _is_float(s) else v for s, v in zip(operation.inputs, values, strict=True)]
+        values = [jnp.asarray(v, dtype) if is_float(s) else v for s, v in zip(operation.inputs, values, strict=True)]
         types = {name: dtype for name in ("new_dtype", "preferred_element_type") if name in operation.params}
         axes = tuple(0 if index in linear else None for index in range(len(values)))
         results = jax.vmap(lambda *operands: operation.apply(*operands, **types), axes)(*values)
@@ -218,13 +217,9 @@ class _Loop:
 def linear_operands(operation: Operation, parts: Collection[Slot]) -> Sequence[int]:
     """The operands that must be in parts for the operation to run on parts. None are, if it cannot or need not."""
     given = [index for index, slot in enumerate(operation.inputs) if slot in parts]
-    if not given or not all(map(_is_float, operation.outputs)):
+    if not given or not all(map(is_float, operation.outputs)):
         return []
     if operation.name in _LINEAR_IN_ONE:
         return given if len(given) == 1 else []
     linear = range(len(operation.inputs))[_LINEAR_TOGETHER.get(operation.name, slice(0))]
     return linear if set(given) <= set(linear) else []
-
-
-def _is_float(slot: Slot) -> bool:
-    return slot.dtype is not None and bool(jnp.issubdtype(slot.dtype, jnp.floating))

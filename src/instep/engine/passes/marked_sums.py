@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from instep.base.adapters.jaxprs import Operation, Slot
+from instep.engine.graph import accumulator
 from instep.engine.kernels import transfers
 from instep.engine.passes.buffers import start_sums
 from instep.engine.passes.overlap import Buckets, Flight, Late, slots_of
-from instep.engine.replicas.backend import accumulator
 from instep.engine.replicas.traced import AGREE
 from instep.state.mesh import AXIS
 from instep.state.replica_group import ReplicaGroup

@@ -12,12 +12,11 @@ from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot, prune, trace
 from instep.base.errors import InputError
-from instep.engine.graph import Graph
+from instep.engine.graph import Graph, accumulator
 from instep.engine.passes.loops import MICRO_BATCHES
 from instep.engine.passes.remat import learned_from
 from instep.engine.passes.slicing import Form, Slicing
 from instep.engine.passes.splits import PART, REDUCTIONS
-from instep.engine.replicas.backend import accumulator
 from instep.engine.replicas.traced import CHOOSE, JOIN
 
 import jax

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot, body_of
+from instep.engine.graph import accumulator
 from instep.engine.kernels import threefry
 from instep.engine.passes.dimensions import Dimensions, follow
 from instep.engine.passes.loops import linear_operands
 from instep.engine.passes.row_numbers import OwnRows, own_rows
 from instep.engine.passes.splits import PART, REDUCTIONS, Split, on_blocks, splits
-from instep.engine.replicas.backend import accumulator
 
 import jax
 import jax.numpy as jnp

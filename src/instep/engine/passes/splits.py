@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from instep.base.adapters.jaxprs import Operation
+from instep.engine.graph import accumulator
 from instep.engine.keras_calls.dependence import ALONG, ELEMENTWISE, OF_MATRICES
 from instep.engine.kernels.threefry import is_counted
 from instep.engine.passes.dimensions import factors, follow
-from instep.engine.replicas.backend import accumulator
 
 import jax
 import jax.numpy as jnp

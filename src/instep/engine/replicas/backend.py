@@ -32,11 +32,6 @@ def is_numeric(value: Any) -> bool:
     return is_array(value) or isinstance(value, int | float | complex)
 
 
-def accumulator(dtype: Any) -> Any:
-    """One device adds half-precision numbers in float32 and rounds once, so parts of a sum must not round either."""
-    return jnp.dtype("float32") if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
-
-
 class CollectiveBackend(abc.ABC):
     """Each method takes a list of values, so that they can travel together. `place` names the step for errors."""
 

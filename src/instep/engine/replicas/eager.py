@@ -9,12 +9,12 @@ from typing import Any
 from instep.base.adapters import jax_tracing, keras_state
 from instep.base.adapters.jax_tracing import is_traced, on_device
 from instep.base.errors import InputError
+from instep.engine.graph import accumulator
 from instep.engine.replicas.backend import (
     CollectiveBackend,
     Parts,
     ReplicaIds,
     SingleReplicaBackend,
-    accumulator,
     is_numeric,
 )
 from instep.state.exchange import checksum, chiefs_versions, share_arrays
