@@ -10,7 +10,8 @@ from pathlib import Path
 
 import instep
 from instep import testing
-from instep.checkpoint import arrays, lease
+from instep.checkpoint import arrays
+from instep.cluster import lease
 from instep.testing import strategies as named
 
 import keras

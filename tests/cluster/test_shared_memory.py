@@ -6,7 +6,8 @@ from unittest import mock
 import instep
 from instep import testing
 from instep.cluster import job
-from instep.cluster.shared_memory import SharedMemory, nameless_file
+from instep.cluster.nameless import nameless_file
+from instep.cluster.shared_memory import SharedMemory
 from instep.engine.kernels import sums
 from instep.testing import strategies as named
 

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 import instep
-from instep.checkpoint import lease
+from instep.cluster import lease
 
 import keras
 import numpy as np

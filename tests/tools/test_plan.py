@@ -8,8 +8,8 @@ import zipfile
 from pathlib import Path
 
 import instep
+from instep.cluster.free_memory import host_room
 from instep.engine.executables import OneProgram
-from instep.tools.planning.room import host_room
 
 import jax
 import keras

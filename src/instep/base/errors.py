@@ -16,6 +16,14 @@ class BucketError(InputError):
     """A bucket is missing, refuses the credentials, or has not answered for long. No object is thereby missing."""
 
 
+class NoRoomError(InputError):
+    """A disk is full. An elastic job waits for room."""
+
+
+class UnevenError(InputError):
+    """The options do not fit this number of devices. An elastic job tries fewer workers."""
+
+
 class OutOfRangeError(StopIteration):
     """`get_next` was called on an iterator that has ended."""
 
@@ -26,6 +34,10 @@ class ClusterError(RuntimeError):
 
 class PeerError(ClusterError):
     """Another worker failed, so this one stops too. The cause is that worker's error."""
+
+
+class Corrupted(ClusterError):
+    """The workers' copies of the state differ, though all have taken the same steps."""
 
 
 class UnavailableError(ClusterError):
@@ -46,4 +58,10 @@ class Preempted(SystemExit):
         self.step, self.directory = step, directory
 
     def __str__(self) -> str:
+        if self.directory is None:
+            return f"stopped on SIGTERM at step {self.step}. To keep such work, give a --job-dir that all hosts share."
         return f"stopped on SIGTERM, and saved step {self.step} in {self.directory}. Run it again to resume."
+
+
+class HandedOver(SystemExit):
+    """The launcher is about to start other workers, which go on from the state that these have left."""

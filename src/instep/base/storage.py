@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from instep.base.buckets.client import each, when_dropped
 from instep.base.buckets.paths import KINDS, WILDCARD, BucketPath
-from instep.base.errors import BucketError, InputError
+from instep.base.errors import BucketError, InputError, NoRoomError
 from instep.base.scratch import Scratch
 
 __all__ = ["BucketPath", "each", "when_dropped"]
@@ -95,7 +95,7 @@ def explained(what: str, repair: str = "Check the path and its permissions", if_
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror or error
         repair = (if_full or "Free some space") if error.errno in FULL else repair
-        raise InputError(f"{what}: {cause}. {repair}.") from None
+        raise (NoRoomError if error.errno in FULL else InputError)(f"{what}: {cause}. {repair}.") from None
 
 
 class Entry(NamedTuple):

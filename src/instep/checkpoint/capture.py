@@ -3,7 +3,7 @@
 import base64
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from instep.base.adapters import keras_state, keras_trainer
@@ -26,10 +26,11 @@ _LARGEST_INLINE = 4096  # bytes
 
 
 class Capture:
-    """The state as it is now. Its arrays are not yet copies."""
+    """The state as it is now. Its arrays are not yet copies. Unless it `reads`, the variables stand for their own."""
 
-    def __init__(self, state: Mapping[str, Any], settings: Settings) -> None:
+    def __init__(self, state: Mapping[str, Any], settings: Settings, reads: bool = True) -> None:
         self.arrays: dict[str, Any] = {}
+        self._reads = reads
         self.shapes: dict[str, tuple[int, ...]] = {}  # of the values in those that are padded
         self.watched: dict[str, Any] = {}  # the arrays, small ones too, that diverging training would ruin
         self.weights: set[str] = set()  # the names of the trainable ones
@@ -57,10 +58,14 @@ class Capture:
             padding.lend(variable)
 
     def _node(self, value: Any, path: str) -> Any:
-        if isinstance(value, np.ndarray | np.generic | jax.Array):
-            return self._array(value, path)
         if value is None or type(value) in (bool, int, str):
             return value
+        if type(value) is dict:  # A snapshot may come at each step, and most of its nodes are these.
+            return self._dict(value, path)
+        if type(value) is list:
+            return self._sequence(list, value, path)
+        if isinstance(value, np.ndarray | np.generic | jax.Array):
+            return self._array(value, path)
         if isinstance(value, float):
             return value if math.isfinite(value) else {"float": repr(value)}
         if isinstance(value, bytes):
@@ -77,16 +82,21 @@ class Capture:
         if kinds.is_pytree(value):
             return {"tree": {key: self._node(leaf, path + key) for key, leaf in kinds.leaves_of(value).items()}}
         if isinstance(value, Mapping) or kinds.has_fields(value):
-            items = value.items() if isinstance(value, Mapping) else kinds.fields_of(value).items()
-            return {"dict": [[self._node(key, path), self._node(own, f"{path}[{key!r}]")] for key, own in items]}
+            return self._dict(value if isinstance(value, Mapping) else kinds.fields_of(value), path)
         for kind in (list, tuple, set):
             if isinstance(value, kind):
-                return {kind.__name__: [self._node(own, f"{path}[{index}]") for index, own in enumerate(value)]}
+                return self._sequence(kind, value, path)
         raise InputError(
             f"{path} is a {type(value).__name__}, which a checkpoint cannot hold, since it never pickles. Give Keras "
             "objects, variables, datasets or their iterators, arrays, numbers and text, in dicts, lists and other "
             "pytrees, or an object with get_state() and set_state(state)."
         )
+
+    def _dict(self, items: Mapping[Any, Any], path: str) -> dict[str, Any]:
+        return {"dict": [[self._node(key, path), self._node(own, f"{path}[{key!r}]")] for key, own in items.items()]}
+
+    def _sequence(self, kind: type, items: Iterable[Any], path: str) -> dict[str, Any]:
+        return {kind.__name__: [self._node(own, f"{path}[{index}]") for index, own in enumerate(items)]}
 
     def _array(self, value: Any, path: str) -> dict[str, Any]:
         if is_typed_key(value):
@@ -139,6 +149,9 @@ class Capture:
                 if (keeper := keras_state.keeper_of(variable)) is not None:
                     keeper.settle()
                 name = self._names[id(variable)] = f"{path}/{index}/{variable.name}"
+                if not self._reads:
+                    self.arrays[name] = stored(variable)
+                    continue
                 array = self.arrays[name] = padding.stored_array(own := stored(variable))
                 self._read.append(own)
                 if array.shape != own.shape and shards.is_joint(array.sharding):

@@ -5,16 +5,20 @@ import weakref
 from typing import Any
 
 from instep.base.checks import whole_number
-from instep.base.errors import InputError, Preempted
+from instep.base.errors import HandedOver, InputError, Preempted
 from instep.base.storage import AnyPath
 from instep.checkpoint.kinds import contents_of
 from instep.checkpoint.manager import CheckpointManager
+from instep.checkpoint.safeguard import Safeguard
 from instep.checkpoint.settings import Settings
-from instep.cluster import job, progress
-from instep.cluster.preemption import StopWatch
+from instep.checkpoint.snapshots import finding, taking
+from instep.cluster import job, progress, supervised
+from instep.cluster.process_group import ProcessGroup
 from instep.state.superseded import is_superseded
 
 _settings = Settings()  # A script may make a new Checkpoint for each save.
+# By folder, where the program has asked for the newest step, and so would go on from a snapshot: the one that it got.
+_resumed: dict[AnyPath, finding.Snapshot | None] = {}
 
 
 class Checkpoint:
@@ -33,14 +37,14 @@ class Checkpoint:
 
     _manager: CheckpointManager
     _state: dict[str, Any]
-    _watch: StopWatch | None
+    _guard: Safeguard | None
     _pinned: set[str]  # the items that were last set as attributes, and so may be old on purpose
 
     def __init__(self, directory: str | os.PathLike[str], keep: int | None = 3, **state: Any) -> None:
         if taken := [name for name in state if hasattr(Checkpoint, name) or name.startswith("_")]:
             raise InputError(f"{taken[0]} cannot name a part of the state, since it is Checkpoint's own. Use another.")
         vars(self).update(
-            _manager=CheckpointManager(directory, keep, _settings), _state=state, _watch=None, _pinned=set()
+            _manager=CheckpointManager(directory, keep, _settings), _state=state, _guard=None, _pinned=set()
         )
         _settings.note_untrained(state)
 
@@ -58,35 +62,35 @@ class Checkpoint:
     def save(self, step: int, every: int = 1, **state: Any) -> None:
         """Copy the state, and write it in the background. An error in the writing is raised by the next call.
 
-        From the first call until `close`, SIGTERM makes a call save at once and raise `instep.Preempted`.
+        From the first call until `close`, SIGTERM makes a call save at once and raise `instep.Preempted`. Under a
+        launcher that may restart, the calls after `restore()` also take snapshots in memory.
 
         Args:
             step: The number that `restore` returns. It may not go back.
-            every: Save only if this divides `step`. Called like that at each step, it answers SIGTERM promptly.
+            every: Save only if this divides `step`. Called like that at each step, a failure costs one at most.
             **state: New values of items that do not change in place, such as the pytrees that a step returns.
         """
         for name, value in state.items():
             setattr(self, name, value)
             self._pinned.discard(name)
         step, every = whole_number("step", step, 0), whole_number("every", every, 1)
-        if step % every == 0 or self._watch is None:
+        if (is_due := step % every == 0) or self._guard is None:
             workers = self._manager.workers_for(f"the checkpoint of step {step}")
-        if self._watch is None:
-            vars(self)["_watch"] = watch = StopWatch(workers)
-            weakref.finalize(self, watch.close).atexit = False
-        assert self._watch is not None
-        if step % every == 0:
-            self._watch.workers = workers
-        elif not self._watch.is_time_to_meet():
+        guard = self._guard or self._open(workers)
+        if is_due:
+            guard.watch.workers = workers
+        elif not guard.is_time_to_meet():
             return
         self._refuse_stale_state()
-        must_stop, _ = self._watch.meet(f"step {step} of a loop that saves checkpoints")
-        if must_stop:
-            self._manager.save_and_wait(step, self._state, self._watch.workers)
-            self._close(has_answered=True)
-            raise Preempted(step, self.directory)
-        if step % every == 0:
-            self._manager.save(step, self._state, self._watch.workers)
+        try:
+            with guard.watch.workers.joint_work():
+                place = f"step {step} of a loop that saves checkpoints"
+                saves, _ = guard.meet(place, step, lambda: self._state, is_due)
+        except (Preempted, HandedOver):
+            self._close()
+            raise
+        if saves:
+            self._manager.save(step, self._state, guard.watch.workers)
 
     def restore(self, step: int | None = None, *, accept_data_change: bool = False) -> int | None:
         """Restore the newest checkpoint that is whole and finite. Return its step, or None if there is none.
@@ -97,8 +101,22 @@ class Checkpoint:
         """
         step = None if step is None else whole_number("step", step, 0)
         workers = self._manager.workers_for("a restore")
-        restoration = self._manager.restore(self._state, workers, step, accepts_change=accept_data_change)
-        return None if restoration is None else restoration.step
+        is_first = step is None and self.directory not in _resumed and workers.count == job.workers().count
+        snapshot = None
+        if is_first and taking.are_taken(workers):
+            with workers.joint_work():
+                snapshot = finding.newest(workers.gather("a restore", str(self.directory))[0], workers)
+        restoration = self._manager.restore(
+            self._state, workers, step, accepts_change=accept_data_change, snapshot=snapshot
+        )
+        if is_first and supervised.terms.may_restart:
+            _resumed[self.directory] = restoration.snapshot if restoration else None
+            progress.resume_at(restoration.step if restoration else 0)
+        if restoration is None:
+            return None
+        if self._manager.owes_save(restoration, workers):
+            self._manager.save_and_wait(restoration.step, self._state, workers)
+        return restoration.step
 
     def wait(self) -> None:
         """Return when the latest save is on the disk, or raise its error."""
@@ -108,6 +126,8 @@ class Checkpoint:
         """`wait`, give SIGTERM its usual effect again, and let another job save in the folder."""
         try:
             self.wait()
+            if self._guard and self._guard.snapshots:
+                self._guard.snapshots.clear()
             if job.workers().is_chief:
                 self._manager.folder.tidy()
         finally:
@@ -145,9 +165,18 @@ class Checkpoint:
                     f"so far may be, set checkpoint.{name} to them."
                 )
 
-    def _close(self, has_answered: bool = False) -> None:
-        watch, vars(self)["_watch"] = self._watch, None
+    def _open(self, workers: ProcessGroup) -> Safeguard:
+        vars(self)["_guard"] = guard = Safeguard(self._manager, workers)
+        weakref.finalize(self, guard.close).atexit = False
+        if self.directory in _resumed:
+            guard.keep_snapshots(workers.gather("the first save", str(self.directory))[0], _resumed[self.directory])
+        if guard.snapshots is not None:
+            guard.snapshots.is_watched = True
+        return guard
+
+    def _close(self) -> None:
+        guard, vars(self)["_guard"] = self._guard, None
         self._manager.folder.release()
         progress.pause_steps()
-        if watch is not None:
-            watch.close(has_answered)
+        if guard is not None:
+            guard.close()

@@ -32,6 +32,11 @@ class Copies:
         self._scratch = Scratch() if isinstance(path, storage.BucketPath) else None
         self._local = self._scratch.path if self._scratch else Path(path)
         self._fetched: set[str] = set()
+        self.name = f"the checkpoint {path}"
+
+    def read(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
+        """As `arrays.read`."""
+        return arrays.read(self.fetch(wanted), self._index, wanted)
 
     def fetch(self, wanted: Mapping[str, Any]) -> Path:
         """The folder in which `arrays.read` finds these. It raises Damaged for a file that is."""

@@ -19,8 +19,8 @@ from instep.base import observer, storage
 from instep.base.errors import BucketError, InputError
 from instep.base.storage import AnyPath, BucketPath
 from instep.checkpoint import manifest
-from instep.checkpoint.lease import Lease
 from instep.checkpoint.sharing import names_in
+from instep.cluster.lease import Lease
 
 UNFINISHED = "instep-unfinished"
 _DAMAGED = "instep-damaged"
@@ -52,7 +52,7 @@ class Folder:
         self.damaged: set[AnyPath] = set()
         self.ruined: set[AnyPath] = set()  # Training has gone back behind these.
         self._health: dict[AnyPath, Health] = {}
-        self._lease = Lease(path)
+        self._lease = Lease(path / "instep.lock")
         weakref.finalize(self, storage.when_dropped, self._lease.release)
 
     def entries(self) -> list[Entry]:

@@ -17,6 +17,7 @@ from instep.checkpoint.capture import Capture
 from instep.checkpoint.folder import open_folder
 from instep.checkpoint.restoring import Restoration
 from instep.checkpoint.settings import Settings
+from instep.checkpoint.snapshots.finding import Snapshot
 from instep.cluster import job, progress
 from instep.cluster.process_group import ProcessGroup
 from instep.state.sharding import requests
@@ -26,7 +27,7 @@ class CheckpointManager:
     def __init__(self, directory: str | os.PathLike[str], keep: int | None, settings: Settings | None = None) -> None:
         self.folder, self._name = open_folder(directory), os.fspath(directory)
         self._keep = None if keep is None else whole_number("keep", keep, 1)
-        self._settings = settings or Settings()
+        self.settings = settings or Settings()
         self._step: int | None = None  # the latest that was saved or restored
         self._tried_by, self._is_posix = 0, False  # so many workers have seen the folder
 
@@ -46,7 +47,7 @@ class CheckpointManager:
         """Begin a save, once the one before has ended."""
         with workers.joint_work(), progress.slow_work():
             self._make_way()
-            capture = Capture(state, self._settings)
+            capture = Capture(state, self.settings)
             if workers.count < job.workers().count:
                 self._check_alone(any(map(arrays.is_shared_work, capture.arrays.values())))
             if self._tried_by < workers.count:
@@ -90,7 +91,7 @@ class CheckpointManager:
         step, earlier = workers.gather("the last checkpoint", self.folder.last_sound() if workers.is_chief else None)[0]
         if step is None:
             return None
-        capture = Capture(state, self._settings)
+        capture = Capture(state, self.settings)
         flaws = divergence.worst(*workers.gather("a look for NaN", divergence.flaws_of(capture.watched)))
         ruin = divergence.cause_in(flaws, capture.roles, earlier)
         return None if ruin is None else (ruin, step)
@@ -104,16 +105,18 @@ class CheckpointManager:
         accepts_change: bool = False,
         takes_ruined: bool = False,
         stays_open: bool = False,
+        snapshot: Snapshot | None = None,
     ) -> Restoration | None:
         """Restore the newest checkpoint that is whole and that training had not ruined, or that of `step`.
 
-        If it `stays_open`, the result can be applied again, and the caller closes it.
+        If it `stays_open`, the result can be applied again, and the caller closes it. A `snapshot` is restored
+        unless a checkpoint is newer.
         """
         with workers.joint_work(), progress.slow_work():
             self._make_way()
             faults: dict[str, str] = {}
             ruins: dict[str, str] = {}
-            while (name := self._choose(workers, step, faults | ruins)) is not None:
+            while (name := self._choose(workers, step, faults | ruins, snapshot)) is not None:
                 path = self.folder.path / name
                 sharing.check_shared(self.folder.path, workers, path, must_open=True)
                 content: dict[str, Any] = {}
@@ -123,30 +126,44 @@ class CheckpointManager:
                 if content.get("ruin") and step is None and not takes_ruined:
                     ruins[name] = content["ruin"]
                     continue
-                restoration = Restoration(path, content, job.workers().rank, state, self._settings)
+                copies = fetching.Copies(path, content["files"], content["arrays"])
+                restoration = Restoration(copies, content, job.workers().rank, state, self.settings)
                 if fault := self._fault_in(path, workers, restoration.fetch):
                     faults[name] = fault
                     restoration.close()
                     continue
                 try:
-                    restoration.seek(accepts_change)
-                    workers.gather("the position of a checkpoint")  # Any worker's data may have been refused.
-                    restoration.apply(with_random)
+                    _apply(restoration, workers, accepts_change, with_random)
                 except Exception:
                     if any(entry.path == path for entry in self.folder.entries()) or workers.count > 1:
                         raise
                     continue  # A reader alone may find that the job has deleted it meanwhile.
-                if not stays_open:
-                    restoration.close()
-                self._step = restoration.step
-                self._report(faults, workers, name)
-                self._report_ruins(ruins, workers, name)
-                for change in restoration.changes if workers.is_chief else ():
-                    print(f"instep: {change}, as the script has changed.", file=sys.stderr)
-                return restoration
-            self._report(faults, workers, None)
-            self._report_ruins(ruins, workers, None)
-            return None
+                break
+            else:
+                if snapshot is None:
+                    self._report(faults, workers, None)
+                    self._report_ruins(ruins, workers, None)
+                    return None
+                name = snapshot.name
+                restoration = Restoration(snapshot, snapshot.content, workers.rank, state, self.settings)
+                restoration.fetch()
+                _apply(restoration, workers, accepts_change, with_random)
+                progress.resume_at(snapshot.manifest["steps"])
+            if not stays_open:
+                restoration.close()
+            self._step = restoration.step
+            self._report(faults, workers, name)
+            self._report_ruins(ruins, workers, name)
+            for change in restoration.changes if workers.is_chief else ():
+                print(f"instep: {change}, as the script has changed.", file=sys.stderr)
+            return restoration
+
+    def owes_save(self, restoration: Restoration | None, workers: ProcessGroup) -> bool:
+        """Whether the workers that left a snapshot were ended before their latest checkpoint was complete."""
+        if (begun := restoration and restoration.snapshot and restoration.snapshot.manifest["saved"]) is None:
+            return False
+        newest = next((entry.step for entry in self.folder.newest()), -1) if workers.is_chief else None
+        return bool(workers.gather("the last checkpoint", newest)[0] < begun)
 
     def _make_way(self) -> bool:
         """Wait for this worker's part of the latest save. Return False if it has been deleted, as it might be later."""
@@ -171,12 +188,15 @@ class CheckpointManager:
             )
         self.folder.ruined |= paths
 
-    def _choose(self, workers: ProcessGroup, step: int | None, faults: dict[str, str]) -> str | None:
+    def _choose(
+        self, workers: ProcessGroup, step: int | None, faults: dict[str, str], snapshot: Snapshot | None
+    ) -> str | None:
         if workers.is_chief and step is not None and not any(self.folder.newest(step)):
             steps = sorted({entry.step for entry in self.folder.entries()})
             raise InputError(f"{self.folder.path} has no checkpoint of step {step}. Its steps are {steps}.")
         entries = self.folder.newest(step) if workers.is_chief else ()
-        name = next((entry.path.name for entry in entries if entry.path.name not in faults), None)
+        least = snapshot.content["step"] + 1 if snapshot else 0
+        name = next((own.path.name for own in entries if own.path.name not in faults and own.step >= least), None)
         return workers.gather("the choice of a checkpoint", name)[0]  # type: ignore[no-any-return]
 
     def _fault_in(self, path: AnyPath, workers: ProcessGroup, check: Callable[[], None]) -> str | None:
@@ -219,6 +239,12 @@ class CheckpointManager:
                 f"{self.folder.path} has a checkpoint of step {newest} already, so step {step} would not be the "
                 f"newest. {repair}, or save in another folder."
             )
+
+
+def _apply(restoration: Restoration, workers: ProcessGroup, accepts_change: bool, with_random: bool) -> None:
+    restoration.seek(accepts_change)
+    workers.gather("the position of a checkpoint")  # Any worker's data may have been refused.
+    restoration.apply(with_random)
 
 
 def _verify(path: AnyPath, workers: ProcessGroup, content: dict[str, Any]) -> None:

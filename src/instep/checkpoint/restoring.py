@@ -11,9 +11,9 @@ from typing import Any
 
 from instep.base.adapters import keras_state
 from instep.base.errors import InputError
-from instep.base.storage import AnyPath
 from instep.checkpoint import arrays, kinds, settings
 from instep.checkpoint.fetching import Copies
+from instep.checkpoint.snapshots.finding import Snapshot
 from instep.data import randomness
 from instep.data.layers import learned
 from instep.data.position import Resumable
@@ -34,14 +34,19 @@ class Restoration:
     """It raises if the checkpoint does not fit `state`. Nothing but unbuilt objects has changed by then."""
 
     def __init__(
-        self, path: AnyPath, content: Mapping[str, Any], rank: int, state: dict[str, Any], own: settings.Settings
+        self,
+        source: Copies | Snapshot,
+        content: Mapping[str, Any],
+        rank: int,
+        state: dict[str, Any],
+        own: settings.Settings,
     ) -> None:
         self.step: int = content["step"]
         self.changes: list[str] = []  # the settings that the script has changed, in words
         self._settings = own
         self._positions: list[tuple[Resumable, _Make]] = []
-        self._path, self._index, self._state = path, content["arrays"], state
-        self._copies = Copies(path, content["files"], self._index)
+        self.snapshot = source if isinstance(source, Snapshot) else None
+        self._source, self._index, self._state = source, content["arrays"], state
         self._nodes = content["workers"][rank % len(content["workers"])]
         self._variables: dict[str, list[keras.Variable]] = {}  # by the name of their array
         self._wanted: dict[str, Any] = {}  # the other arrays, and their shardings
@@ -57,13 +62,13 @@ class Restoration:
             follow()
 
     def fetch(self) -> None:
-        """Get this worker's files, if they are in a bucket. Damage shows now, before anything has changed."""
+        """Get what this worker needs from a bucket or from other hosts. Damage shows before anything has changed."""
         for wanted in (self._wanted, _shardings(self._variables)):
-            self._copies.fetch(wanted)
+            self._source.fetch(wanted)
 
     def seek(self, accepts_change: bool) -> None:
         """Go to the positions in the data, which may be refused."""
-        self._found = self._read(self._wanted)
+        self._found = self._source.read(self._wanted)
         for owner, make in self._positions:
             owner.set_state(make(), accepts_change)
 
@@ -73,10 +78,10 @@ class Restoration:
         wanted = _shardings(stale)
         # Sharded variables are set a few at a time, so that the state is never there twice.
         sharded = [name for name, sharding in wanted.items() if sharding is not None]
-        found = self._read({n: None for n in wanted if wanted[n] is None})
+        found = self._source.read({n: None for n in wanted if wanted[n] is None})
         self._state.update({name: make() for name, make in self._makers.items()})
         for names in (list(found), *arrays.in_batches(sharded, self._index)):
-            found = found or self._read({name: wanted[name] for name in names})
+            found = found or self._source.read({name: wanted[name] for name in names})
             for name in names:
                 value = found.pop(name)
                 for variable in stale[name]:
@@ -88,10 +93,7 @@ class Restoration:
 
     def close(self) -> None:
         """There will be no further `apply`."""
-        self._copies.close()
-
-    def _read(self, wanted: Mapping[str, Any]) -> dict[str, Any]:
-        return arrays.read(self._copies.fetch(wanted), self._index, wanted)
+        self._source.close()
 
     def _is_set(self, variable: keras.Variable) -> bool:
         given = self._given.get(id(variable))
@@ -109,7 +111,7 @@ class Restoration:
 
     def _misfit(self, cause: str) -> InputError:
         return InputError(
-            f"The checkpoint {self._path} does not fit this program: {cause}. Build the model and the optimizer that "
+            f"T{self._source.name[1:]} does not fit this program: {cause}. Build the model and the optimizer that "
             "were saved, or start anew in another folder."
         )
 

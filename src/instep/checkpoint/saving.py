@@ -191,6 +191,7 @@ class _Save:
         files |= manifest.describe(local, others)
         self.local.push()
         folder.commit(staging, {**self._content, "files": files, "flaws": flaws, "ruin": ruin})
+        progress.note_save(self._content["step"])
         if is_news:
             rest = "start afresh" if sound_step is None else f"resume from step {sound_step}, which is kept"
             print(f"instep: at step {self._content['step']}, {ruin}. The next run will {rest}.", file=sys.stderr)

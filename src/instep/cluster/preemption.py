@@ -65,17 +65,22 @@ class StopWatch:
         self._left -= 1
         return self._left <= 0
 
-    def meet(self, place: str, note: Any = None) -> tuple[bool, Any]:
-        """Whether any worker has been asked to stop, and the chief's JSON `note`."""
+    @property
+    def has_signal(self) -> bool:
+        """Whether this worker has been asked to stop."""
+        return _signal.has_come
+
+    def meet(self, place: str, note: Any) -> tuple[list[bool], list[Any]]:
+        """For each worker, whether it `has_signal`, and its JSON `note`."""
         now = time.monotonic()
         pace = (now - self._met) / max(self._apart - self._left, 1)
         apart = max(1, min(int(_MEETING_SECONDS / max(pace, 1e-6)), 2 * self._apart, _MOST_STEPS_APART))
-        told = self.workers.gather(place, [_signal.has_come, apart, note])
-        self._apart = self._left = told[0][1]
+        signals, aparts, notes = zip(*self.workers.gather(place, [_signal.has_come, apart, note]), strict=True)
+        self._apart = self._left = aparts[0]
         self._met = now
-        if must_stop := any(theirs[0] for theirs in told):
+        if any(signals):
             _signal.disarm()
-        return must_stop, told[0][2]
+        return list(signals), list(notes)
 
     def close(self, has_answered: bool = False) -> None:
         """Give the signal back. One that has come, and has had no answer, now has its usual effect."""

@@ -1,7 +1,6 @@
 """Memory that the workers of one machine can all read. It has no name, so it goes when they do, however they end."""
 
 import contextlib
-import ctypes
 import mmap
 import os
 import secrets
@@ -10,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from instep.base.errors import ClusterError
+from instep.cluster.nameless import has_label, nameless_file, path_of
 from instep.cluster.process_group import ProcessGroup
 
 import numpy as np
 
 _PAGE = mmap.ALLOCATIONGRANULARITY
-_CLOSE_ON_EXEC = 1
 
 
 class Ticket(NamedTuple):
@@ -73,12 +72,6 @@ class SharedMemory:
         return self._mapped[key][:_PAGE].view("int32"), self._mapped[key][_PAGE:]
 
 
-def nameless_file(label: str) -> int:
-    """A new file in memory, or -1. conda's Python has no `os.memfd_create`, even where the system does."""
-    create = getattr(ctypes.CDLL(None), "memfd_create", None)
-    return -1 if create is None else int(create(label.encode(), _CLOSE_ON_EXEC))
-
-
 def share_memory(workers: ProcessGroup, own_host: str) -> SharedMemory | None:
     """None unless all workers have one address, run on Linux, and may open each other's files."""
     name, files = f"instep-{secrets.token_hex(16)}", []
@@ -86,11 +79,10 @@ def share_memory(workers: ProcessGroup, own_host: str) -> SharedMemory | None:
         path = None
         if (own := nameless_file(name)) >= 0:
             unless_kept.callback(os.close, own)
-            path = f"/proc/{os.getpid()}/fd/{own}"
+            path = path_of(own)
         for host, their_path, their_name in workers.gather("the sharing of memory", [own_host, path, name]):
             with contextlib.suppress(OSError):
-                # On another machine, the same path would be some other file.
-                if host == own_host and their_path and os.readlink(their_path).startswith(f"/memfd:{their_name}"):
+                if host == own_host and their_path and has_label(their_path, their_name):
                     files.append(os.open(their_path, os.O_RDWR))
                     unless_kept.callback(os.close, files[-1])
         if not all(workers.gather("the sharing of memory", len(files) == workers.count)):

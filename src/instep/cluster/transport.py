@@ -36,18 +36,22 @@ def bind(ip: str, port: int, name: str) -> socket.socket:
         ) from None
 
 
-def dial(address: Address, job: Sequence[Address], key: str, greeting: Any) -> Wire | None:
+def dial(
+    address: Address, job: Sequence[Address], key: str, greeting: Any, seconds: float = _HANDSHAKE_SECONDS
+) -> Wire | None:
     """A connection on which the JSON `greeting` has been sent, or None if nobody answers yet."""
     for ip in network.locate(address.host, job):
         with contextlib.suppress(OSError), contextlib.ExitStack() as unless_kept:
-            plain = unless_kept.enter_context(socket.create_connection((ip, address.port), _ATTEMPT_SECONDS))
+            plain = unless_kept.enter_context(
+                socket.create_connection((ip, address.port), min(seconds, _ATTEMPT_SECONDS))
+            )
             _tune(plain)
-            plain.settimeout(_HANDSHAKE_SECONDS)
+            plain.settimeout(seconds)
             try:
                 wire = Wire(unless_kept.enter_context(keys.tls_context(key, False).wrap_socket(plain)))
             except ssl.SSLCertVerificationError:
                 raise InputError(f"The process at {address} has another key. {keys.how_to_share()}") from None
-            wire.send(greeting, seconds=_HANDSHAKE_SECONDS)
+            wire.send(greeting, seconds=seconds)
             unless_kept.pop_all()
             return wire
     return None

@@ -16,14 +16,13 @@ from instep.engine.graph import Graph
 from instep.engine.passes.partitioner import Partitioner
 from instep.engine.passes.variation import COLLECTIVES, constant_key, sources_of_state
 from instep.engine.residents import Resident, is_shared
-from instep.state.exchange import checksum, chiefs_versions
+from instep.state.exchange import FINGERPRINT, checksum, chiefs_versions
 from instep.state.sharding.policy import is_joint
 from instep.state.sharding.shards import is_on_workers
 
 import jax
 import keras
 
-_FINGERPRINT = "_instep_fingerprint"
 _programs, _calls = itertools.count(), itertools.count()
 
 
@@ -118,7 +117,7 @@ def note_origin(results: Sequence[Any]) -> None:
     call = next(_calls)
     for position, result in enumerate(results):
         if isinstance(result, jax.Array):
-            vars(result)[_FINGERPRINT] = (call, position)
+            vars(result)[FINGERPRINT] = (call, position)
 
 
 def differing_constants(graph: Graph, workers: ProcessGroup, place: str) -> list[Slot]:
@@ -151,9 +150,9 @@ def check_programs(workers: ProcessGroup, platform: str, name: str, jitted: Any,
 def _fingerprint(value: Any) -> Any:
     if not isinstance(value, jax.Array):
         return _content(value)
-    if _FINGERPRINT not in vars(value):
-        vars(value)[_FINGERPRINT] = _content(value)
-    return vars(value)[_FINGERPRINT]
+    if FINGERPRINT not in vars(value):
+        vars(value)[FINGERPRINT] = _content(value)
+    return vars(value)[FINGERPRINT]
 
 
 def _content(value: Any) -> int:

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+FINGERPRINT = "_instep_fingerprint"  # of an array: its checksum, or the call and the place in which it was a result
+
 
 def share_arrays(
     workers: ProcessGroup, place: str, arrays: Sequence[Any], note: Any = None, to: Container[int] | None = None
@@ -37,6 +39,11 @@ def share_arrays(
 def checksum(value: Any) -> int:
     """A number that differs, for all practical purposes, when any bit of the array does."""
     return zlib.crc32(np.asarray(jax.random.key_data(value) if is_typed_key(value) else value).tobytes())
+
+
+def is_computed_together(value: Any) -> bool:
+    """Whether the array is a result of a step that all workers took, and so the same on each."""
+    return isinstance(getattr(value, FINGERPRINT, None), tuple)
 
 
 def chiefs_versions(

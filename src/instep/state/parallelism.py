@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from instep.base.checks import in_words, whole_number
-from instep.base.errors import InputError
+from instep.base.errors import InputError, UnevenError
 from instep.base.frames import warn
 from instep.cluster.devices import Device
 from instep.state.mesh import AXIS, DeviceMesh
@@ -48,7 +48,7 @@ class Parallelism:
         """Groups x replicas of a group x tensor, so that neighbours exchange the most. None stands for one axis."""
         replicas, left = divmod(len(devices), self.tensor)
         if left:
-            raise InputError(
+            raise UnevenError(
                 f"tensor is {self.tensor}, and {len(devices)} device(s) are {replicas} x {self.tensor} + {left}. Each "
                 f"replica takes {self.tensor} devices, so use tensor={_divisors(len(devices))}, or "
                 f"{(replicas + 1) * self.tensor} devices."
@@ -56,7 +56,7 @@ class Parallelism:
         group = self.shard_group or replicas
         if replicas % group:
             origin = f"{len(devices)} devices / tensor {self.tensor} = " * (self.tensor > 1)
-            raise InputError(
+            raise UnevenError(
                 f"shard_group is {group}, which does not divide the {origin}{replicas} replica(s). Use "
                 f"shard_group={_divisors(replicas)}."
             )

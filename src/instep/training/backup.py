@@ -14,22 +14,23 @@ from typing import Any
 
 from instep.base.adapters import keras_callbacks, keras_trainer
 from instep.base.closures.reach import leaves_of
-from instep.base.errors import Preempted
+from instep.base.errors import PeerError
 from instep.base.storage import AnyPath, BucketPath
 from instep.checkpoint import kinds
 from instep.checkpoint.folder import Folder, open_folder
 from instep.checkpoint.manager import CheckpointManager
 from instep.checkpoint.restoring import Restoration
+from instep.checkpoint.safeguard import Safeguard
 from instep.checkpoint.settings import Settings
-from instep.cluster import progress
-from instep.cluster.preemption import StopWatch
+from instep.checkpoint.snapshots import finding, taking
+from instep.cluster import progress, supervised
 from instep.cluster.process_group import ProcessGroup
 from instep.data import randomness
 from instep.data.columns import Column, checksum_of_columns
 from instep.data.dataset import Dataset
 from instep.data.position import Resumable
 from instep.data.witness import OtherData
-from instep.training import keras_backup
+from instep.training import implicit_backup, keras_backup
 from instep.training.backup_settings import BackupAndRestore, in_place_of_keras, terms_of
 from instep.training.input import feed
 from instep.training.input.distributed import DistributedDataset
@@ -60,8 +61,12 @@ class Backup(Resumable):
         self.before_save: Callable[[], None] = lambda: None
         self.before_finish: Callable[[], None] = lambda: None
         self.saves_at_start = False  # so that this very call has something to go back to
+        self.is_watched = False  # whether a callback hears of each step
+        self.least_steps = 1  # between two snapshots
+        self.extras: dict[str, Any] = {}  # more state
         self.accepts_change = settings.accept_data_change
         self._settings, self._terms, self._model, self._workers = settings, terms_of(settings), model, workers
+        self._first_epoch = arguments["initial_epoch"]
         self._epochs, self._validation = arguments["epochs"], arguments["validation_data"]
         self._shares_draws = False  # whether training and a stream of validation data use the global generators
         if isinstance(self._validation, types.GeneratorType):
@@ -75,7 +80,9 @@ class Backup(Resumable):
         self._restoration: Restoration | None = None
         self.step = self.saved_step = self._terms.first_step
         self._done = 0  # steps of this epoch
-        self._is_stopped = self._is_preempted = self._has_ended_well = False
+        self._is_stopped = self._has_ended_well = self._owes_save = False
+        self._attributes: implicit_backup.Attributes | None = None
+        self._mark = ""  # what an implicit backup's last snapshot must have in common with this call
         self._saved_at, self._bests = time.monotonic(), ""
 
     @property
@@ -86,7 +93,7 @@ class Backup(Resumable):
     def __enter__(self) -> None:
         self._settings._is_carried_out = True
         self._exits.enter_context(in_place_of_keras(self._given))
-        self._watch = StopWatch(self._workers, catches=self._settings.save_before_preemption)
+        self._guard = Safeguard(self._manager, self._workers, catches=self._settings.save_before_preemption)
 
     def __exit__(self, *_: object) -> None:
         self._settings._is_carried_out = False
@@ -96,7 +103,7 @@ class Backup(Resumable):
         keras_callbacks.resume_at(self._model, None)  # Keras would start the next `fit` there too.
         self._manager.abandon()
         self._manager.folder.release()
-        self._watch.close(has_answered=self._is_preempted)
+        self._guard.close()
 
     def follow(self, counter: keras_trainer.StepCounter, passes: feed.Input) -> None:
         """Hear of an input. The first is the training data."""
@@ -115,32 +122,34 @@ class Backup(Resumable):
         for callback in callbacks:
             seen[kind := type(callback).__name__] += 1
             self._callbacks[f"{kind} {seen[kind]}"] = callback
-        self._manager.claim(self._workers)
+        steps_before, guard = progress.now.step, self._guard
+        if not self._terms.is_implicit:
+            self._manager.claim(self._workers)
         self._passes.record()
         _scripts_settings.note(self._model)
         keras_callbacks.resume_at(self._model, None)
+        topic = self._find_topic()
+        guard.manager, guard.resumes = self._manager, True
+        guard.may_save = not self._terms.is_implicit or supervised.terms.shares_folder
         if self._terms.resumes:
-            folder = self._manager.folder
-            found = [any(folder.newest()), keras_backup.is_in(folder.path)] if self._workers.is_chief else None
-            has_own, has_stock = self._workers.gather("the start of a backup", found)[0]
-            if has_own or has_stock:
-                self.build()
-            self._restoration = self._manager.restore(
-                self._state(), self._workers, accepts_change=self.accepts_change, stays_open=True
-            )
-            if has_stock and self._restoration is None:
-                self._restore_stock(folder.path)
+            self._restore_newest(topic)
         else:
             self._manager.has_restored(self.step)
+        if topic is not None:
+            guard.keep_snapshots(topic, self._restoration.snapshot if self._restoration else None)
+        if guard.snapshots is not None:
+            guard.snapshots.is_watched, guard.snapshots.least = self.is_watched, self.least_steps
         if self._restoration is not None:
             self._put_back()
-            self.step = self.saved_step = progress.now.step = self._restoration.step
+            self.step = self.saved_step = self._restoration.step
+            progress.resume_at(max(self.step, steps_before + self.step - self._terms.first_step))
             self.is_repeating = bool(self._done) and self.epoch < self._epochs
             epoch = max(self.epoch, self._epochs * (self._is_stopped and not self._done))
             keras_callbacks.resume_at(self._model, epoch)
             if self._workers.is_chief:
                 rest = "; no epoch is left" * (epoch >= self._epochs)
-                print(f"instep: resuming from step {self.step} in {self._manager.folder.path}{rest}", file=sys.stderr)
+                place = "memory" if self._restoration.snapshot else self._manager.folder.path
+                print(f"instep: resuming from step {self.step} in {place}{rest}", file=sys.stderr)
         self._bests = self._best_values()
 
     def restore_again(self) -> None:
@@ -154,7 +163,10 @@ class Backup(Resumable):
     def begin(self) -> None:
         """The callbacks have had their start of training."""
         is_new = self._restoration is None
+        self._attributes = implicit_backup.Attributes(self._callbacks) if self._terms.is_implicit else None
         self.restore_again()
+        if not (is_new or self.is_repeating):
+            self._make_up(is_last=self._is_stopped or self.epoch >= self._epochs)
         if is_new and self.saves_at_start and self._terms.resumes:
             self._manager.save(self.step, self._state(), self._workers)
 
@@ -162,13 +174,15 @@ class Backup(Resumable):
         """The step that was counted again is over."""
         self.is_repeating = False
         self._end_restoration()
-        self._model.stop_training = self._is_stopped or self.steps_left <= 0
+        self._model.stop_training = self._is_stopped
+        self._make_up(is_last=False)
+        self._model.stop_training |= self.steps_left <= 0
 
     def after_step(self, batch: int, logs: Any) -> None:
         """Save, if it is time."""
         self._done, self.logs, every = batch + 1, logs, self._settings.save_freq
         is_due = isinstance(every, int) and self.step // every > self.saved_step // every
-        if is_due or self.steps_left <= 0 or self._watch.is_time_to_meet():
+        if is_due or self.steps_left <= 0 or self._guard.is_time_to_meet():
             self._meet(f"step {self.step} of fit", is_due or self.steps_left <= 0, self.steps_left <= 0)
         self._model.stop_training |= self.steps_left <= 0
 
@@ -179,13 +193,18 @@ class Backup(Resumable):
         self.epoch, self._done, self.logs = epoch + 1, 0, logs
         is_last = self._model.stop_training or self.epoch >= self._epochs
         is_final = is_last and (not self._settings.delete_checkpoint or progress.now.after_success is not None)
-        self._meet(f"the backup after epoch {epoch + 1}", self._settings.save_freq == "epoch" or is_final, is_final)
+        self._guard.is_time_to_meet()
+        is_due = not self._terms.is_implicit and (self._settings.save_freq == "epoch" or is_final)
+        self._meet(f"the backup after epoch {epoch + 1}", is_due, is_final, is_last and self._terms.is_implicit)
 
     def finish(self) -> None:
         """Training has ended without an error."""
         self.before_finish()
         self._manager.wait(self._workers, is_wanted=not self._settings.delete_checkpoint)
-        folder = self._manager.folder
+        folder, snapshots = self._manager.folder, self._guard.snapshots
+        if snapshots is not None:
+            snapshots.archive() if self._terms.is_implicit else None
+            snapshots.clear()
         if ruin := self._manager.ruin_of({"model": self._model}, self._workers):
             if self._workers.is_chief:
                 print(
@@ -197,7 +216,7 @@ class Backup(Resumable):
             return
         _finished[self._root] += 1
         self._has_ended_well = True
-        if not self._settings.delete_checkpoint:
+        if not self._settings.delete_checkpoint or self._terms.is_implicit:  # The launcher deletes that folder.
             return
         if self._workers.is_chief and progress.now.after_success is not None:
             # The rest of the script may yet fail, and a restart would then train anew.
@@ -212,13 +231,14 @@ class Backup(Resumable):
             "settings": self._loop_settings(),
             "epoch": self.epoch,
             "done": self._done,
-            "stopped": bool(self._model.stop_training),
+            "stopped": bool(self._model.stop_training or self._is_stopped),
             "logs": _plain(self.logs),
             "count": count,
             "data": self._passes.get_state(bool(self._done) or count["goes_on"]),
             "validation": self._validation.get_state() | {"pass": None} if self._has_own_validation() else None,
             "validation arrays": self._validation_checksum,
             "shares draws": self._shares_draws and self._passes.source.runs_code,
+            "attributes": self._attributes and self._attributes.get_state(),
             "callbacks": {
                 name: [
                     _plain(keras_callbacks.state_of(callback)),
@@ -271,6 +291,8 @@ class Backup(Resumable):
     def _put_back(self) -> None:
         state = copy.deepcopy(self._saved)
         self.epoch, self._done, self._is_stopped, self.logs = (state[n] for n in ("epoch", "done", "stopped", "logs"))
+        if self._attributes is not None:
+            self._attributes.set_state(state.get("attributes") or [])
         for name in self._callbacks.keys() & state["callbacks"].keys():
             callback, (stock, *own) = self._callbacks[name], state["callbacks"][name]
             keras_callbacks.set_state(callback, stock)
@@ -284,22 +306,68 @@ class Backup(Resumable):
         if self._workers.is_chief:
             print(f"instep: resuming at epoch {epoch + 1} from Keras's own backup in {folder}", file=sys.stderr)
 
-    def _meet(self, place: str, is_due: bool, is_final: bool) -> None:
+    def _find_topic(self) -> str | None:
+        """The name of this call's snapshots, if it has any. An implicit backup also gets its folder."""
+        if not (self._terms.has_snapshots and taking.are_taken(self._workers)):
+            return None
+        own = str(self._manager.folder.path), ""
+        if self._terms.is_implicit:
+            epochs = self._first_epoch, self._epochs
+            own = implicit_backup.identify(self._model, self._passes.source, epochs, _scripts_settings)
+        is_over = self._terms.is_implicit and self._workers.is_chief and (self._root / "-".join(own)).is_dir()
+        topic, self._mark, is_over = self._workers.gather("the name of a backup", [*own, is_over])[0]
+        if self._terms.is_implicit:
+            self._manager = self._manager_in(self._root / (f"{topic}-{self._mark}" if is_over else topic))
+        return str(topic)
+
+    def _restore_newest(self, topic: str | None) -> None:
+        workers, folder = self._workers, self._manager.folder
+        snapshot = None if topic is None else finding.newest(topic, workers, self._mark)
+        found = [any(folder.newest()), keras_backup.is_in(folder.path)] if workers.is_chief else None
+        has_own, has_stock = workers.gather("the start of a backup", found)[0]
+        if has_own or has_stock or snapshot:
+            self.build()
+        restore = functools.partial(self._manager.restore, self._state(), workers, stays_open=True, snapshot=snapshot)
+        try:
+            self._restoration = restore(accepts_change=self.accepts_change)
+        except (OtherData, PeerError) as error:
+            if not self._terms.is_implicit or not (isinstance(error, OtherData) or OtherData.__name__ in str(error)):
+                raise
+            if workers.is_chief:
+                cause = getattr(error, "cause", "A worker's data is not what it was")
+                print(f"instep: {cause}. Training goes on with this data, so its numbers differ.", file=sys.stderr)
+            self._restoration = restore(accepts_change=True)
+        self._owes_save = not self._terms.is_implicit and self._manager.owes_save(self._restoration, workers)
+        if has_stock and self._restoration is None:
+            self._restore_stock(folder.path)
+
+    def _make_up(self, is_last: bool) -> None:
+        """Save what the workers before could not, or give new hosts the end of a call that is over."""
+        if self._owes_save or (is_last and self._terms.is_implicit):
+            self._meet(f"step {self.step} of fit", self._owes_save, True, is_last and self._terms.is_implicit)
+
+    def _meet(self, place: str, is_due: bool, is_final: bool, is_last: bool = False) -> None:
+        guard = self._guard
         # A model that ModelCheckpoint has kept as the best is lost if the next run does not know how good it was.
-        has_new_best = self._best_values() != self._bests
+        has_new_best = not self._terms.is_implicit and self._best_values() != self._bests
         is_late = time.monotonic() - self._saved_at > (math.inf if self._terms.seconds is None else self._terms.seconds)
-        self._is_preempted, (has_new_best, is_late) = self._watch.meet(place, [has_new_best, is_late])
-        if is_due or is_late or has_new_best or self._is_preempted:
-            self.before_save()
-            waits = has_new_best or self._is_preempted or is_final
-            (self._manager.save_and_wait if waits else self._manager.save)(self.step, self._state(), self._workers)
+        if is_last and guard.snapshots is not None:
+            guard.snapshots.mark = self._mark
+            guard.manager = self._manager = self._manager_in(self._root / f"{guard.snapshots.topic}-{self._mark}")
+            self._manager.has_restored(self.step)
+        saves, (has_new_best, _) = guard.meet(place, self.step, self._settled, is_due, [has_new_best, is_late], is_last)
+        if saves:
+            waits = has_new_best or is_final
+            (self._manager.save_and_wait if waits else self._manager.save)(self.step, self._settled(), self._workers)
             self.saved_step, self._saved_at, self._bests = self.step, time.monotonic(), self._best_values()
-            if self._is_preempted:
-                raise Preempted(self.step, self._manager.folder.path)
             self._terms.after_save(self.step)
 
+    def _settled(self) -> dict[str, Any]:
+        self.before_save()
+        return self._state()
+
     def _state(self) -> dict[str, Any]:
-        return {"model": self._model, "fit": self, **self._terms.extras}
+        return {"model": self._model, "fit": self, **self._terms.extras, **self.extras}
 
     def _best_values(self) -> str:
         keepers = [own for own in self._callbacks.values() if isinstance(own, keras.callbacks.ModelCheckpoint)]

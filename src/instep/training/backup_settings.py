@@ -10,6 +10,8 @@ from instep.base.checks import whole_number
 from instep.base.errors import InputError
 from instep.checkpoint.folder import open_folder
 from instep.checkpoint.settings import Settings
+from instep.checkpoint.snapshots import taking
+from instep.cluster import supervised
 from instep.cluster.process_group import ProcessGroup
 
 import keras
@@ -69,6 +71,8 @@ class Terms:
         self.settings: Settings | None = None  # the script's, if the model has others by the start of `fit`
         self.extras: dict[str, Any] = {}  # more state
         self.seconds: float | None = None  # between saves
+        self.has_snapshots = True
+        self.is_implicit = False  # The script has not asked for it, and it saves only when the job must stop.
         self.after_save: Callable[[int], None] = lambda step: None
 
 
@@ -89,7 +93,10 @@ def backup_among(callbacks: Any) -> BackupAndRestore | None:
 
 
 def backup_for(callbacks: Any, workers: ProcessGroup) -> BackupAndRestore | None:
-    """The one that a call of `fit` is to carry out. Keras's stands for instep's, and the chief's counts for all."""
+    """The one that a call of `fit` is to carry out. Keras's stands for instep's, and the chief's counts for all.
+
+    Where the launcher keeps snapshots, every call has one.
+    """
     found = [own for own in listed(callbacks) if isinstance(own, BackupAndRestore | keras.callbacks.BackupAndRestore)]
     if found[1:]:
         raise InputError("fit got two BackupAndRestore callbacks, which might restore different steps. Give one.")
@@ -97,7 +104,12 @@ def backup_for(callbacks: Any, workers: ProcessGroup) -> BackupAndRestore | None
     if found and own is None:
         stock = [os.fspath(found[0].backup_dir), *(getattr(found[0], name) for name in _ARGUMENTS)]
     stock = next(filter(None, workers.gather("the start of fit", stock)), None)
-    return own or (BackupAndRestore(*stock) if stock else None)
+    if own or stock or not taking.are_taken(workers):
+        return own or (BackupAndRestore(*stock) if stock else None)
+    terms = supervised.terms
+    implicit = BackupAndRestore(terms.folder or ".instep/saved", save_before_preemption=terms.is_elastic)
+    implicit._terms.is_implicit = implicit._terms.owns_folder = True
+    return implicit
 
 
 @contextlib.contextmanager

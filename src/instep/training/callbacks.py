@@ -155,7 +155,7 @@ class JointCallbacks(keras.callbacks.CallbackList):
         self._finish_steps()
         backup = self._backup if kind == "train" else None
         if backup:
-            backup.before_save = self._finish_steps
+            backup.before_save, backup.is_watched = self._finish_steps, any("train" in hook for hook in self._heard)
             backup.restore(self._inner.callbacks)
         self._call(f"on_{kind}_begin", logs)
         if backup:

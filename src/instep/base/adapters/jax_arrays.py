@@ -5,8 +5,9 @@ import contextvars
 import dataclasses
 import functools
 import re
+import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from instep.base.adapters.patching import wrap
@@ -29,6 +30,22 @@ def needs_other_workers(sharding: Any, shape: tuple[int, ...]) -> bool:
     if sharding.is_fully_addressable or sharding.is_fully_replicated:
         return False
     return not array._process_has_full_value_in_mcjax(sharding, shape)
+
+
+def blocks_of(value: jax.Array) -> Sequence[jax.Array]:
+    """The data of its `addressable_shards`, which would take ten times as long to list."""
+    return value._arrays  # type: ignore[attr-defined,no-any-return]
+
+
+def bytes_in(block: Any, size: int, is_on_cpu: bool) -> np.ndarray:
+    """Those of an array on one device, for as long as no step has used it up.
+
+    On a CPU, JAX's own conversion would keep a view, and the next step could then not reuse the memory.
+    """
+    if not is_on_cpu:
+        return np.ascontiguousarray(block).reshape(-1).view("uint8")
+    place = {"data": (block.block_until_ready().unsafe_buffer_pointer(), True), "shape": (size,), "typestr": "|u1"}
+    return np.asarray(types.SimpleNamespace(__array_interface__=place))
 
 
 def read_remote_shards_with(read: Callable[[jax.Array], np.ndarray]) -> None:

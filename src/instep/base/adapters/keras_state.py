@@ -30,6 +30,7 @@ __all__ = ["current_path", "draw_seed", "in_stateless_scope", "in_symbolic_scope
 _OWN_IN_EACH_THREAD = ("name_scope_stack", "object_name_uids", "remat_scope_stack", "uninitialized_variables")
 _stock_init = keras.Variable.__init__
 _ARGUMENTS = list(inspect.signature(_stock_init).parameters)[1:-1]
+variables_made = 0  # While it stays the same, no layer or optimizer has gained one.
 
 
 class StateScope(Protocol):
@@ -197,6 +198,8 @@ def keep_on(variable: keras.Variable, device: Any) -> None:
 
 def initialize(variable: keras.Variable, **arguments: Any) -> None:
     """Run Keras's constructor on a blank object."""
+    global variables_made
+    variables_made += 1
     _stock_init(variable, **arguments)
 
 
@@ -252,6 +255,8 @@ def install(is_watched: Callable[[], bool], create: Callable[[dict[str, Any]], A
 
     @functools.wraps(_stock_init)
     def init(variable: keras.Variable, *args: Any, **kwargs: Any) -> None:
+        global variables_made
+        variables_made += 1
         if "_path" not in vars(variable):  # `create` has made it already
             _stock_init(variable, *args, **kwargs)
 

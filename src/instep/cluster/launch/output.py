@@ -9,6 +9,10 @@ _ERASE = b"\r\x1b[K"
 _WITHOUT_WRAPPING = b"\x1b[?7l%s\x1b[?7h"
 # gloo says so for each new group of devices, and cannot be told not to.
 _CONNECTED = re.compile(rb"\[Gloo\] Rank .* connected peer ranks is : \d+")
+# JAX aborts with many such lines when the chief has gone, and the launcher names the cause.
+_WITHOUT_CHIEF = re.compile(
+    rb"[EF]\d{4} .*(Polled an error from coordination|JAX distributed service detected fatal).*"
+)
 
 
 class Console:
@@ -41,13 +45,17 @@ class Relay:
         self._label = f"[{label}] ".encode()
         self._unfinished = b""
         self._drawing = False
-        self.muted = False
+        self.muted = self.has_lost_chief = False
 
     def feed(self, data: bytes) -> None:
         """Take the next bytes. Empty bytes mean that the stream has ended."""
         ending = b"\n" if not data and self._unfinished else b""
         *lines, rest = (self._unfinished + data + ending).split(b"\n")
         self._unfinished = rest[rest.rstrip(b"\r").rfind(b"\r") + 1 :]
+        if (last := next((n for n, line in enumerate(lines) if _WITHOUT_CHIEF.match(line)), None)) is not None:
+            lines, self.has_lost_chief = lines[: last * (not self.has_lost_chief)], True
+        elif self.has_lost_chief:
+            return
         if self.muted:
             return
         if lines and self._drawing:

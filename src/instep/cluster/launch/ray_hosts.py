@@ -14,7 +14,6 @@ from instep.cluster.launch.group import Group
 from instep.cluster.launch.output import Console
 from instep.cluster.resources import share_cores, usable_cores
 
-_SILENCE_SECONDS = 15.0
 _FORWARDED = ("JAX_", "KERAS_", "NCCL_", "XLA_")
 
 
@@ -60,7 +59,9 @@ class _Program:
 class RayHosts:
     """The leader's links to the actors, which count from 1. Host 0 is the launcher, and has no worker."""
 
-    def __init__(self, group: Group, program: Sequence[str], workers: int, placement: RayPlacement) -> None:
+    def __init__(
+        self, group: Group, program: Sequence[str], workers: int, placement: RayPlacement, timeout: float
+    ) -> None:
         script = None if program[0] == "-m" else Path(program[0]).resolve()
         ray_session.check_usable(placement.address)
         ray = self._ray = ray_session.connect(placement.address, None if script is None else str(script.parent))
@@ -74,6 +75,8 @@ class RayHosts:
         settings |= {} if gpus else {"JAX_PLATFORMS": "cpu"}
         # The key travels through Ray, so it is this job's alone and never the user's.
         self._start = (_Program.of(program, script), settings, keys.new_key())
+        self.arrived: set[int] = set()
+        self.starts, self._timeout = 0, timeout
         self._actors: dict[int, Any] = {}
         self._coming: dict[int, tuple[Any, Any]] = {}  # an actor, and its first answer
         self._nodes: dict[int, dict[str, Any]] = {}
@@ -88,24 +91,20 @@ class RayHosts:
     def absence(self, names: str, seconds: float) -> str:
         return f"Ray found no room for {names} within {seconds:g} s. Free its CPUs and GPUs, or add a node."
 
-    def await_hosts(self, wanted: Sequence[int], seconds: float) -> list[int]:
-        """Start an actor in each empty place, and wait until these have one. Return those that have none."""
-        deadline = time.monotonic() + seconds
-        while True:
-            self.order("report")
-            for index in set(range(1, self.count)) - self._actors.keys():
-                self._admit(index)
-            absent = [index for index in wanted if index not in self.present]
-            if not absent or time.monotonic() > deadline or self._group.signals:
-                self._share_cores()
-                return absent
-            time.sleep(0.1)
+    def admit(self) -> None:
+        """Start an actor in each empty place, and take in those that have come."""
+        before = set(self._actors)
+        for index in set(range(1, self.count)) - before:
+            self._admit(index)
+        if self._actors.keys() - before:
+            self.arrived |= self._actors.keys() - before
+            self._share_cores()
 
     def order(self, name: str, *arguments: Any) -> dict[int, Any]:
         """Call a method of every host's `Group`, and return the answers by host."""
         asked = {n: actor.order.remote(name, arguments) for n, actor in self._actors.items() if name != "say"}
         answers = {0: getattr(self._group, name)(*arguments)}
-        deadline = time.monotonic() + _SILENCE_SECONDS
+        deadline = time.monotonic() + self._timeout
         for index, reference in sorted(asked.items()):
             try:
                 answers[index], output = self._ray.get(reference, timeout=max(deadline - time.monotonic(), 0.1))
@@ -117,10 +116,14 @@ class RayHosts:
                 _Transcript.replay(output, self._group.console)
         return answers
 
-    def dismiss(self, code: int) -> None:
+    def send_away(self, host: int, code: int, reason: str = "") -> None:
+        """Leave that place empty."""
+        self.workers[host] = 0
+
+    def dismiss(self, code: int | None, pause: float = 0.0) -> None:
         """Give the places back."""
         with contextlib.suppress(self._ray.exceptions.RayError):
-            self._ray.get([actor.close.remote() for actor in self._actors.values()], timeout=_SILENCE_SECONDS)
+            self._ray.get([actor.close.remote() for actor in self._actors.values()], timeout=self._timeout)
         self._ray.util.remove_placement_group(self._bundles)
 
     def _admit(self, index: int) -> None:

@@ -1,6 +1,6 @@
 """The start of each launched process: take the cores, run the program, and tell the supervisor how it ended.
 
-python -m instep.cluster.launch.worker SETTINGS_AS_JSON (SCRIPT | -m MODULE) [ARGS...]
+python -m instep.cluster.launch.worker FILE_OF_SETTINGS LINK FILE_FOR_STACKS (SCRIPT | -m MODULE) [ARGS...]
 """
 
 import atexit
@@ -15,12 +15,15 @@ import traceback
 import types
 import weakref
 from pathlib import Path
+from typing import Any
 
-from instep.base.errors import ClusterError, InputError, PeerError, Preempted
-from instep.cluster import progress
+from instep.base.errors import ClusterError, Corrupted, InputError, NoRoomError, PeerError, Preempted, UnevenError
+from instep.cluster import progress, supervised
+from instep.cluster.launch import spare
 from instep.cluster.launch.heartbeat import Heartbeat
+from instep.cluster.launch.imports import ImportWatch
 from instep.cluster.launch.process import STACK_SIGNAL
-from instep.cluster.launch.status import CAUSED, OWN
+from instep.cluster.launch.status import CAUSED, NO_ROOM, OWN, UNEVEN
 
 # What gloo and JAX's runtime say when another worker has gone.
 _LOST_A_WORKER = ("Gloo", "gloo", "coordination service", "CoordinationService")
@@ -28,14 +31,17 @@ _LOST_A_WORKER = ("Gloo", "gloo", "coordination service", "CoordinationService")
 
 def main() -> None:
     """Run the program named on the command line as `python` would."""
-    settings, program = json.loads(sys.argv[1]), sys.argv[2:]
-    if settings["cores"]:
-        os.sched_setaffinity(0, settings["cores"])
-    for descriptor in (settings["link"], settings["stacks"]):
+    settings, link, stacks = _settings()
+    program, terms = settings["program"], supervised.terms
+    vars(terms).update(settings["terms"])
+    vars(supervised.wishes).update(settings["wishes"])
+    for descriptor in (link, stacks):
         os.set_inheritable(descriptor, False)
-    faulthandler.register(STACK_SIGNAL, settings["stacks"])
-    heartbeat = Heartbeat(socket.socket(fileno=settings["link"]), settings["stall_timeout"])
-    progress.now.after_success = [] if settings["may_restart"] else None
+    faulthandler.register(STACK_SIGNAL, stacks)
+    imports = ImportWatch(terms.seed) if terms.may_restart else None
+    heartbeat = Heartbeat(socket.socket(fileno=link), settings["fence"], imports)
+    supervised.tell = heartbeat.tell
+    progress.now.after_success = [] if terms.may_restart else None
     own_process = os.getpid()
     weakref.finalize(heartbeat, bool)  # From now on, finalizers wait for it. Some close the connections to buckets.
     atexit.register(_succeed, heartbeat, own_process)  # It runs last, after the other workers have finished too.
@@ -50,11 +56,33 @@ def main() -> None:
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
         is_caused = isinstance(error, PeerError) or any(words in str(error) for words in _LOST_A_WORKER)
-        heartbeat.tell(code=code, text=text, kind=CAUSED if is_caused else OWN)
+        cause = NO_ROOM if isinstance(error, NoRoomError) else UNEVEN if isinstance(error, UnevenError) else ""
+        if not isinstance(error, Corrupted):  # The launcher has heard of that.
+            heartbeat.tell(code=code, text=text, kind=CAUSED if is_caused else OWN, cause=cause)
         sys.last_value = error  # marks the exit as a crash, as Python does, so that it does not wait for the others
         sys.exit(code)
     finally:
         progress.pause_steps()
+
+
+def _settings() -> tuple[dict[str, Any], int, int]:
+    """Take this worker's cores, and in a fork of the spare also its streams and variables."""
+    added = None
+    if sys.argv[1] == spare.FLAG:
+        descriptors, added = spare.serve(sys.argv[2])
+        for stream in range(3):
+            os.dup2(descriptors[0], stream)
+            os.close(descriptors.pop(0))
+    else:
+        descriptors = list(map(int, sys.argv[1:4]))
+    with open(descriptors[0], "rb") as file:
+        settings = json.load(file)
+    if added is not None:
+        os.environ.clear()
+        os.environ.update(settings["environment"] | added)
+    if settings["cores"]:
+        os.sched_setaffinity(0, settings["cores"])
+    return settings, descriptors[1], descriptors[2]
 
 
 def _succeed(heartbeat: Heartbeat, own_process: int) -> None:

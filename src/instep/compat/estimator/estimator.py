@@ -229,7 +229,7 @@ def train(
     terms = terms_of(backup)
     terms.keep, terms.after_save = config.keep_checkpoint_max or None, after_save
     terms.first_step, terms.resumes, terms.extras = step, resumes, {"call": call}
-    terms.owns_folder, terms.settings = True, Settings()
+    terms.owns_folder, terms.settings, terms.has_snapshots = True, Settings(), False
     if config.save_checkpoints_steps is None:
         terms.seconds = _SAVE_SECONDS if config.save_checkpoints_secs is None else config.save_checkpoints_secs
     count = steps or (max_steps and max_steps - call["first"])

@@ -15,7 +15,8 @@ from instep.base.errors import ClusterError, InputError, Preempted
 from instep.cluster.launch.environment import MAX_WORKERS
 from instep.cluster.launch.hosts import Hosts
 from instep.cluster.launch.ray_hosts import RayPlacement
-from instep.cluster.launch.supervisor import Supervision, launch, launch_coordinator, launch_on_ray
+from instep.cluster.launch.supervision import Supervision
+from instep.cluster.launch.supervisor import launch, launch_coordinator, launch_on_ray
 from instep.tools.cli import lm
 from instep.tools.cli.plan import plan
 from instep.tools.lm.config import Config as LanguageConfig
@@ -29,9 +30,17 @@ _WORKERS = click.IntRange(1, MAX_WORKERS)
 _SECONDS = click.FloatRange(0, 10**9)
 # The flags of `launch` that `train` takes too.
 _JOB_FLAGS: dict[str, tuple[Any, str, str]] = {
-    "max_restarts": (click.IntRange(0), "N", "Start all workers again after a failure, up to N times. [default: 0]"),
+    "max_restarts": (
+        click.IntRange(0),
+        "N",
+        "Replace a failed worker up to N times. [default: 0; with --max-workers, any]",
+    ),
     "stall_timeout": (_SECONDS, "SECONDS", "No progress for so long is a failure. 0 is never. [default: 1800]"),
-    "min_workers": (click.IntRange(1), "N", "Drop a worker that keeps failing, as long as N are left."),
+    "min_workers": (click.IntRange(1), "N", "Be elastic: go on as long as N workers are left, on all hosts together."),
+    "max_workers": (click.IntRange(1), "N", "Be elastic: take in hosts as they come, up to N workers."),
+    "snapshot_every": (click.IntRange(0), "STEPS", "Copy the state to memory. 0 is never. [default: by its cost]"),
+    "job_dir": (str, "DIR", "A folder or bucket that an elastic job's hosts share. [default: under ./.instep]"),
+    "host_timeout": (_SECONDS, "SECONDS", "A host that is silent for so long is lost. [default: 15]"),
     "hosts": (str, "A,B...", "The job's machines. Run the same command on each. The first may have a :PORT."),
     "host_index": (click.IntRange(0), "N", "This machine's place in --hosts. [default: found by its address]"),
     "join_timeout": (_SECONDS, "SECONDS", "How long to wait for the other hosts' launchers. [default: 120]"),
@@ -42,8 +51,8 @@ _JOB_FLAGS: dict[str, tuple[Any, str, str]] = {
 }
 # What each flag does not go with.
 _EXCLUDES = {
-    "ps": ("hosts", "host_index", "min_workers", "join_timeout", "cpus_per_worker", "gpus_per_worker"),
-    "ray": ("hosts", "host_index"),
+    "ps": tuple(name for name in _JOB_FLAGS if name not in ("max_restarts", "stall_timeout", "ps", "ray")),
+    "ray": ("hosts", "host_index", "job_dir"),
 }
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import instep
 from instep.base.errors import InputError
 from instep.cluster.launch.environment import MAX_WORKERS
-from instep.cluster.launch.supervisor import Supervision, launch
+from instep.cluster.launch.supervision import Supervision
+from instep.cluster.launch.supervisor import launch
 from instep.cluster.resources import usable_gpus
 
 import click

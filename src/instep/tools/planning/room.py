@@ -1,17 +1,12 @@
 """The memory that this job's devices have left for training."""
 
-import contextlib
 import math
-import os
-import re
-import resource
 import socket
 from collections.abc import Sequence
-from pathlib import Path
 
 from instep.cluster import job
 from instep.cluster.devices import Device, is_local
-from instep.cluster.resources import control_groups
+from instep.cluster.free_memory import host_room
 
 import jax
 
@@ -54,27 +49,3 @@ def memory_for_a_step(devices: Sequence[Device]) -> int:
 def _beside_the_compiler(neighbours: int) -> float:
     room = host_room(neighbours)
     return room - min(_COMPILER_BYTES, room / 3)
-
-
-def host_room(neighbours: int, root: Path = Path("/")) -> float:
-    """What the machine and its control groups have left is divided among the workers that share it."""
-    machine, status = (_sizes(root / "proc" / name) for name in ("meminfo", "self/status"))
-    least = machine.get("MemAvailable", os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2) / neighbours
-    for group in control_groups(root, "memory"):
-        for limit, used in (("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")):
-            with contextlib.suppress(OSError, ValueError):  # Without a limit, it is "max".
-                left = int((group / limit).read_text()) - int((group / used).read_text())
-                stats = _sizes(group / "memory.stat")
-                left += sum(stats.get(f"total_{name}", stats.get(name, 0)) for name in ("active_file", "inactive_file"))
-                is_alone = (group / "cgroup.procs").read_text().split() == [str(os.getpid())]
-                least = min(least, left / (1 if is_alone else neighbours))
-    for kind, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
-        most = resource.getrlimit(kind)[0]
-        least = min(least, math.inf if most == resource.RLIM_INFINITY else most - status.get(used, 0))
-    return least
-
-
-def _sizes(path: Path) -> dict[str, int]:
-    """The bytes that each line of one of Linux's tables gives."""
-    lines = re.findall(r"^(\w+):?\s+(\d+)( kB)?$", path.read_text() if path.exists() else "", re.MULTILINE)
-    return {name: int(number) * (1024 if unit else 1) for name, number, unit in lines}

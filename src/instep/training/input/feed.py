@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import math
+import time
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from instep.base import observer
 from instep.base.adapters import keras_data
 from instep.base.errors import InputError
 from instep.base.host_arrays import check_unmasked
+from instep.cluster import progress
 from instep.cluster.process_group import ProcessGroup
 from instep.data.columns import Column, Rows
 from instep.data.dataset import Dataset, passes_of
@@ -55,10 +57,12 @@ class Batches:
 
     def take(self, split: bool) -> tuple[Any] | None:
         """The next batch, in a tuple. With `split`, its rows are on the replicas. None is the end of the data."""
+        began = time.perf_counter()
         with jax.profiler.TraceAnnotation(READING):
             wanted = self._depth + self._burst - 1 if len(self._ready) < self._depth else 0
             while len(self._ready) < wanted and (batch := next(self._batches, None)) is not None:
                 self._ready.append((self._place(batch, split),))
+        progress.now.reading += time.perf_counter() - began
         if self._works_ahead and self._ready and not self.taken:
             leaves = jax.tree.leaves(self._ready[0])
             shapes = [leaf.signature()[0][0] if isinstance(leaf, HostPieces) else leaf.shape for leaf in leaves]

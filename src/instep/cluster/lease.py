@@ -1,4 +1,4 @@
-"""Keep a second job out of a folder, with a file that its one writer makes and renews.
+"""Give one process a right, such as to write in a folder, with a file that it makes and renews.
 
 The system's locks will not do. Lustre and NFS may be mounted without them, or with ones that hold on one host only, and
 so are buckets. In a bucket itself each write of the file is conditional on what it held, so no two jobs both succeed.
@@ -6,31 +6,45 @@ so are buckets. In a bucket itself each write of the file is conditional on what
 
 import contextlib
 import json
+import math
 import os
 import socket
 import threading
 import time
 import uuid
+import zlib
 from pathlib import Path
 from typing import Any
 
 from instep.base.errors import BucketError, InputError
 from instep.base.storage import AnyPath
-from instep.cluster import progress
+from instep.cluster import progress, supervised
 
-NAME = "instep.lock"
 _RENEWAL_SECONDS = 2.0
 _PATIENCE_SECONDS = 10.0  # for a sign of life from another host
 _EXPIRY_SECONDS = 600.0  # by two hosts' clocks
+TRUSTED_SHARE = 0.75  # of the time after which others take a silent process for dead, and in which it relies on itself
 
 
 class Lease:
-    """A job that has been taken for dead finds that out before it next writes."""
+    """A process that has been taken for dead finds that out before it next writes.
 
-    def __init__(self, folder: AnyPath) -> None:
-        self._path = folder / NAME
+    Others take the lease once the file has been the same for `patience` seconds, each by its own clock.
+    """
+
+    def __init__(self, path: AnyPath, patience: float | None = None) -> None:
+        self._path, self._patience = path, patience or _PATIENCE_SECONDS
+        self._renewal = patience / 5 if patience else _RENEWAL_SECONDS
         self._note: dict[str, Any] = {}
         self._guard, self._is_over = threading.RLock(), threading.Event()
+        self._seen: bytes | None = None  # another's text
+        self._unchanged, self._looked = 0.0, 0.0  # for so many seconds, by that time
+        self._valid = math.inf, math.inf  # from and until
+
+    @property
+    def is_valid(self) -> bool:
+        """Whether it was renewed so lately that nobody can have taken it. This waits for nothing."""
+        return bool(self._note) and self._valid[0] <= time.monotonic() < self._valid[1]
 
     def is_held(self) -> bool:
         """Whether the file is this job's. It raises if another job has taken its place."""
@@ -47,19 +61,17 @@ class Lease:
             self._end()
             if (text := self._read()) is not None and self._is_alive(text):
                 raise self._taken(_parse(text))
-            note = {
-                "holder": f"process {os.getpid()} on {socket.gethostname()}",
-                "token": uuid.uuid4().hex,
-                "folder": str(self._path.parent),
-                "system": _system(),
-                "pid": os.getpid(),
-                "started": _start_of(os.getpid()),
-            }
             # The other job may have ended well meanwhile.
-            if not self._write(note, text) and not (text is not None and self._write(note, None)):
+            if not self._replace(text) and not (text is not None and self._replace(None)):
                 raise self._taken(_parse(self._read()))
-            self._note, self._is_over = note, threading.Event()
-            threading.Thread(target=self._renew, args=(self._is_over,), name="instep-lease", daemon=True).start()
+
+    def try_take(self, may_be_first: bool) -> bool:
+        """As `take`, for one who asks again and again, and does not wait. A frozen holder counts as gone."""
+        with self._guard:
+            self._end()
+            if (text := self._look()) is None:
+                return may_be_first and self._replace(None)
+            return (self._is_known_alive(text) is False or self._unchanged >= self._patience) and self._replace(text)
 
     def is_abandoned(self) -> bool:
         """Whether there is a file whose job is known, without waiting, to be gone."""
@@ -79,16 +91,39 @@ class Lease:
         self._note = {}
         self._is_over.set()
 
+    def _replace(self, text: bytes | None) -> bool:
+        note = {
+            "holder": f"process {os.getpid()} on {socket.gethostname()}",
+            "token": uuid.uuid4().hex,
+            "folder": str(self._path.parent),
+            "system": _system(),
+            "pid": os.getpid(),
+            "started": _start_of(os.getpid()),
+            "launch": [supervised.terms.launch, supervised.terms.start],
+        }
+        began = time.monotonic()
+        if not self._write(note, text):
+            return False
+        self._note, self._is_over = note, threading.Event()
+        self._valid = began, began + TRUSTED_SHARE * self._patience
+        threading.Thread(target=self._renew, args=(self._is_over,), name="instep-lease", daemon=True).start()
+        return True
+
     def _renew(self, is_over: threading.Event) -> None:
-        while not is_over.wait(_RENEWAL_SECONDS):
+        while not is_over.wait(self._renewal):
             with self._guard, contextlib.suppress(OSError, BucketError):
-                text = self._read()
+                began, text = time.monotonic(), self._read()
                 # A renewal on a full disk may have left it empty.
-                if not is_over.is_set() and (text == b"" or _parse(text).get("token") == self._note["token"]):
-                    self._write(self._note, text)
+                is_own = not is_over.is_set() and (text == b"" or _parse(text).get("token") == self._note["token"])
+                if is_own and self._write(self._note, text):
+                    # A late renewal may have overwritten a successor's note, who must first have time to notice.
+                    since = self._valid[0] if time.monotonic() < self._valid[1] else time.monotonic() + self._patience
+                    self._valid = since, began + TRUSTED_SHARE * self._patience
 
     def _is_known_alive(self, text: bytes) -> bool | None:
-        note = _parse(text)
+        note, own = _parse(text), supervised.terms
+        if note.get("launch") in [[own.launch, start] for start in range(own.start)]:
+            return False  # The launcher has put this worker in its place.
         if note and note["system"] and note["system"] == _system():
             is_copy = note["folder"] != str(self._path.parent) and not _is_same(note["folder"], self._path.parent)
             return not is_copy and note["pid"] != os.getpid() and _start_of(note["pid"]) == note["started"]
@@ -97,13 +132,19 @@ class Lease:
     def _is_alive(self, text: bytes) -> bool:
         if (is_alive := self._is_known_alive(text)) is not None:
             return is_alive
-        waited, last = 0.0, time.monotonic()
+        self._seen = None
         with progress.slow_work():
-            while (now := self._read()) == text and waited < _PATIENCE_SECONDS:
+            while (now := self._look()) == text and self._unchanged < self._patience:
                 time.sleep(0.1)
-                # While the storage is out, the other job cannot give a sign.
-                waited, last = waited + min(time.monotonic() - last, 1.0), time.monotonic()
         return now not in (text, None)
+
+    def _look(self) -> bytes | None:
+        began, text = time.monotonic(), self._read()
+        # While the storage is out, the holder cannot give a sign.
+        passed = began - self._looked + min(time.monotonic() - began, 1.0)
+        self._unchanged = self._unchanged + passed if text == self._seen else 0.0
+        self._seen, self._looked = text, time.monotonic()
+        return text
 
     def _read(self) -> bytes | None:
         try:
@@ -116,15 +157,36 @@ class Lease:
         data = json.dumps(note | {"time": time.time()}).encode("ascii")
         if not isinstance(self._path, Path):
             return self._path.swap(old, data)
-        is_renewal = note is self._note
-        if old is not None and not is_renewal:
-            self._path.unlink(missing_ok=True)
+        if note is self._note:
+            self._path.write_bytes(data)
+            return True
+        if old is not None and not self._remove(old):
+            return False
         try:
-            with self._path.open("wb" if is_renewal else "xb") as file:
+            with self._path.open("xb") as file:
                 file.write(data)
         except FileExistsError:
             return False
         return True
+
+    def _remove(self, old: bytes) -> bool:
+        """Of several who have found it stale, one may. Another would otherwise remove that one's new file."""
+        claim = self._path.with_name(f"{self._path.name}.{zlib.crc32(old):08x}")
+        assert isinstance(claim, Path)
+        try:
+            claim.touch(exist_ok=False)
+        except FileExistsError:
+            with contextlib.suppress(OSError):
+                if abs(time.time() - claim.stat().st_mtime) > self._patience:  # Its maker was killed.
+                    claim.unlink()
+                    return self._remove(old)
+            return False
+        try:
+            if is_stale := self._read() == old:
+                self._path.unlink(missing_ok=True)
+        finally:
+            claim.unlink(missing_ok=True)
+        return is_stale
 
     def _taken(self, note: dict[str, Any]) -> InputError:
         holder = f" ({note['holder']})" if note else ""
