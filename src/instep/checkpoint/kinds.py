@@ -1,5 +1,6 @@
 """The kinds of object that a checkpoint holds."""
 
+import abc
 import dataclasses
 import random
 import types
@@ -22,6 +23,14 @@ OWNERS = (
     ExponentialMovingAverage,
 )
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+
+
+class LaidOut(abc.ABC):
+    """An object with a state of which each worker needs only its shards."""
+
+    @abc.abstractmethod
+    def state_layout(self) -> Any:
+        """A part of what `get_state` gives, with a `jax.ShapeDtypeStruct` for each array. Another shape comes whole."""
 
 
 def has_state(value: Any) -> bool:

@@ -124,7 +124,8 @@ class Restoration:
             self._positions.append((current, self._plan(node["state"], None, path)))
             return lambda: current
         if kind == "state" and (isinstance(current, kinds.GENERATORS) or kinds.has_state(current)):
-            return functools.partial(_set_state, current, self._plan(node["state"], None, path))
+            like = current.state_layout() if isinstance(current, kinds.LaidOut) else None
+            return functools.partial(_set_state, current, self._plan(node["state"], like, path))
         if kind == "tree":
             return self._tree(node["tree"], current, path)
         if kind == "dict" and (isinstance(current, dict) or kinds.has_fields(current) or not kinds.is_live(current)):
@@ -202,7 +203,8 @@ class Restoration:
         is_sized = isinstance(current, np.ndarray | jax.Array) and current.ndim and current.size
         if is_sized and list(current.shape) != entry["shape"]:
             raise self._misfit(f"{path} was saved with shape {tuple(entry['shape'])}, and has {current.shape}")
-        has_place = isinstance(current, jax.Array) and current.committed and list(current.shape) == entry["shape"]
+        is_placed = isinstance(current, jax.ShapeDtypeStruct) or (isinstance(current, jax.Array) and current.committed)
+        has_place = is_placed and list(current.shape) == entry["shape"]
         sharding = current.sharding if has_place and node["as"] == "jax" else None
         if "array" in node:
             self._wanted[node["array"]] = sharding

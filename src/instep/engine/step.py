@@ -121,6 +121,9 @@ class Step:
     def compile(self, values: Sequence[Any], show: Any = as_local) -> None:
         """Make the executor, and give the variables that the trace has made their first values from `values`."""
         graph = with_layouts(self.recording.graph)
+        outer = self.group.outer_steps if self.group else None
+        if outer and graph.written and any(operation.is_backward for operation in graph.operations):
+            raise outer.refuse(self.name)
         self._provisional = [v for v in graph.variables.values() if policy_of(v).is_provisional(v)]
         self._where, self._show = self._find_mesh(), show
         given = {slot: own for slot, own in zip(graph.arguments, self.signature.shardings, strict=True) if own}

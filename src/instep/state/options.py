@@ -1,8 +1,11 @@
-"""How sums share buckets, and TensorFlow's communication settings, which choose that and the timeout."""
+"""How sums share buckets, how seldom workers meet, and TensorFlow's communication settings."""
 
 import enum
+import math
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from instep.base.checks import check_seconds, whole_number
 from instep.base.errors import InputError
@@ -37,6 +40,37 @@ class Bucketing:
             groups.setdefault(group, []).append(index)
             filled += size
         return list(groups.values())
+
+
+@dataclass(frozen=True)
+class OuterSteps:
+    """DiLoCo's: after `every` steps of each worker's own, one of SGD with Nesterov momentum on their mean change."""
+
+    every: int
+    learning_rate: float = 0.7
+    momentum: float = 0.9
+
+    @classmethod
+    def of(cls, every: Any, learning_rate: Any, momentum: Any) -> "OuterSteps | None":
+        """From a strategy's options."""
+        given = {"learning_rate": learning_rate, "momentum": momentum}
+        given = {name: value for name, value in given.items() if value is not None}
+        for name, value in given.items():
+            if every is None:
+                raise InputError(f"outer_{name} is for the steps of sync_every. Give that too, or leave this out.")
+            is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+            if not (is_number and (0 <= value < 1 if name == "momentum" else 0 < value < math.inf)):
+                bounds = "from 0 to below 1" if name == "momentum" else "above 0"
+                raise InputError(f"outer_{name} is {value!r}. Give a number {bounds}, such as {getattr(cls, name)}.")
+        settings = {name: float(value) for name, value in given.items()}
+        return None if every is None else cls(whole_number("sync_every", every, 1), **settings)
+
+    def refuse(self, what: str) -> InputError:
+        """The error for training that would be synchronous."""
+        return InputError(
+            f"sync_every works in model.fit, and {what} would add up the workers' gradients at each step. Put the step "
+            "in the model's train_step and call fit, or leave sync_every out."
+        )
 
 
 class CrossDeviceOps:

@@ -10,7 +10,7 @@ from instep.base.numbering import Numbering
 from instep.cluster.devices import Device, is_local
 from instep.cluster.process_group import ProcessGroup
 from instep.state.mesh import DeviceMesh
-from instep.state.options import Bucketing
+from instep.state.options import Bucketing, OuterSteps
 from instep.state.parallelism import Parallelism
 
 
@@ -27,6 +27,7 @@ class ReplicaGroup:
     is_default: bool = False
     batch_statistics: str = "global"
     gradient_dtype: str | None = None
+    outer_steps: OuterSteps | None = None
     policy: Any = None  # how its variables are sharded
     given_mesh: DeviceMesh | None = None  # unless it is one axis. Of each replica's devices, `devices` has one.
     parallelism: Parallelism = field(default_factory=Parallelism)
@@ -61,7 +62,9 @@ class ReplicaGroup:
     def alone(self) -> "ReplicaGroup":
         """This worker's replicas, for work that the others do not join."""
         mesh = self.mesh.local
-        return dataclasses.replace(self, devices=mesh.devices, workers=ProcessGroup(), given_mesh=mesh)
+        return dataclasses.replace(
+            self, devices=mesh.devices, workers=ProcessGroup(), given_mesh=mesh, outer_steps=None
+        )
 
     def by_replica(self, by_worker: Sequence[Sequence[Any]]) -> list[Any]:
         """One value for each replica, from each worker's values for its own."""

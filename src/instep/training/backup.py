@@ -59,6 +59,7 @@ class Backup(Resumable):
         self.is_repeating = False
         self.build: Callable[[], None] = lambda: None  # makes the variables that Keras has not
         self.before_save: Callable[[], None] = lambda: None
+        self.after_restore: Callable[[], None] = lambda: None
         self.before_finish: Callable[[], None] = lambda: None
         self.saves_at_start = False  # so that this very call has something to go back to
         self.is_watched = False  # whether a callback hears of each step
@@ -291,6 +292,7 @@ class Backup(Resumable):
     def _put_back(self) -> None:
         state = copy.deepcopy(self._saved)
         self.epoch, self._done, self._is_stopped, self.logs = (state[n] for n in ("epoch", "done", "stopped", "logs"))
+        self.after_restore()
         if self._attributes is not None:
             self._attributes.set_state(state.get("attributes") or [])
         for name in self._callbacks.keys() & state["callbacks"].keys():

@@ -60,6 +60,7 @@ class JointCallbacks(keras.callbacks.CallbackList):
         backup: Backup | None = None,
     ) -> None:
         super().__init__()
+        self.before: dict[str, Callable[..., None]] = {}  # by hook, what the driver does ahead of the callbacks
         self._backup = backup
         self._model, self._kind, self._workers, self._lockstep = model, kind, workers, lockstep
         self._given, self._verbose, self._epochs = (
@@ -201,6 +202,8 @@ class JointCallbacks(keras.callbacks.CallbackList):
     def _event(self, kind: str, place: str, hook: str, *arguments: Any) -> None:
         self._finish_steps()
         progress.pause_steps()
+        if hook in self.before:
+            self.before[hook](*arguments)
         self._call(hook, *arguments)
         self._lockstep.reach(kind, place)
 

@@ -126,6 +126,10 @@ class HostPieces(Spread):
         self._stays_on_host = stays_on_host
         self.on_devices: jax.Array | None = None
 
+    def on_host(self) -> list[Any]:
+        """This worker's pieces, as they were given."""
+        return [piece for _, piece in self._own]
+
     def stackable(self) -> bool:
         return self.on_devices is not None or is_array(self._own[0][1])
 

@@ -72,6 +72,15 @@ class Batches:
         self.taken += bool(self._ready)
         return self._ready.popleft() if self._ready else None
 
+    @staticmethod
+    def own_rows(batch: Any) -> Any:
+        """This worker's rows of a batch that `take` has split, on the host."""
+
+        def join(leaf: Any) -> Any:
+            return np.concatenate(leaf.on_host()) if isinstance(leaf, HostPieces) else leaf
+
+        return jax.tree.map(join, batch)
+
     def _place(self, batch: Any, split: bool) -> Any:
         rows = rows_in(batch)
 

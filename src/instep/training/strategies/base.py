@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from instep.base import observer
 from instep.base.adapters import keras_state, keras_trainer
 from instep.base.errors import InputError
-from instep.cluster import job, progress
+from instep.cluster import job, progress, supervised
 from instep.cluster.devices import Device, device_name
 from instep.cluster.process_group import ProcessGroup
 from instep.cluster.resolvers import ClusterResolver
@@ -18,7 +18,7 @@ from instep.engine.replicas.collectives import Axes, ReduceOp
 from instep.engine.replicas.replica_context import ReplicaContext
 from instep.state import context
 from instep.state.mesh import DeviceMesh
-from instep.state.options import Bucketing
+from instep.state.options import Bucketing, OuterSteps
 from instep.state.parallelism import TENSOR_AXIS, Parallelism
 from instep.state.replica_group import ReplicaGroup
 from instep.state.sharding import safe_forms
@@ -31,6 +31,7 @@ from instep.training.callbacks import Watcher
 from instep.training.driver import ModelDriver
 from instep.training.input.distributed import DistributedDataset
 from instep.training.input.sources import InputContext, InputOptions, OwnBatches, SplitBatches, ValueContext
+from instep.training.local_steps import LocalStepsDriver
 from instep.training.pruning import pruning_among
 from instep.training.strategies import results
 from instep.training.strategies.extended import StrategyExtended
@@ -58,6 +59,7 @@ class Strategy(abc.ABC):
         batch_statistics: str = "global",
         gradient_dtype: str | None = None,
         parallelism: Parallelism | None = None,
+        outer_steps: OuterSteps | None = None,
         cluster_resolver: ClusterResolver | None = None,
         home: Device | None = None,
     ) -> None:
@@ -71,7 +73,11 @@ class Strategy(abc.ABC):
                 f'gradient_dtype is {gradient_dtype!r}. Use "bfloat16" to halve the traffic, or None for the numbers '
                 "of one device."
             )
-        self._gradient_dtype = gradient_dtype
+        if outer_steps and parallelism and (parallelism.shard != "none" or parallelism.tensor > 1):
+            raise InputError("With sync_every each worker keeps a whole model of its own. Leave shard and tensor out.")
+        if outer_steps:
+            supervised.terms.compares = False  # The workers' weights differ by design.
+        self._gradient_dtype, self._outer_steps = gradient_dtype, outer_steps
         self._batch_statistics, self._parallelism = (
             batch_statistics,
             observer.current.parallelism(parallelism or Parallelism()),
@@ -116,6 +122,8 @@ class Strategy(abc.ABC):
         The result has `fn`'s structure, with a PerReplica wherever the replicas returned different objects. If any
         replica raises, no variable changes.
         """
+        if self._outer_steps:
+            raise self._outer_steps.refuse("strategy.run")
         if keras_state.current_scope() is None:
             progress.count_steps(1)
             self._parallelism.warn_if_idle("strategy.run is outside instep.function")
@@ -168,6 +176,7 @@ class Strategy(abc.ABC):
         )
         group.batch_statistics, group.parallelism = self._batch_statistics, self._parallelism
         group.given_mesh, group.gradient_dtype = self._mesh, self._gradient_dtype
+        group.outer_steps = self._outer_steps
         self._lay_out(group)
         observer.current.created(group)
         return group
@@ -194,11 +203,12 @@ class Strategy(abc.ABC):
         ]
 
     def _make_driver(self, model: keras.Model) -> ModelDriver:
-        return ModelDriver(model, self._group)
+        return (LocalStepsDriver if self._outer_steps else ModelDriver)(model, self._group)
 
     def __repr__(self) -> str:
         workers = f", {self.num_workers} workers" if self.num_workers > 1 else ""
-        return f"{type(self).__name__}({', '.join(map(device_name, self._local_devices))}{workers}{self._parallelism})"
+        options = f"{self._parallelism}{f', sync_every={self._outer_steps.every}' if self._outer_steps else ''}"
+        return f"{type(self).__name__}({', '.join(map(device_name, self._local_devices))}{workers}{options})"
 
 
 def innermost_scope() -> Strategy | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from instep.base.errors import InputError
 from instep.cluster.detection import is_one_of_several
 from instep.cluster.devices import Device, resolve_devices
-from instep.state.options import CrossDeviceOps
+from instep.state.options import CrossDeviceOps, OuterSteps
 from instep.state.parallelism import Parallelism
 from instep.training.strategies.base import Strategy
 
@@ -27,6 +27,10 @@ class MirroredStrategy(Strategy):
         micro_batch: Run a step in slices of at most so many rows on each replica. It still equals the whole batch.
         remat: Keep few activations, and compute the others again in the backward pass, block by block.
         gradient_dtype: With "bfloat16", gradients travel in that type. That halves the traffic, and rounds them.
+        sync_every: DiLoCo, for slow links. In `fit`, each worker takes so many steps on its own rows, and an outer
+            step then combines their changes. The numbers differ from one device's.
+        outer_learning_rate: That step's, by default 0.7.
+        outer_momentum: Its Nesterov momentum, by default 0.9.
     """
 
     def __init__(
@@ -41,6 +45,9 @@ class MirroredStrategy(Strategy):
         micro_batch: int | None = None,
         remat: bool = False,
         gradient_dtype: str | None = None,
+        sync_every: int | None = None,
+        outer_learning_rate: float | None = None,
+        outer_momentum: float | None = None,
     ) -> None:
         if cross_device_ops is not None and not isinstance(cross_device_ops, CrossDeviceOps):
             raise InputError(f"cross_device_ops is {cross_device_ops!r}. Give instep.NcclAllReduce(), or None.")
@@ -49,6 +56,7 @@ class MirroredStrategy(Strategy):
             bucketing=bucketing,
             batch_statistics=batch_statistics,
             gradient_dtype=gradient_dtype,
+            outer_steps=OuterSteps.of(sync_every, outer_learning_rate, outer_momentum),
             parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat),
         )
         self._divide(resolve_devices(devices))

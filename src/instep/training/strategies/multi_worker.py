@@ -6,7 +6,7 @@ from instep.cluster import job
 from instep.cluster.detection import find_cluster
 from instep.cluster.devices import by_worker
 from instep.cluster.resolvers import ClusterResolver
-from instep.state.options import Bucketing, CommunicationImplementation, CommunicationOptions
+from instep.state.options import Bucketing, CommunicationImplementation, CommunicationOptions, OuterSteps
 from instep.state.parallelism import Parallelism
 from instep.training.strategies.base import Strategy
 
@@ -23,8 +23,8 @@ class MultiWorkerMirroredStrategy(Strategy):
             `instep launch` sets, or else from Open MPI, Slurm or Kubernetes.
         communication_options: The bucketing of gradients, and how long to wait for another worker.
         batch_statistics: "global" or "replica", as for `MirroredStrategy`.
-        shard: "none", "optimizer" or "parameters", likewise, as are `tensor`, `shard_group`, `micro_batch`, `remat`
-            and `gradient_dtype`.
+        shard: "none", "optimizer" or "parameters", likewise, as are `tensor`, `shard_group`, `micro_batch`, `remat`,
+            `gradient_dtype`, `sync_every`, `outer_learning_rate` and `outer_momentum`.
     """
 
     def __init__(
@@ -39,6 +39,9 @@ class MultiWorkerMirroredStrategy(Strategy):
         micro_batch: int | None = None,
         remat: bool = False,
         gradient_dtype: str | None = None,
+        sync_every: int | None = None,
+        outer_learning_rate: float | None = None,
+        outer_momentum: float | None = None,
     ) -> None:
         resolver = find_cluster() if cluster_resolver is None else cluster_resolver
         options = CommunicationOptions() if communication_options is None else communication_options
@@ -49,6 +52,7 @@ class MultiWorkerMirroredStrategy(Strategy):
             bucketing=Bucketing(bytes_per_pack=options.bytes_per_pack),
             batch_statistics=batch_statistics,
             gradient_dtype=gradient_dtype,
+            outer_steps=OuterSteps.of(sync_every, outer_learning_rate, outer_momentum),
             parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat),
             cluster_resolver=resolver,
         )

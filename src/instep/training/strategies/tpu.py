@@ -8,6 +8,7 @@ from instep.cluster import job
 from instep.cluster.detection import find_cluster
 from instep.cluster.devices import Device, resolve_device, tpu_cores, worker_of
 from instep.cluster.resolvers import ClusterResolver
+from instep.state.options import OuterSteps
 from instep.state.parallelism import Parallelism
 from instep.training.strategies.base import Strategy
 
@@ -43,8 +44,8 @@ class TPUStrategy(Strategy):
         steps_per_run: The `steps` of an `instep.function` that has none of its own, when it is called with an iterator
             over one of this strategy's datasets.
         batch_statistics: "global" or "replica", as for `MirroredStrategy`.
-        shard: "none", "optimizer" or "parameters", likewise, as are `tensor`, `shard_group`, `micro_batch`, `remat`
-            and `gradient_dtype`.
+        shard: "none", "optimizer" or "parameters", likewise, as are `tensor`, `shard_group`, `micro_batch`, `remat`,
+            `gradient_dtype`, `sync_every`, `outer_learning_rate` and `outer_momentum`.
     """
 
     def __init__(
@@ -60,6 +61,9 @@ class TPUStrategy(Strategy):
         micro_batch: int | None = None,
         remat: bool = False,
         gradient_dtype: str | None = None,
+        sync_every: int | None = None,
+        outer_learning_rate: float | None = None,
+        outer_momentum: float | None = None,
     ) -> None:
         resolver = find_cluster() if tpu_cluster_resolver is None else tpu_cluster_resolver
         if not isinstance(resolver, ClusterResolver):
@@ -68,6 +72,7 @@ class TPUStrategy(Strategy):
         super().__init__(
             batch_statistics=batch_statistics,
             gradient_dtype=gradient_dtype,
+            outer_steps=OuterSteps.of(sync_every, outer_learning_rate, outer_momentum),
             parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat),
             cluster_resolver=resolver,
         )

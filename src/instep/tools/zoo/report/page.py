@@ -11,7 +11,7 @@ from instep.tools.zoo.bar import clock, rate
 from instep.tools.zoo.config import Config
 from instep.tools.zoo.history import History
 from instep.tools.zoo.loaders import Loader
-from instep.tools.zoo.report import charts
+from instep.tools.zoo.report import charts, timeline
 from instep.tools.zoo.scoring import Scores
 from instep.tools.zoo.tracker import Tracker
 from instep.tools.zoo.views import View
@@ -49,6 +49,8 @@ def render_report(
         epochs=len(tracker.history.epochs),
         frame=charts,
         charts=_charts(tracker.history),
+        strip=timeline,
+        timeline=timeline.of_this_job(result["workers"], result["seconds"]),
         classes=classes,
         confusion=scores and _confusion(scores, len(classes)),
         mistakes=_mistakes(scores, test, view) if scores and test else [],
