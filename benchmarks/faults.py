@@ -1,125 +1,215 @@
-"""Kill, freeze or terminate random workers at random moments, and compare each job with an unbroken one."""
+"""Kill, freeze, cut off and corrupt the hosts of elastic jobs. It needs root, Linux and iproute2."""
 
 import collections
 import contextlib
 import itertools
-import random
+import os
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import click
-import psutil
+import incidents
+from fleet import hosts, jobs
+from starts import CONTENDERS
 
-SCRIPT = Path(__file__).resolve().parent / "contenders" / "under_faults.py"
-JOBS = [("fit", "none"), ("fit", "parameters"), ("loop", "none"), ("loop", "optimizer")]
-SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "terminate": signal.SIGTERM}
-FAULTS_A_JOB, SAVE_EVERY, STALL_SECONDS, HANG_SECONDS = 4, 15, 4, 120
-
-
-class Job:
-    """One `instep launch` of two workers, in a folder of its own."""
-
-    def __init__(self, folder: Path, kind: tuple[str, str]) -> None:
-        flags = ["--workers", "2", "--max-restarts", str(FAULTS_A_JOB), "--stall-timeout", str(STALL_SECONDS)]
-        self.folder, self.seen, self.ports = folder, set(), set()
-        with (folder / "output.log").open("w") as output:
-            command = [sys.executable, "-m", "instep", "launch", *flags, str(SCRIPT), *kind]
-            self.launcher = psutil.Popen(command, cwd=folder, stdout=output, stderr=subprocess.STDOUT)
-
-    def steps(self) -> list[tuple[int, int, float]]:
-        """The start, the number and the time of each step so far."""
-        path = self.folder / "steps.log"
-        rows = [line.split() for line in path.read_text().split("\n")[:-1]] if path.exists() else []
-        return [(int(start), int(step), float(moment)) for start, step, moment in rows]
-
-    def wait_until(self, condition, pause: float = 0.02) -> None:
-        deadline = time.monotonic() + HANG_SECONDS
-        while not condition():
-            if time.monotonic() > deadline or self.launcher.poll() is not None:
-                raise TimeoutError
-            time.sleep(pause)
-
-    def new_workers(self) -> list[psutil.Process]:
-        def find() -> list[psutil.Process]:
-            return [child for child in self.launcher.children() if child not in self.seen]
-
-        self.wait_until(lambda: len(find()) == 2)
-        self.seen.update(workers := sorted(find(), key=lambda worker: worker.pid))
-        return workers
-
-    def disturb(self, start: int, moment: str, fault: str, dice: random.Random) -> float:
-        """Inject one fault into that start of the workers, and return when."""
-        worker, part, steps = dice.choice(self.new_workers()), dice.random(), dice.randint(1, 40)
-        if moment == "start-up":
-            time.sleep(2.5 * part)
-        else:
-            self.wait_until(lambda: sum(own == start for own, _, _ in self.steps()) >= steps)
-            self.ports.update(link.laddr.port for link in worker.net_connections() if link.status == "LISTEN")
-        if moment == "save":
-            self.wait_until(lambda: any(self.folder.glob("backup/step-*/instep-unfinished")), pause=0.001)
-            time.sleep(0.01 * part)
-        worker.send_signal(SIGNALS[fault])
-        return time.time()
-
-    def finish(self) -> tuple[str | None, int]:
-        """The result, and how many processes and ports are left."""
-        with contextlib.suppress(psutil.TimeoutExpired):
-            self.launcher.wait(HANG_SECONDS)
-        is_well = self.launcher.poll() == 0
-        left = [p for p in psutil.process_iter(["cwd"]) if p.info["cwd"] == str(self.folder)]
-        ports = self.ports & {link.laddr.port for link in psutil.net_connections() if link.status == "LISTEN"}
-        for process in left:
-            process.kill()
-        return (self.folder / "result.json").read_text() if is_well else None, len(left) + len(ports)
+HERE = Path(__file__).resolve().parent / "contenders"
+DIGITS, ENDLESS = HERE / "under_faults.py", 10**5  # epochs
 
 
-@click.command()
-@click.option("--faults", type=click.IntRange(1), default=100, show_default=True)
-@click.option("--seed", type=int, default=0, show_default=True)
-def main(faults: int, seed: int) -> None:
-    """See docs/performance.md. The exit code is 1 if any job hangs, differs, leaves something or redoes too much."""
-    dice, expected = random.Random(seed), {}
-    tally, redone, recoveries, failures = collections.Counter(), [], collections.defaultdict(list), 0
-    for number, first in enumerate(range(0, faults, FAULTS_A_JOB)):
-        kind = JOBS[number % len(JOBS)]
-        plan = [
-            (dice.choice(["start-up", "step", "save"]), dice.choice(list(SIGNALS)), random.Random(dice.random()))
-            for _ in range(min(FAULTS_A_JOB, faults - first))
-        ]
-        with tempfile.TemporaryDirectory() as scratch:
-            if kind not in expected:
-                (Path(scratch) / "unbroken").mkdir()
-                expected[kind] = Job(Path(scratch).resolve() / "unbroken", kind).finish()[0]
-            job, moments = Job(Path(scratch).resolve(), kind), []
-            with contextlib.suppress(TimeoutError):
-                for start, fault in enumerate(plan):
-                    moments.append(job.disturb(start, *fault))
-                    tally[fault[:2]] += 1
-            (result, left), steps = job.finish(), job.steps()
-            own = [before[1] + 1 - after[1] for before, after in itertools.pairwise(steps) if before[0] != after[0]]
-            for start, moment in enumerate(moments):
-                # The compiled step is in the cache once a start has got as far as a step.
-                following = next((at for own_start, _, at in steps if own_start == start + 1), None)
-                if following and plan[start][0] != "start-up":
-                    recoveries[plan[start][1]].append(following - moment)
-            is_equal = result is not None and result == expected[kind]
-            is_well = is_equal and not left and len(moments) == len(plan) and max(own, default=0) <= 2 * SAVE_EVERY + 2
-            failures, redone = failures + (not is_well), redone + own
-            faults_text = ", ".join(f"{fault} in {moment}" for moment, fault, _ in plan)
-            print(f"{' '.join(kind)}: {faults_text}. Equal: {is_equal}; redone: {own}; left: {left}", flush=True)
-            if not is_well:
-                print((job.folder / "output.log").read_text(), flush=True)
-    print(f"\n{tally.total()} faults: {dict(sorted(tally.items()))}\n{failures} job(s) failed.")
-    print(f"Steps redone, saving every {SAVE_EVERY}: at most {max(redone, default=0)}")
-    for fault, seconds in sorted(recoveries.items()):
-        median, most = statistics.median(seconds), max(seconds)
-        print(f"From a {fault} to the next step: median {median:.1f} s, most {most:.1f} s, of {len(seconds)}")
-    sys.exit(bool(failures))
+@click.group()
+def main() -> None:
+    """See docs/performance.md."""
+
+
+@main.command()
+def sizes() -> None:
+    """4, 3, 2 and 4 workers within one fit, against an unbroken run on one device."""
+    rows, epochs = 150, 60
+    with tempfile.TemporaryDirectory() as scratch, hosts(4) as fleet:
+        expected = jobs.on_one_device(Path(scratch, "unbroken"), "fit", rows, epochs)
+        for shard in ("none", "optimizer", "parameters"):
+            (folder := Path(scratch, shard)).mkdir()
+            flags = ["--min-workers", 2, "--max-workers", 4]
+            with fleet.job(folder, flags, [jobs.PROGRAM, "fit", shard, rows, epochs]) as job:
+                job.allow(0)
+                job.start(0, 1, 2, 3)
+                job.wait_for(4, steps=13)
+                job.signal_host(0, signal.SIGKILL)
+                job.wait_for(3, steps=13)
+                job.launchers[2].terminate()
+                job.wait_for(2, steps=13)
+                job.start(0, 2)
+                job.wait_for(4, steps=13)
+                gap = jobs.gap(job.finish(), expected)
+                counts = [own.workers for own in {step.start: step for step in job.steps()}.values()]
+                print(f"shard={shard}: workers {counts}, steps redone {job.redone()}, largest difference {gap:.1e}")
+
+
+def _seconds_to_recover(job: jobs.Job, kill, workers: int | None = None) -> float:
+    before, killed = job.last().start, time.time()
+    kill()
+    job.wait_for(workers, after=before)
+    return next(step.time for step in job.steps() if step.start > before) - killed
+
+
+def _torchrun(job: jobs.Job, kills: int) -> None:
+    """Both workers under one agent, which spares it a rendezvous between hosts."""
+    flags = ["--nnodes=1", "--nproc-per-node=2", f"--max-restarts={kills + 1}", "--master-addr=127.0.0.1"]
+    python = CONTENDERS["ddp"].python()
+    command = [*job.enter(0)[:4], python, "-m", "torch.distributed.run", *flags, HERE / "under_torchrun.py"]
+    variables = {"CONTROL": str(job.folder), "HOST": "0", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    with (job.folder / "host-0.log").open("w") as log:
+        job.launchers[0] = subprocess.Popen(command, cwd=job.folder, env=os.environ | variables, stdout=log, stderr=log)
+
+
+@main.command()
+@click.option("--kills", type=click.IntRange(1), default=8, show_default=True)
+@click.option("--before", type=click.Path(exists=True), help="Another checkout's src, in place of the last release's.")
+def recovery(kills: int, before: str | None) -> None:
+    """From a worker's kill to the next finished step. The contenders take turns, and the others are paused."""
+    release = {"PYTHONPATH": os.path.abspath(before)} if before else CONTENDERS["release"].processes(2)[0]
+    seconds = collections.defaultdict(list)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+
+        def job_of(name: str, flags: list, *arguments: str) -> jobs.Job:
+            (folder := Path(scratch, name)).mkdir()
+            fleet = stack.enter_context(hosts(2, is_pinned=True))
+            return stack.enter_context(fleet.job(folder, flags, [DIGITS, "none", ENDLESS, *arguments]))
+
+        patient = ["--host-timeout", 3600]
+        contenders = {
+            "elastic": job_of("elastic", ["--max-workers", 2, *patient]),
+            "restart": job_of("restart", ["--max-restarts", kills + 1], "backup"),
+            "torchrun": job_of("torchrun", []),
+        }
+        for turn in range(kills + 1):  # The first fills the caches.
+            for name, job in contenders.items():
+                if not turn:
+                    _torchrun(job, kills) if name == "torchrun" else job.start(
+                        0, 1, **release if name == "restart" else {}
+                    )
+                job.wait_for(2, steps=100)
+                time.sleep(0 if turn else 4)
+                victim = job.worker(turn % 2)
+                seconds[name].append(_seconds_to_recover(job, lambda pid=victim: os.kill(pid, signal.SIGKILL)))
+                job.wait_for(2, steps=20)
+                # Its launchers go on, since they would take each other for lost.
+                paused = [own for own in job.processes() if own.pid in (job.worker(0), job.worker(1))]
+                job.signal(paused, signal.SIGSTOP)
+                following = contenders[list(contenders)[(list(contenders).index(name) + 1) % len(contenders)]]
+                job.signal(following.processes(), signal.SIGCONT)
+        ours = statistics.median(seconds["elastic"][1:])
+        for name, own in seconds.items():
+            median = statistics.median(own[1:])
+            print(
+                f"{name}: median {median:.2f} s, from {min(own[1:]):.2f} to {max(own[1:]):.2f}. Ratio {ours / median:.2f}"
+            )
+        print(f"Steps redone: at most {max(contenders['elastic'].redone())}, and {max(contenders['restart'].redone())}")
+
+
+@main.command()
+@click.option("--minutes", type=click.IntRange(1), default=20, show_default=True)
+def throughput(minutes: int) -> None:
+    """A kill each minute: of a worker, and in turn of a whole host, which is started again at once."""
+    with tempfile.TemporaryDirectory() as folder, hosts(2, is_pinned=True) as fleet:
+        with fleet.job(folder, ["--max-workers", 2], [DIGITS, "none", ENDLESS]) as job:
+            job.start(0, 1)
+            job.wait_for(2, steps=1000)
+            began, kills = time.time(), []
+            for minute in range(minutes):
+                host = minute // 2 % 2
+                kills.append(time.time())
+                if minute % 2:
+                    job.signal_host(host, signal.SIGKILL)
+                    job.start(host)
+                else:
+                    os.kill(job.worker(host), signal.SIGKILL)
+                time.sleep(began + 60 * (minute + 1) - time.time())
+            steps, redone, status = job.steps(), job.redone(), [sys.executable, "-m", "instep", "status"]
+            print(subprocess.run(status, stdout=subprocess.PIPE, text=True).stdout)
+
+    def reached(moment: float) -> int:
+        return max(step.number for step in steps if step.time <= moment)
+
+    # The machine's speed drifts, so each minute is set against its own last 40 s, in which nothing has happened.
+    done = [reached(kill + 60) - reached(kill) for kill in kills]
+    undisturbed = [(reached(kill + 60) - reached(kill + 20)) * 1.5 for kill in kills]
+    assert all(step.workers == 2 for step in steps for kill in kills if kill + 20 < step.time < kill + 60)
+    for name, own in (("All minutes", slice(None)), ("A worker", slice(0, None, 2)), ("A host", slice(1, None, 2))):
+        print(f"{name}: {sum(done[own]) / (sum(undisturbed[own]) or 1):.1%} of undisturbed throughput")
+    print(f"Steps redone: at most {max(redone)}")
+
+
+@main.command()
+@click.option("--model", "models", multiple=True, default=["mlp", "resnet20"], show_default=True)
+@click.option("--shard", "shards", multiple=True, default=["none", "parameters"], show_default=True)
+@click.option("--rounds", type=click.IntRange(1), default=20, show_default=True)
+def overhead(models: list[str], shards: list[str], rounds: int) -> None:
+    """An elastic job's epoch over a plain one's. Both jobs live throughout, and take turns."""
+    for model, shard in itertools.product(models, shards):
+        with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+            both = []
+            for name, flags in (("elastic", ["--max-workers", 2]), ("plain", [])):
+                (folder := Path(scratch, name)).mkdir()
+                (folder / "turn").write_text("-1")
+                (folder / "seconds").touch()
+                fleet = stack.enter_context(hosts(2, is_pinned=True))
+                both.append(stack.enter_context(fleet.job(folder, flags, [HERE / "in_turns.py", model, shard])))
+                both[-1].start(0, 1)
+            for turn in range(rounds + 3):
+                for job in both[:: (-1) ** turn]:
+                    (job.folder / "turn").write_text(str(turn))
+                    log = job.folder / "seconds"
+                    job.wait_until(lambda log=log, turn=turn: log.read_text().count("\n") > turn)
+            ours, plain = ([float(own) for own in (job.folder / "seconds").read_text().split()[3:]] for job in both)
+        ratios = [one / other for one, other in zip(ours, plain, strict=True)]
+        low, median, high = statistics.quantiles(ratios) if rounds > 1 else ratios * 3
+        print(f"{model}, shard={shard}: median {median:.3f}, quartiles {low:.3f} and {high:.3f}", flush=True)
+
+
+@main.command("random")
+@click.option("--faults", type=click.IntRange(1), default=1000, show_default=True)
+@click.option(
+    "--seed", type=click.IntRange(0), default=0, show_default=True, help="The first job's. Each has the next."
+)
+@click.option("--jobs", "at_once", type=click.IntRange(1), default=1, show_default=True, help="Side by side.")
+def at_random(faults: int, seed: int, at_once: int) -> None:
+    """Seeded faults. To replay one job, give its seed and --faults 1. The exit code is 1 if any job fails."""
+    seeds, planned = [], 0
+    while planned < faults:
+        seeds.append(seed + len(seeds))
+        planned += sum(incidents.faults_in(name) for name, _ in incidents.plan(seeds[-1]))
+    with tempfile.TemporaryDirectory() as scratch:
+        fit, loop = (
+            jobs.on_one_device(Path(scratch, own), own, incidents.ROWS, incidents.EPOCHS) for own in ("fit", "loop")
+        )
+
+    def run(own: int) -> incidents.Outcome | None:
+        began, kind = time.monotonic(), " ".join(incidents.KINDS[own % len(incidents.KINDS)])
+        try:
+            outcome = incidents.run(own, {"fit": fit, "backup": fit, "loop": loop})
+        except (AssertionError, OSError, subprocess.TimeoutExpired):
+            print(f"Seed {own}, {kind}: FAILED, in {incidents.plan(own)}\n{traceback.format_exc()}", flush=True)
+            return None
+        far = [(name, steps) for name, steps in outcome.redone if steps > 1]
+        facts = f"{outcome.faults.total()} faults in {time.monotonic() - began:.0f} s, difference {outcome.gap:.1e}"
+        print(f"Seed {own}, {kind}: {facts}. More than a step redone: {far}", flush=True)
+        return outcome
+
+    with ThreadPoolExecutor(at_once) as pool:
+        outcomes = list(filter(None, pool.map(run, seeds)))
+    tally = sum((own.faults for own in outcomes), collections.Counter())
+    print(f"\n{len(outcomes)} of {len(seeds)} jobs ended well, after {tally.total()} faults: {dict(tally)}")
+    redone = collections.Counter(min(steps, 2) for own in outcomes for _, steps in own.redone)
+    print(f"Starts that redid no step, one, or more: {redone[0]}, {redone[1]}, {redone[2]}")
+    sys.exit(len(outcomes) < len(seeds))
 
 
 if __name__ == "__main__":

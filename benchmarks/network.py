@@ -24,9 +24,10 @@ from instep.cluster.keys import new_key
 from instep.cluster.resources import share_cores
 
 import click
-from faults import SCRIPT
+from fleet import ip
 from starts import COMMON, CONTENDERS
 
+SCRIPT = Path(__file__).resolve().parent / "contenders" / "under_faults.py"
 NORMALISATIONS = 19  # of ResNet-20, one after another. Each needs a sum in the forward pass, and one in the backward.
 HOSTS = {f"instep{os.getpid()}{end}": f"10.78.0.{number}" for number, end in enumerate("ab", 1)}
 STRANGER, PESTERING = f"instep{os.getpid()}c", Path(__file__).parents[1] / "tests/strangers.py"
@@ -63,10 +64,6 @@ class Link:
                     heapq.heappush(queue, (free_at[end] + self.delay, self.carried, sum(self._ends) - end, packet))
             while queue and queue[0][0] <= time.monotonic():
                 os.write(*heapq.heappop(queue)[2:])
-
-
-def ip(arguments: str) -> None:
-    subprocess.run(["ip", *arguments.split()], check=True)
 
 
 @contextlib.contextmanager
@@ -118,7 +115,7 @@ def pester(link: Link, is_running: Callable[[], bool], findings: dict[str, dict]
 
 def cut(link: Link, is_running: Callable[[], bool], seconds: float) -> None:
     """Cut the link for that long, after 40 steps."""
-    log = Path("steps.log")
+    log = Path("steps")
     while is_running() and not (log.exists() and log.read_text().count("\n") > 40):
         time.sleep(0.05)
     link.is_cut = True
@@ -130,7 +127,7 @@ def run_job(link: Link, delay: float, disturb: Callable[..., None] | None = None
     """The job's result, if both launchers end well."""
     link.delay = delay
     flags = ["--workers", "1", "--hosts", ",".join(HOSTS.values()), "--max-restarts", str(restarts)]
-    flags += [str(SCRIPT), "fit", "none"]
+    flags += [str(SCRIPT), "none", "12", "backup"]
     with tempfile.TemporaryDirectory() as folder:
         commands = [["ip", "netns", "exec", name, sys.executable, "-m", "instep", "launch", *flags] for name in HOSTS]
         launchers, deadline = [subprocess.Popen(command, cwd=folder) for command in commands], time.monotonic() + 600

@@ -9,6 +9,7 @@ import ssl
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from instep.base.errors import InputError
@@ -16,6 +17,7 @@ from instep.base.errors import InputError
 VARIABLE = "INSTEP_KEY"
 _SHORTEST = 32  # characters. Anyone may fetch the certificate, and try guesses against it at leisure.
 _MAKE_ONE = "the output of `openssl rand -hex 32`"
+_credentials: dict[str, Sequence[str]] = {}
 
 
 def new_key() -> str:
@@ -67,7 +69,7 @@ def tls_context(key: str, is_server: bool) -> ssl.SSLContext:
     context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
     if is_server:
         context.num_tickets = 0
-    certificate, private_key, password = _credentials(key)
+    certificate, private_key, password = credentials(key)
     context.load_verify_locations(cadata=certificate)
     with tempfile.NamedTemporaryFile("w") as file:  # `ssl` reads a private key only from a file.
         file.write(certificate + private_key)
@@ -76,9 +78,14 @@ def tls_context(key: str, is_server: bool) -> ssl.SSLContext:
     return context
 
 
-@functools.cache
-def _credentials(key: str) -> tuple[str, str, str]:
-    """The key's certificate, its locked private key, and the password of that."""
+def credentials(key: str, known: Sequence[str] = ()) -> Sequence[str]:
+    """The key's certificate, its locked private key, and the password of that. A parent may have made them `known`."""
+    if key not in _credentials:
+        _credentials[key] = known or _derive(key)
+    return _credentials[key]
+
+
+def _derive(key: str) -> tuple[str, str, str]:
     password, script = new_key(), Path(__file__).with_name("certificate.py")
     done = subprocess.run(
         [sys.executable, "-P", script], input=json.dumps([key, password]), stdout=subprocess.PIPE, text=True, check=True

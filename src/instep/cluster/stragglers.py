@@ -17,7 +17,8 @@ import numpy as np
 
 _CHECK_SECONDS, _CHECKS = 2.0, 3  # It must be slow in so many checks in a row.
 _LONGEST_WAIT = 0.5  # of the time
-_RACE_SECONDS, _BETWEEN_RACES, _SLOWDOWN, _SLOWEST = 0.1, 120.0, 1.5, 3.0
+_RACE_SECONDS, _SLOWEST = 0.1, 3.0  # The last is over the time of the others.
+_SLOWDOWN, _BETWEEN_RACES = 1.5, {True: 15.0, False: 120.0}  # seconds, by whether steps take so much longer than before
 
 
 class Stragglers:
@@ -44,7 +45,7 @@ class Stragglers:
         if (share := min((lag - usual) / seconds, 1)) > _LONGEST_WAIT:
             return self._strike(late, f"the others wait {share:.0%} of the time for its input or its Python")
         has_slowed = seconds / steps > _SLOWDOWN * self._best
-        if self._has_lost_race or has_slowed or times[0][0] - self._raced > _BETWEEN_RACES:
+        if self._has_lost_race or times[0][0] - self._raced > _BETWEEN_RACES[has_slowed]:
             late, cost, usual = _highest(self._workers.gather("a race between the workers", _race()))
             self._raced, self._has_lost_race = times[0][0], cost > _SLOWEST * usual
             if self._has_lost_race:

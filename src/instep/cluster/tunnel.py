@@ -4,10 +4,11 @@ The coordinator listens on a Unix socket in a private folder. A worker on anothe
 what it sends there travels over TLS. A process of its own does that, at each end: a thread would stop while the program
 keeps Python's lock, and JAX would miss the heartbeats.
 
-python -m instep.cluster.tunnel SERVER_FD SOCKET_PATH [CHIEF_ADDRESS]
+python -m instep.cluster.tunnel SERVER_FD SOCKET_PATH [CHIEF_ADDRESS] < CREDENTIALS
 """
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -67,6 +68,8 @@ def _process(server: socket.socket, *arguments: str) -> Iterator[None]:
     threading.Thread(target=process.wait, name="instep-tunnel", daemon=True).start()
     assert process.stdin is not None
     with process.stdin:
+        process.stdin.write(json.dumps(keys.credentials(keys.job_key())).encode() + b"\n")
+        process.stdin.flush()
         yield
 
 
@@ -81,6 +84,7 @@ def main(descriptor: str, path: str, chief: str | None = None) -> None:
     # A scheduler's signal goes to every process, and the worker needs this one while it saves.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     server, key = socket.socket(fileno=int(descriptor)), keys.job_key()
+    keys.credentials(key, json.loads(sys.stdin.buffer.readline()))
     reader = threading.Thread(target=sys.stdin.buffer.read)
     reader.start()
     if chief is None:

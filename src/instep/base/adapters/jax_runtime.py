@@ -1,6 +1,7 @@
 """Start JAX's multi-process runtime on addresses that instep chooses, and follow its compilations."""
 
 import contextlib
+import importlib
 import os
 import re
 import sys
@@ -29,6 +30,12 @@ _DETERMINISTIC = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0
 def devices_are_in_use() -> bool:
     """Whether JAX has made its devices, after which their number and their cluster are fixed."""
     return bool(xla_bridge.backends_are_initialized())
+
+
+def load_lowering() -> None:
+    """Import now what JAX would when it first lowers a program."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("jaxlib.mlir.dialects.mhlo")
 
 
 def needs_equal_programs(platform: str) -> bool:

@@ -117,8 +117,9 @@ def _load() -> None:
     package: Any = sys.modules["instep"]
     for name in _NAMES:
         getattr(package, name)
-    for module in ("orbax.checkpoint", "numpy.random"):
+    for module in ("orbax.checkpoint", "numpy.random", "encodings.idna"):
         importlib.import_module(module)
+    importlib.import_module("instep.base.adapters.jax_runtime").load_lowering()
     for is_server in (False, True):
         keys.tls_context(keys.job_key(), is_server)
     gc.freeze()  # The collector would write to each page, which each worker would then have to copy.
