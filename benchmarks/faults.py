@@ -31,7 +31,7 @@ def main() -> None:
 @main.command()
 def sizes() -> None:
     """4, 3, 2 and 4 workers within one fit, against an unbroken run on one device."""
-    rows, epochs = 150, 60
+    rows, epochs = 150, 25
     with tempfile.TemporaryDirectory() as scratch, hosts(4) as fleet:
         expected = jobs.on_one_device(Path(scratch, "unbroken"), "fit", rows, epochs)
         for shard in ("none", "optimizer", "parameters"):
@@ -108,9 +108,7 @@ def recovery(kills: int, before: str | None) -> None:
         ours = statistics.median(seconds["elastic"][1:])
         for name, own in seconds.items():
             median = statistics.median(own[1:])
-            print(
-                f"{name}: median {median:.2f} s, from {min(own[1:]):.2f} to {max(own[1:]):.2f}. Ratio {ours / median:.2f}"
-            )
+            print(f"{name}: {median:.2f} s ({min(own[1:]):.2f} to {max(own[1:]):.2f}). Ratio {ours / median:.2f}")
         print(f"Steps redone: at most {max(contenders['elastic'].redone())}, and {max(contenders['restart'].redone())}")
 
 
@@ -118,22 +116,25 @@ def recovery(kills: int, before: str | None) -> None:
 @click.option("--minutes", type=click.IntRange(1), default=20, show_default=True)
 def throughput(minutes: int) -> None:
     """A kill each minute: of a worker, and in turn of a whole host, which is started again at once."""
-    with tempfile.TemporaryDirectory() as folder, hosts(2, is_pinned=True) as fleet:
-        with fleet.job(folder, ["--max-workers", 2], [DIGITS, "none", ENDLESS]) as job:
-            job.start(0, 1)
-            job.wait_for(2, steps=1000)
-            began, kills = time.time(), []
-            for minute in range(minutes):
-                host = minute // 2 % 2
-                kills.append(time.time())
-                if minute % 2:
-                    job.signal_host(host, signal.SIGKILL)
-                    job.start(host)
-                else:
-                    os.kill(job.worker(host), signal.SIGKILL)
-                time.sleep(began + 60 * (minute + 1) - time.time())
-            steps, redone, status = job.steps(), job.redone(), [sys.executable, "-m", "instep", "status"]
-            print(subprocess.run(status, stdout=subprocess.PIPE, text=True).stdout)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        hosts(2, is_pinned=True) as fleet,
+        fleet.job(folder, ["--max-workers", 2], [DIGITS, "none", ENDLESS]) as job,
+    ):
+        job.start(0, 1)
+        job.wait_for(2, steps=1000)
+        began, kills = time.time(), []
+        for minute in range(minutes):
+            host = minute // 2 % 2
+            kills.append(time.time())
+            if minute % 2:
+                job.signal_host(host, signal.SIGKILL)
+                job.start(host)
+            else:
+                os.kill(job.worker(host), signal.SIGKILL)
+            time.sleep(began + 60 * (minute + 1) - time.time())
+        steps, redone, status = job.steps(), job.redone(), [sys.executable, "-m", "instep", "status"]
+        print(subprocess.run(status, stdout=subprocess.PIPE, text=True).stdout)
 
     def reached(moment: float) -> int:
         return max(step.number for step in steps if step.time <= moment)

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from fleet import Fleet, hosts, jobs
 
-HOSTS, ROWS, STEPS_AN_EPOCH, EPOCHS, STEPS_APART, TIMEOUT = 3, 160, 10, 60, 20, 2
-INCIDENTS = 22  # in a job. The steps after them leave time for the last host to come back.
+HOSTS, ROWS, STEPS_AN_EPOCH, EPOCHS, STEPS_APART, TIMEOUT = 3, 160, 10, 50, 10, 2
+INCIDENTS = 36  # in a job. The steps after them leave time for the last host to come back.
 KINDS = [("fit", "none"), ("backup", "parameters"), ("loop", "optimizer"), ("fit", "optimizer"), ("backup", "none")]
 KINDS += [("loop", "none"), ("fit", "parameters")]
 WEIGHTS = {"kill a worker": 30, "kill a launcher": 4, "kill a host": 4, "SIGTERM": 3, "two at once": 18}

@@ -1,4 +1,4 @@
-"""Train for an epoch whenever the file `turn` gives its number. Arguments: a model of the speed benchmark, and `shard`."""
+"""Train for an epoch when the file `turn` gives its number. Arguments: a model of run.py, and `shard`."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""The digits model, shuffled and with dropout, for faults.py and network.py. Arguments: `shard`, epochs, and "backup"."""
+"""The digits model, shuffled and with dropout. Arguments: `shard`, epochs, and "backup"."""
 
 import hashlib
 import json

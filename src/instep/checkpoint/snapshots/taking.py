@@ -26,7 +26,7 @@ import jax
 import numpy as np
 
 _SHARE, _SHARE_IF_SENT = 0.015, 0.05  # of the time
-_UNNOTICED_SECONDS = 0.025  # for a snapshot, in a program that stops to look at each step
+_UNNOTICED_SECONDS = 0.025  # for a snapshot, in an elastic job that stops to look at each step
 _serials = itertools.count()
 _pairs: dict[tuple[Slot, Slot], "Snapshots | None"] = {}  # with the user of each. The one that was used last is last.
 
@@ -182,7 +182,8 @@ class Snapshots:
         self._costs.append(statistics.median_low(offer["cost"] for offer in offers))
         cost, pace = statistics.median_low(self._costs), max(offers[0]["pace"], 1e-6)
         wanted = math.ceil(cost / (_SHARE_IF_SENT if is_sent else _SHARE) / pace)
-        wanted = 1 if self.is_watched and cost < _UNNOTICED_SECONDS else min(wanted, 4 * self._every)
+        is_exact = self.is_watched and supervised.terms.is_elastic and cost < _UNNOTICED_SECONDS
+        wanted = 1 if is_exact else min(wanted, 4 * self._every)
         self._every = self._left = supervised.terms.snapshot_every or max(wanted, self.least)
         self._ended = time.perf_counter()
         self._cost = self._ended - self._began

@@ -143,9 +143,10 @@ class Candidate:
             if group.record is None:  # All its launchers have gone, and this is a new run.
                 record.restarts, record.short_since, record.dropped, record.has_snapshots = 0, None, [], False
             elif record.leader != group.host_index and not record.short_since:
+                record.workers = []
                 record.note(LOSS, text := f"{self._hosts.name(group.host_index)} takes the lead.")
                 group.say(text)
-        record.leader, record.is_behind, self._launch = group.host_index, True, record.launch
+        record.is_behind, record.workers, self._launch = True, [], record.launch
         group.note(record.as_text())
         return record
 

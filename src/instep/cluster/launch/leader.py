@@ -48,6 +48,9 @@ class Leader:
         self._new: set[int] = set()  # hosts that have joined a job under way, and have yet to take a step in it
         self._told: set[int] = set()  # hosts that have the record
         self._published, self._saved = 0.0, 0.0
+        # The hosts of the last start come at once, if they can, to a new leader. The old one has gone.
+        self._awaited = set(record.seniority) - {record.leader} if record.starts else set(range(followers.count))
+        record.leader = group.host_index
 
     def run(self) -> int:
         """Return the job's exit code. It raises Left or Resigned if the job goes on under another leader."""
@@ -138,8 +141,7 @@ class Leader:
         """Wait until there are hosts enough. Return an exit code if the job ends meanwhile."""
         followers, rules, record = self._followers, self._rules, self._record
         began, has_said, has_saved = time.monotonic(), False, record.short_since is not None
-        # The hosts of the last start come back at once, if they can, to a new leader.
-        awaited = set(record.seniority if record.starts else range(followers.count)) if not self._places else set()
+        awaited, self._awaited = self._awaited, set()
         grace = _GATHERING_SECONDS if rules.max_workers or record.starts else rules.join_timeout
         while True:
             reports = self._reports()
