@@ -5,7 +5,7 @@ PYTEST := $(VENV)/bin/pytest -q -n 2 --dist loadgroup
 # These compare with one device, and are compiled as a user's program is.
 SAME_NUMBERS := tests/test_same_numbers.py tests/engine/test_global_batch.py tests/engine/test_meshes.py
 
-.PHONY: train test test-all test-gpu test-foreign test-lm storage-programs lint docs benchmark benchmark-storage
+.PHONY: train test test-all test-gpu test-foreign test-lm test-kubernetes storage-programs lint docs benchmark benchmark-storage benchmark-faults
 
 # Train the digits recipe on two workers.
 train: $(VENV)/.installed
@@ -33,6 +33,10 @@ test-foreign: $(FOREIGN)/.installed
 test-lm: $(VENV)/.installed $(FOREIGN)/.installed
 	TRANSFORMERS_PYTHON=$(abspath $(FOREIGN))/bin/python $(VENV)/bin/pytest -q --every-count tests/tools/lm
 
+# The manifests on a real API server, from conda-forge.
+test-kubernetes: $(VENV)/kubernetes/bin/kubectl
+	PATH="$(abspath $(VENV))/kubernetes/bin:$$PATH" $(VENV)/bin/pytest -q tests/elastic/test_manifests.py
+
 # SeaweedFS and rclone, from conda-forge. Without them the tests of s3:// skip.
 storage-programs: $(VENV)/storage/bin/weed
 
@@ -53,6 +57,14 @@ benchmark: $(VENV)/.installed
 # 50 kills during saves to an S3 server that fails.
 benchmark-storage: $(VENV)/.installed storage-programs
 	$(VENV)/bin/python benchmarks/storage.py
+
+# 1,000 seeded faults in elastic jobs. It needs root.
+benchmark-faults: $(VENV)/.installed
+	$(VENV)/bin/python benchmarks/faults.py random --jobs 2
+
+$(VENV)/kubernetes/bin/kubectl: | $(VENV)/.installed
+	micromamba create --yes --quiet --prefix $(abspath $(VENV))/kubernetes --override-channels --channel conda-forge \
+		"kubernetes-server>=1.33" kubernetes-client etcd
 
 $(VENV)/storage/bin/weed: | $(VENV)/.installed
 	micromamba create --yes --quiet --prefix $(abspath $(VENV))/storage --override-channels --channel conda-forge \

@@ -65,8 +65,7 @@ def _torchrun(job: jobs.Job, kills: int) -> None:
     python = CONTENDERS["ddp"].python()
     command = [*job.enter(0)[:4], python, "-m", "torch.distributed.run", *flags, HERE / "under_torchrun.py"]
     variables = {"CONTROL": str(job.folder), "HOST": "0", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    with (job.folder / "host-0.log").open("w") as log:
-        job.launchers[0] = subprocess.Popen(command, cwd=job.folder, env=os.environ | variables, stdout=log, stderr=log)
+    job.run(0, command, os.environ | variables)
 
 
 @main.command()

@@ -55,8 +55,11 @@ class Job:
             own = ["--workers", 1, "--hosts", self.hosts, "--host-index", host, *self.flags, *(program or self.program)]
             command = list(map(str, [*self.enter(host), sys.executable, "-m", "instep", "launch", *own]))
             environment = os.environ | {"CONTROL": str(self.folder), "HOST": str(host), **variables}
-            with (self.folder / f"host-{host}.log").open("a") as log:
-                self.launchers[host] = subprocess.Popen(command, cwd=self.work, env=environment, stdout=log, stderr=log)
+            self.run(host, command, environment)
+
+    def run(self, host, command, environment):
+        with (self.folder / f"host-{host}.log").open("a") as log:
+            self.launchers[host] = subprocess.Popen(command, cwd=self.work, env=environment, stdout=log, stderr=log)
 
     def output(self, host):
         return (self.folder / f"host-{host}.log").read_text()

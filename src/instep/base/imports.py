@@ -1,4 +1,4 @@
-"""Shorten the imports at the start of a program."""
+"""Shorten and follow the imports at the start of a program."""
 
 import contextlib
 import gc
@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -37,6 +38,12 @@ def loading_later(names: Sequence[str]) -> Iterator[None]:
         for name, stand_in in stand_ins.items():
             if sys.modules.get(name) is stand_in:
                 del sys.modules[name]
+
+
+def spec_after(finder: Any, name: str, *arguments: Any) -> ModuleSpec | None:
+    """What the finders that follow this one make of a module."""
+    later = [own for own in sys.meta_path[sys.meta_path.index(finder) + 1 :] if hasattr(own, "find_spec")]
+    return next(filter(None, (own.find_spec(name, *arguments) for own in later)), None)
 
 
 @contextlib.contextmanager

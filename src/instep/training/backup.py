@@ -339,6 +339,9 @@ class Backup(Resumable):
                 cause = getattr(error, "cause", "A worker's data is not what it was")
                 print(f"instep: {cause}. Training goes on with this data, so its numbers differ.", file=sys.stderr)
             self._restoration = restore(accepts_change=True)
+        is_lost = self._restoration is None and self._terms.is_implicit and finding.has_other_than(str(topic))
+        if is_lost and workers.is_chief:
+            print(f"instep: {implicit_backup.ANOTHER_CALL}", file=sys.stderr)
         self._owes_save = not self._terms.is_implicit and self._manager.owes_save(self._restoration, workers)
         if has_stock and self._restoration is None:
             self._restore_stock(folder.path)

@@ -17,6 +17,10 @@ import jax
 import keras
 import numpy as np
 
+ANOTHER_CALL = (
+    "this call of fit has other first weights, data or epochs than the one that was broken off, so it starts from its "
+    "own beginning. If that is not meant, seed the script, or give fit a BackupAndRestore."
+)
 _KERAS_OWN = ("_model", "params", "validation_data")
 _SHORT = 64  # items. Only the length of anything longer is followed.
 _SCALARS = (type(None), bool, int, float, str, bytes, np.number, np.bool_)

@@ -10,7 +10,7 @@ from typing import Any
 
 from instep.base.adapters.patching import wrap
 from instep.base.frames import warn
-from instep.base.imports import loading_later, without_collections
+from instep.base.imports import loading_later, spec_after, without_collections
 
 _SPLASH = "jax.experimental.pallas.ops.tpu.splash_attention"
 # What these modules import for audio, for TPUs and for RemoteMonitor would take half of Keras's time to load.
@@ -46,8 +46,7 @@ class _ImportHook:
             _restore_moved_names()
         if name not in ("keras", "keras_hub", *_SELDOM_USED):
             return None
-        later = [own for own in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(own, "find_spec")]
-        spec = next(filter(None, (finder.find_spec(name, *arguments) for finder in later)), None)
+        spec = spec_after(self, name, *arguments)
         if spec is not None and spec.loader is not None:
             wrap(spec.loader, "exec_module", _execute)
         return spec

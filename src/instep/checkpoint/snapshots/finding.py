@@ -15,7 +15,7 @@ from instep.checkpoint import arrays
 from instep.checkpoint.snapshots import parts
 from instep.checkpoint.snapshots.courier import courier_of
 from instep.checkpoint.snapshots.files import Stored, stored_in
-from instep.cluster import supervised
+from instep.cluster import progress, supervised
 from instep.cluster.process_group import ProcessGroup
 from instep.state.sharding import padding
 
@@ -152,6 +152,15 @@ def newest(topic: str, workers: ProcessGroup, mark: str | None = None) -> Snapsh
     if known and workers.is_chief:
         print("instep: too many hosts were lost at once, and a part of the state with them.", file=sys.stderr)
     return None
+
+
+def has_other_than(topic: str) -> bool:
+    """Whether this host holds an unfinished loop of another topic, which is ahead of this process."""
+    manifests = (own.manifest for stored in _inherited().values() for own in stored)
+    return any(
+        own["topic"] not in (topic, *_superseded) and own["mark"] is None and own["steps"] > progress.now.step
+        for own in manifests
+    )
 
 
 def _is_whole(stored: Stored, part: str) -> bool:

@@ -1,0 +1,162 @@
+"""Snapshots within one process, with this test in the launcher's place."""
+
+import contextlib
+import ctypes
+import os
+import random
+
+import instep
+from instep.base.adapters import keras_state
+from instep.base.errors import Corrupted
+from instep.checkpoint import checkpoint as checkpoints
+from instep.checkpoint.snapshots import finding, parts, taking
+from instep.cluster import progress, stragglers, supervised
+from instep.cluster.launch.memory import HostMemory
+
+import jax
+import numpy as np
+import pytest
+from helpers import assert_same, mirrored
+from training.parts import Crash, CrashAt, X, Y, assert_equal, compiled, outcome
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Each call is as a new worker's start."""
+    memory, starts = HostMemory(), iter(range(100))
+
+    def begin():
+        files = {"inherited": memory.begin(), **memory.new_files()}
+        terms = supervised.Terms("test", next(starts), hosts=[0], may_restart=True, snapshot_every=1, **files)
+        for owner, name, value in (
+            (supervised, "terms", terms),
+            (progress, "now", progress.Progress()),
+            (taking, "_pairs", {}),
+            (finding, "_superseded", set()),
+            (checkpoints, "_resumed", {}),
+        ):
+            monkeypatch.setattr(owner, name, value)
+        finding._inherited.cache_clear()
+        return terms
+
+    yield begin
+    finding._inherited.cache_clear()
+    memory.close()
+
+
+def fit(model, *callbacks):
+    model.fit(X, Y, batch_size=6, epochs=3, verbose=0, callbacks=list(callbacks))
+    return outcome(model)
+
+
+def test_fit_goes_on_in_another_layout_and_frees_what_it_has_superseded(start, capsys):
+    expected = fit(compiled(width=5))
+    for replicas, shard, steps in ((4, "parameters", 5), (3, "optimizer", 3), (2, "none", 99)):
+        terms = start()
+        with contextlib.suppress(Crash):
+            found = fit(compiled(mirrored(replicas, shard=shard), width=5), Count(steps))
+    assert_same(found, expected)
+    assert terms.inherited and not any(map(os.path.getsize, terms.inherited))
+    assert "resuming from step 8 in memory" in capsys.readouterr().err
+
+
+class Count(CrashAt):
+    """It starts anew in each process."""
+
+    def get_state(self):
+        return None
+
+    def set_state(self, state):
+        pass
+
+
+def test_a_loop_gets_back_arrays_of_any_type_and_the_checkpoint_that_was_cut_short(start):
+    def state(fill):
+        types = {"half": "bfloat16", "flag": "bool", "narrow": "int4"}
+        arrays = {name: jax.numpy.full((70, 70), fill).astype(dtype) for name, dtype in types.items()}
+        return arrays | {"host": np.full((3, 2000), fill, ">f8").T, "none": np.zeros((0, 3)), "text": "é" * fill}
+
+    start()
+    first = instep.Checkpoint("saved", **state(0))
+    first.restore()
+    for step in (2, 3):
+        first.save(step, every=2, **state(step))
+    first.wait()
+    first._close()
+    os.remove("saved/step-2/checkpoint.json")
+    open("saved/step-2/instep-unfinished", "w").close()
+    start()
+    with instep.Checkpoint("saved", **state(0)) as second:
+        assert (second.restore(), second.steps) == (3, [3])
+        assert_equal({name: np.asarray(getattr(second, name)) for name in state(3)}, jax.tree.map(np.asarray, state(3)))
+
+
+def test_a_snapshot_that_has_been_altered_gives_way_to_the_one_before(start):
+    terms, checkpoint = start(), instep.Checkpoint("saved", value=np.zeros(5000))
+    checkpoint.restore()
+    for step in (1, 2):
+        checkpoint.save(step, every=10, value=np.full(5000, step, float))
+    checkpoint._close()
+    with open(terms.slots[1], "r+b") as file:
+        file.seek(3000)
+        file.write(b"!")
+    start()
+    checkpoint = instep.Checkpoint("saved", value=np.zeros(5000))
+    assert (checkpoint.restore(), set(checkpoint.value)) == (1, {1})
+
+
+def test_a_flipped_bit_on_one_of_a_workers_devices_is_found_and_undone(start):
+    class Flip(Count):
+        def on_train_batch_begin(self, batch, logs=None):
+            if not self.left:
+                block = keras_state.held(self.model.weights[0]).array.block_until_ready().addressable_data(1)
+                ctypes.c_uint32.from_address(block.unsafe_buffer_pointer()).value ^= 1 << 21
+
+    expected = fit(compiled(mirrored(2)))
+    for steps, error in ((5, pytest.raises(Corrupted, match="model/0/kernel at step 6")), (99, None)):
+        start()
+        with error or contextlib.nullcontext():
+            found = fit(compiled(mirrored(2)), Flip(steps))
+    assert_equal(found, expected)
+
+
+def test_a_snapshot_leaves_the_memory_of_the_variables_to_the_next_step():
+    model = compiled(mirrored(2))
+    model.train_on_batch(X, Y)
+    values = {str(n): parts.Value.of(own) for n, own in enumerate(model.trainable_weights)}
+    layout = parts.Layout(values, is_alone=True)
+    layout.fill(np.empty(layout.size, "uint8"), values)
+    model.train_on_batch(X, Y)
+    assert all(value.array.is_deleted() for value in values.values())
+
+
+def test_each_part_ends_on_two_hosts_that_stay_and_travels_no_more_than_that():
+    dice = random.Random(0)
+    for _ in range(300):
+        hosts = [host for host in dice.sample(range(9), dice.randint(1, 5)) for _ in range(dice.randint(1, 3))]
+        leaving = [rank for rank in range(len(hosts)) if dice.random() < 0.3]
+        group = dice.randint(1, len(hosts))
+        names = [{"shared": "all", "shards": f"piece {rank % group}"} for rank in range(len(hosts))]
+        needed = sorted({name for own in names for name in own.values()})
+        moves = taking._moves(needed, names, hosts, leaving)
+        staying = {host for rank, host in enumerate(hosts) if rank not in leaving}
+        for name in needed:
+            before = {host for host, own in zip(hosts, names, strict=True) if name in own.values()} & staying
+            own = [move for move in moves if move[0] == name]
+            assert all(name in names[source].values() and target not in leaving for _, source, target in own)
+            after = before | {hosts[target] for *_, target in own}
+            assert len(after) == len(before) + len(own) == max(len(before), min(2, len(staying)))
+
+
+@pytest.mark.parametrize(("races", "is_named"), [([1, 1, 9] * 3, True), ([1, 1, 9, 1, 1, 1, 1, 1, 9], False)])
+def test_a_slow_device_is_named_only_if_it_stays_slow(races, is_named, monkeypatch):
+    class Workers:
+        def gather(self, place, value):
+            return [races.pop(0) for _ in range(3)]
+
+    told = {}
+    monkeypatch.setattr(supervised, "tell", lambda **fields: told.update(fields))
+    watch = stragglers.Stragglers(Workers())
+    for check in range(4):
+        watch.hear([[3.0 * check, 10 * check, 0.0]] * 3)
+    assert told.get("slow", [None])[0] == (2 if is_named else None)
