@@ -112,6 +112,28 @@ def test_below_the_minimum_it_waits_and_then_says_who_is_missing():
         assert "host 1 (127.0.0.2), host 2 (127.0.0.3) did not join within 3 s" in job.output(0)
 
 
+def test_a_host_that_comes_after_the_end_does_not_run_the_job_again():
+    with job_of("--job-dir", "shared", "--join-timeout", 1, most=1) as job:
+        job.start(1)
+        job.wait_for(1)
+        job.finish()
+        job.start(0)
+        assert (job.launchers[0].wait(60), Path("pid-0").exists()) == (0, False)
+
+
+def test_a_worker_that_alone_keeps_raising_is_dropped():
+    body = """
+        import json, os, time
+        from instep.cluster import progress
+        config = json.loads(os.environ["TF_CONFIG"])
+        progress.count_steps(7)
+        assert config["task"]["index"] < 2, "an uncorrectable error"
+        time.sleep(60 * (len(config["cluster"]["worker"]) > 2))
+    """
+    done = run([*INSTEP, "launch", "--min-workers", 2, "--max-workers", 3, script(body)])
+    assert "dropping worker 2, and going on with 2." in done.stderr
+
+
 def test_hosts_that_do_not_share_their_job_dir_are_told_so():
     with job_of(most=1) as job:
         job.flags += ["--job-dir", "one"]

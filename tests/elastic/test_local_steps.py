@@ -34,7 +34,7 @@ JOB = """
 """
 
 
-def diloco(x, y, split, every=3, rate=0.7, momentum=0.9, is_validated=True):
+def diloco(x, y, split, every=3, rate=1.0, momentum=0.3, is_validated=True):
     """Two epochs in batches of 6. `split` gives each worker's rows."""
     shared, outer, scores, steps = np.ones((3, 2)), 0, [], 0
     own, velocities = [shared] * len(split(range(6))), [0] * len(split(range(6)))
@@ -75,11 +75,11 @@ def test_two_workers_take_local_steps_and_resume_bit_for_bit(devices):
 
 
 def test_one_worker_takes_the_outer_steps_too():
-    with instep.create_strategy(sync_every=2, outer_learning_rate=0.5, outer_momentum=0.3).scope():
+    with instep.create_strategy(sync_every=2, outer_learning_rate=0.5, outer_momentum=0.9).scope():
         model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, use_bias=False, kernel_initializer="ones")])
         model.compile(keras.optimizers.SGD(0.05, momentum=0.5), "mse")
     model.fit(X, Y, 6, epochs=2, shuffle=False, verbose=0)
-    assert_same(model.get_weights()[0], diloco(X, Y, lambda rows: [rows], 2, 0.5, 0.3, is_validated=False)[0])
+    assert_same(model.get_weights()[0], diloco(X, Y, lambda rows: [rows], 2, 0.5, 0.9, is_validated=False)[0])
 
 
 @pytest.mark.parametrize(

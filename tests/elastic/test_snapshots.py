@@ -1,9 +1,11 @@
 """Snapshots within one process, with this test in the launcher's place."""
 
+import collections
 import contextlib
 import ctypes
 import os
 import random
+import types
 
 import instep
 from instep.base.adapters import keras_state
@@ -14,6 +16,7 @@ from instep.cluster import progress, stragglers, supervised
 from instep.cluster.launch.memory import HostMemory
 
 import jax
+import keras
 import numpy as np
 import pytest
 from helpers import assert_same, mirrored
@@ -27,7 +30,9 @@ def start(monkeypatch):
 
     def begin():
         files = {"inherited": memory.begin(), **memory.new_files()}
-        terms = supervised.Terms("test", next(starts), hosts=[0], may_restart=True, snapshot_every=1, **files)
+        terms = supervised.Terms(
+            "test", next(starts), hosts=[0], may_restart=True, is_elastic=True, snapshot_every=1, **files
+        )
         for owner, name, value in (
             (supervised, "terms", terms),
             (progress, "now", progress.Progress()),
@@ -68,6 +73,46 @@ class Count(CrashAt):
 
     def set_state(self, state):
         pass
+
+
+def test_what_a_scripts_callbacks_hold_and_name_goes_on_too(start):
+    def train(steps):
+        model, epochs, count = compiled(mirrored(2)), [], 0
+
+        class Average(keras.callbacks.Callback):
+            def on_train_begin(self, logs=None):
+                self.teacher, self.window = compiled(seed=1), collections.deque(maxlen=3)
+                self.totals, self.many, self.inner = np.zeros(10**4), [0] * 100, types.SimpleNamespace(steps=0)
+
+            def on_train_batch_end(self, batch, logs=None):
+                nonlocal count
+                self.teacher.weights[0].assign(0.5 * (self.teacher.weights[0] + model.weights[0]))
+                self.totals += 1
+                self.many, count, self.inner.steps = [own + 1 for own in self.many], count + 1, self.inner.steps + 1
+                self.window.append(count)
+
+        own = Average()
+        with contextlib.suppress(Crash):
+            fit(model, own, keras.callbacks.LambdaCallback(on_epoch_end=lambda n, _: epochs.append(n)), Count(steps))
+        return own.teacher.get_weights(), own.totals, own.many, own.inner.steps, list(own.window), epochs, count
+
+    expected = train(99)
+    for steps in (6, 99):
+        start()
+        found = train(steps)
+    assert_equal(found, expected)
+    assert progress.now.resumed_at == 6
+
+
+@pytest.mark.parametrize(
+    ("workers", "other_topic", "is_another"), [(2, "b@9", True), (3, "b@9", False), (3, "a@9", True)]
+)
+def test_a_finished_fit_with_other_settings_counts_only_if_they_may_follow_the_workers(
+    workers, other_topic, is_another
+):
+    manifests = [{"topic": "a@0", "mark": "old", "workers": "ab"}, {"topic": other_topic, "mark": None}]
+    assert finding._is_another(manifests, "a@0", "new", workers) is is_another
+    assert not finding._is_another(manifests, "a@0", "old", workers)
 
 
 def test_a_loop_gets_back_arrays_of_any_type_and_the_checkpoint_that_was_cut_short(start):

@@ -1,6 +1,7 @@
 """`instep.Checkpoint`."""
 
 import os
+import sys
 import weakref
 from typing import Any
 
@@ -14,6 +15,7 @@ from instep.checkpoint.settings import Settings
 from instep.checkpoint.snapshots import finding, taking
 from instep.cluster import job, progress, supervised
 from instep.cluster.process_group import ProcessGroup
+from instep.data.position import Resumable
 from instep.state.superseded import is_superseded
 
 _settings = Settings()  # A script may make a new Checkpoint for each save.
@@ -62,8 +64,8 @@ class Checkpoint:
     def save(self, step: int, every: int = 1, **state: Any) -> None:
         """Copy the state, and write it in the background. An error in the writing is raised by the next call.
 
-        From the first call until `close`, SIGTERM makes a call save at once and raise `instep.Preempted`. Under a
-        launcher that may restart, the calls after `restore()` also take snapshots in memory.
+        From the first call until `close`, SIGTERM makes a call save at once and raise `instep.Preempted`. In an
+        elastic job, the calls after `restore()` also take snapshots in memory.
 
         Args:
             step: The number that `restore` returns. It may not go back.
@@ -114,6 +116,8 @@ class Checkpoint:
             progress.resume_at(restoration.step if restoration else 0)
         if restoration is None:
             return None
+        if restoration.snapshot and workers.is_chief:
+            print(f"instep: resuming from step {restoration.step} in memory", file=sys.stderr)
         if self._manager.owes_save(restoration, workers):
             self._manager.save_and_wait(restoration.step, self._state, workers)
         return restoration.step
@@ -168,7 +172,10 @@ class Checkpoint:
     def _open(self, workers: ProcessGroup) -> Safeguard:
         vars(self)["_guard"] = guard = Safeguard(self._manager, workers)
         weakref.finalize(self, guard.close).atexit = False
-        if self.directory in _resumed:
+        # A loop that counts its place in the data from the step may rely on going on from a multiple of `every`.
+        has_position = any(isinstance(own, Resumable) for own in contents_of(self._state))
+        is_wanted = has_position or supervised.terms.is_elastic or supervised.terms.snapshot_every
+        if self.directory in _resumed and is_wanted:
             guard.keep_snapshots(workers.gather("the first save", str(self.directory))[0], _resumed[self.directory])
         if guard.snapshots is not None:
             guard.snapshots.is_watched = True

@@ -44,6 +44,11 @@ class _Signal:
 _signal = _Signal()
 
 
+def has_own_handler() -> bool:
+    """Whether the script answers SIGTERM itself."""
+    return signal.getsignal(signal.SIGTERM) not in (signal.SIG_DFL, _signal)
+
+
 class StopWatch:
     """Catches SIGTERM until it is closed, and tells the workers of it at the same step.
 

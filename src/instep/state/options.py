@@ -47,8 +47,9 @@ class OuterSteps:
     """DiLoCo's: after `every` steps of each worker's own, one of SGD with Nesterov momentum on their mean change."""
 
     every: int
-    learning_rate: float = 0.7
-    momentum: float = 0.9
+    # The paper's 0.7 and 0.9 overshoot unless there are hundreds of outer steps.
+    learning_rate: float = 1.0
+    momentum: float = 0.3
 
     @classmethod
     def of(cls, every: Any, learning_rate: Any, momentum: Any) -> "OuterSteps | None":

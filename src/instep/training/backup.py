@@ -32,6 +32,7 @@ from instep.data.position import Resumable
 from instep.data.witness import OtherData
 from instep.training import implicit_backup, keras_backup
 from instep.training.backup_settings import BackupAndRestore, in_place_of_keras, terms_of
+from instep.training.callback_state import CallbackState
 from instep.training.input import feed
 from instep.training.input.distributed import DistributedDataset
 
@@ -82,7 +83,7 @@ class Backup(Resumable):
         self.step = self.saved_step = self._terms.first_step
         self._done = 0  # steps of this epoch
         self._is_stopped = self._has_ended_well = self._owes_save = False
-        self._attributes: implicit_backup.Attributes | None = None
+        self._attributes: CallbackState | None = None
         self._mark = ""  # what an implicit backup's last snapshot must have in common with this call
         self._saved_at, self._bests = time.monotonic(), ""
 
@@ -164,7 +165,7 @@ class Backup(Resumable):
     def begin(self) -> None:
         """The callbacks have had their start of training."""
         is_new = self._restoration is None
-        self._attributes = implicit_backup.Attributes(self._callbacks) if self._terms.is_implicit else None
+        self._attributes = CallbackState(self._callbacks, self._model) if self._terms.is_implicit else None
         self.restore_again()
         if not (is_new or self.is_repeating):
             self._make_up(is_last=self._is_stopped or self.epoch >= self._epochs)
@@ -274,7 +275,10 @@ class Backup(Resumable):
             self._counter.resume(state["count"], state["done"])
             self._saved = state
         else:
-            self._saved = state | {"done": 0, "stopped": False}  # The epoch begins anew.
+            self._saved = state | {
+                "done": 0,
+                "stopped": state["stopped"] and not state["done"],
+            }  # The epoch begins anew.
 
     def _noting_draws(self, batches: Iterator[Any], at_start: dict[str, Any]) -> Iterator[Any]:
         before = randomness.get_state()
@@ -294,9 +298,11 @@ class Backup(Resumable):
         self.epoch, self._done, self._is_stopped, self.logs = (state[n] for n in ("epoch", "done", "stopped", "logs"))
         self.after_restore()
         if self._attributes is not None:
-            self._attributes.set_state(state.get("attributes") or [])
+            self._attributes.set_state(state.get("attributes") or {})
         for name in self._callbacks.keys() & state["callbacks"].keys():
             callback, (stock, *own) = self._callbacks[name], state["callbacks"][name]
+            if self._terms.is_implicit and stock.get("filepath") != keras_callbacks.state_of(callback).get("filepath"):
+                continue  # This start saves its best model elsewhere, and has none there yet.
             keras_callbacks.set_state(callback, stock)
             if own and kinds.has_state(callback):
                 callback.set_state(own[0])

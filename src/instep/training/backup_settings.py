@@ -11,7 +11,7 @@ from instep.base.errors import InputError
 from instep.checkpoint.folder import open_folder
 from instep.checkpoint.settings import Settings
 from instep.checkpoint.snapshots import taking
-from instep.cluster import supervised
+from instep.cluster import preemption, supervised
 from instep.cluster.process_group import ProcessGroup
 
 import keras
@@ -107,7 +107,8 @@ def backup_for(callbacks: Any, workers: ProcessGroup) -> BackupAndRestore | None
     if own or stock or not taking.are_taken(workers):
         return own or (BackupAndRestore(*stock) if stock else None)
     terms = supervised.terms
-    implicit = BackupAndRestore(terms.folder or ".instep/saved", save_before_preemption=terms.is_elastic)
+    catches = terms.is_elastic and not preemption.has_own_handler()
+    implicit = BackupAndRestore(terms.folder or ".instep/saved", save_before_preemption=catches)
     implicit._terms.is_implicit = implicit._terms.owns_folder = True
     return implicit
 

@@ -32,6 +32,8 @@ def state_of(callback: keras.callbacks.Callback) -> dict[str, Any]:
     state = {name: getattr(callback, name) for name in names if hasattr(callback, name)}
     if "best" in state:
         state["monitor"] = str(callback.monitor)
+    if isinstance(callback, _stock.ModelCheckpoint):
+        state["filepath"] = str(callback.filepath)
     if isinstance(callback, _stock.CSVLogger) and (log := _log_of(callback)).is_file():
         state["bytes"] = log.stat().st_size
     return state

@@ -130,15 +130,17 @@ class Snapshot:
 
 
 def newest(topic: str, workers: ProcessGroup, mark: str | None = None) -> Snapshot | None:
-    """One that earlier workers have left. There is none if that loop came to an end with another `mark`."""
+    """One that earlier workers have left. `mark` tells this loop from others that would have its topic."""
     own = collections.defaultdict(list)
-    for stored in (one for found in _inherited().values() for one in found if topic not in _superseded):
-        if (stored.manifest["topic"], stored.manifest["launch"]) == (topic, supervised.terms.launch):
-            own[tuple(stored.manifest["id"])].append(stored)
-    listing = [[key, *(found[0].manifest[name] for name in ("step", "needed", "mark"))] for key, found in own.items()]
-    told = workers.gather("the search for a snapshot", listing)
-    known = {tuple(key): rest for theirs in told for key, *rest in theirs}
-    if any(theirs not in (None, mark) for *_, theirs in known.values()):
+    everything = [one for found in _inherited().values() for one in found if topic not in _superseded]
+    everything = [one for one in everything if one.manifest["launch"] == supervised.terms.launch]
+    for stored in (one for one in everything if one.manifest["topic"] == topic):
+        own[tuple(stored.manifest["id"])].append(stored)
+    listing = [[key, found[0].manifest["step"], found[0].manifest["needed"]] for key, found in own.items()]
+    is_another = _is_another([one.manifest for one in everything], topic, mark, workers.count)
+    told = workers.gather("the search for a snapshot", [listing, is_another])
+    known = {tuple(key): rest for theirs, _ in told for key, *rest in theirs}
+    if any(theirs for _, theirs in told):
         return None
     # Within one start, a loop may have gone back to an earlier step on purpose.
     last = {start: known[start, serial][0] for start, serial in sorted(known)}
@@ -152,6 +154,16 @@ def newest(topic: str, workers: ProcessGroup, mark: str | None = None) -> Snapsh
     if known and workers.is_chief:
         print("instep: too many hosts were lost at once, and a part of the state with them.", file=sys.stderr)
     return None
+
+
+def _is_another(manifests: Sequence[Mapping[str, Any]], topic: str, mark: str | None, workers: int) -> bool:
+    """Whether a loop has ended under this topic with another mark, as when a sweep now skips its first trials.
+
+    A script's settings may also follow the number of workers. A sweep then shows in the same call at another step.
+    """
+    ended = [own for own in manifests if own["topic"] == topic and own["mark"] not in (None, mark)]
+    is_sweep = any(own["topic"] != topic and own["topic"].split("@")[0] == topic.split("@")[0] for own in manifests)
+    return any(is_sweep or len(own["workers"]) == workers for own in ended)
 
 
 def has_other_than(topic: str) -> bool:

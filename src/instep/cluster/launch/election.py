@@ -19,6 +19,7 @@ from instep.cluster.launch.recovery import BAD_INPUT
 from instep.cluster.launch.supervision import Supervision
 
 _SENIORITY_SECONDS = 3.0  # in which only the hosts of a job may take the place of its leader
+_AGAIN = "It waits for another host to begin a new one. To begin one here, delete job.json in the job's folder."
 
 
 def lead(group: Group, followers: Followers | RayHosts, rules: Supervision, record: Record, elects: bool) -> int:
@@ -61,8 +62,14 @@ class Candidate:
     def run(self) -> int:
         """Return this launcher's exit code."""
         group, hosts, rules = self._group, self._hosts, self._rules
-        if self._folder and (rules.job_dir or not hosts.index):
-            self._folder.check()
+        try:
+            self._folder.check() if self._folder and (rules.job_dir or not hosts.index) else None
+        except InputError as error:
+            if rules.job_dir:
+                raise
+            group.say(f"{error} Without one, the job cannot outlive this host.")
+            own = Followers(group, hosts, self._blank.marks, rules.host_timeout)
+            return lead(group, own, rules, self._blank, elects=False)
         began = deadline = time.monotonic()
         deadline += rules.join_timeout
         others = itertools.cycle([index for index in range(len(hosts.addresses)) if index != hosts.index])
@@ -73,6 +80,10 @@ class Candidate:
             elif found and found.code is not None and found.launch == self._launch:
                 group.say(f"the job has ended without this host, with exit code {found.code}.")
                 return found.code
+            if self._is_late(found) and not turn:
+                group.say(f"the last job here has ended well without this host. {_AGAIN}")
+            if self._is_late(found) and time.monotonic() > deadline:
+                return 0
             if group.signals:
                 return 128 + group.signals[0]
             leader = found.leader if found and found.code is None else 0
@@ -95,6 +106,11 @@ class Candidate:
             deadline = time.monotonic() + rules.join_timeout
         raise AssertionError
 
+    def _is_late(self, found: Record | None) -> bool:
+        """Whether this may be a host that has come back after the end, and would run the job again by itself."""
+        has_ended_well = found is not None and found.code == 0 and found.marks == self._blank.marks
+        return found is not None and has_ended_well and self._hosts.index not in found.seniority
+
     def _follow(self, leader: int) -> bool:
         group, hosts, rules = self._group, self._hosts, self._rules
         seconds = rules.host_timeout / 4 if self._folder else rules.host_timeout
@@ -105,13 +121,13 @@ class Candidate:
 
     def _try_lead(self, found: Record | None, began: float) -> Followers | None:
         group, hosts, rules, now = self._group, self._hosts, self._rules, time.monotonic()
-        if self._folder is None or now < self._abstains_until:
+        if self._folder is None or now < self._abstains_until or self._is_late(found):
             return None
         is_under_way = found is not None and found.code is None
         if is_under_way and group.record is None and now - began < _SENIORITY_SECONDS:
             return None
         # Where the hosts do not share the folder, only one may begin a job in it.
-        if not self._folder.try_lead(may_be_first=is_under_way or bool(rules.job_dir) or not hosts.index):
+        if not self._folder.try_lead(may_be_first=found is not None or bool(rules.job_dir) or not hosts.index):
             return None
         try:
             followers = Followers(group, hosts, self._blank.marks, rules.host_timeout)

@@ -1,5 +1,6 @@
 """Lead a job: gather its hosts, start its workers, and watch them until they end or must make way for others."""
 
+import dataclasses
 import math
 import signal
 import time
@@ -47,7 +48,7 @@ class Leader:
         self._places: list[Place] = []
         self._new: set[int] = set()  # hosts that have joined a job under way, and have yet to take a step in it
         self._told: set[int] = set()  # hosts that have the record
-        self._published, self._saved = 0.0, 0.0
+        self._published, self._saved, self._step = 0.0, 0.0, 0
         # The hosts of the last start come at once, if they can, to a new leader. The old one has gone.
         self._awaited = set(record.seniority) - {record.leader} if record.starts else set(range(followers.count))
         record.leader = group.host_index
@@ -108,7 +109,8 @@ class Leader:
     def _leaving(self, reports: _Reports) -> list[int]:
         """The hosts that have had a signal, if the job can outlive them."""
         signalled = [host for host, report in reports.items() if report["signals"]]
-        can_outlive = self._elects and len(signalled) < len(reports)
+        has_leader = self._elects or (self._rules.is_elastic and not self._group.signals)
+        can_outlive = has_leader and len(signalled) < len(reports)
         return signalled if can_outlive else []
 
     def _signalled(self, reports: _Reports) -> int | None:
@@ -158,7 +160,8 @@ class Leader:
                 raise InputError(f"--min-workers is {rules.least}, and the job has {count}. Give {count} or fewer.")
             if count < rules.least and record.starts and is_complete and not has_saved:
                 record.short_since, has_saved = time.time(), True
-                self._save_while_short(count)
+                if self._save_while_short(count):
+                    return 0
                 began = time.monotonic()
                 continue
             if max(waited, time.time() - (record.short_since or math.inf)) > rules.join_timeout:
@@ -175,16 +178,20 @@ class Leader:
                 has_said = True
             time.sleep(0.02 if waited < 1 else 0.1)
 
-    def _save_while_short(self, count: int) -> None:
+    def _save_while_short(self, count: int) -> bool:
+        """Return whether no training was left, so that the script has run to its end."""
         rules, record = self._rules, self._record
         text = f"{count} worker(s) are left, and --min-workers is {rules.least}."
         record.note(LOSS, text)
         if count and record.has_snapshots:
             before, ending = self._saved, self._attempt(self._choose(), only_saves=True)
+            if not ending.code:
+                return True
             step = next((own[1] for own in reversed(record.events) if own[2] == SAVE), None)
             reason = ending.text or "the script keeps no checkpoints, and the hosts share no --job-dir."
             text += f" Step {step} is saved." if self._saved > before else f" The state is only in memory: {reason}"
         self._say(f"{text} Waiting up to {rules.join_timeout:g} s for more.")
+        return False
 
     def _attempt(self, places: list[Place], only_saves: bool = False) -> Ending:
         """Start these workers, watch them, and end them."""
@@ -206,7 +213,9 @@ class Leader:
             wishes = {"hands_over": only_saves, "saves": only_saves}
             fence = TRUSTED_SHARE * rules.host_timeout if self._elects else 0
             self._order("start", [next(ports[host]) for host, _ in places], terms, wishes, fence)
+        self._step = 0
         ending = self._watch(hosts, only_saves)
+        ending = dataclasses.replace(ending, step=ending.step or self._step)
         self._order("end", ending.signal)
         record.is_behind, record.workers = True, []
         return ending
@@ -300,6 +309,7 @@ class Leader:
 
     def _follow(self, statuses: Sequence[Status], is_whole: bool) -> None:
         record = self._record
+        self._step = max([self._step, *(status.step for status in statuses)])
         record.has_snapshots |= any(status.has_snapshot for status in statuses)
         for moment, step in (own for status in statuses[:1] for own in status.saved if own[0] > self._saved):
             record.note(SAVE, f"step {step:.0f} is saved.", int(step))

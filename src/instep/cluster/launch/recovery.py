@@ -52,7 +52,7 @@ class Recovery:
         record, rules = self._record, self._rules
         if ending.cause == HANDED_OVER:
             return Verdict()
-        has_advanced, self._reached = record.step > self._reached, record.step
+        has_advanced, self._reached = ending.step > self._reached, ending.step or self._reached
         last, self._last = Ending() if has_advanced else self._last, ending
         self._fruitless = 0 if has_advanced else self._fruitless + (ending.cause != NO_ROOM)
         is_repeat = rules.is_elastic and _gist(ending) == _gist(last)
@@ -71,11 +71,15 @@ class Recovery:
             return Verdict(refused=set(named) & set(new) or set(new))
         if ending.code == BAD_INPUT:
             return Verdict(BAD_INPUT)
-        if is_repeat and ending.is_own and (ending.step or rules.restarts == math.inf):
+        culprit = None if ending.culprit is None else places[ending.culprit]
+        is_again, self._last_culprit = culprit == self._last_culprit and not has_advanced, culprit
+        others = len(roster.choose(record, rules, hosts, [culprit])) if culprit and rules.is_elastic else 0
+        may_be_its_own = is_again and others >= rules.least
+        if is_repeat and ending.is_own and not may_be_its_own and (ending.step or rules.restarts == math.inf):
             self._say(f"it failed in the same way again at step {ending.step}, so the fault is the program's.")
             return Verdict(ending.code)
         if rules.is_elastic and self._fruitless >= _MOST_FRUITLESS:
-            self._say(f"giving up, since {self._fruitless} starts in a row got no further than step {record.step}.")
+            self._say(f"giving up, since {self._fruitless} starts in a row got no further than step {self._reached}.")
             return Verdict(ending.code)
         if ending.cause == ROUNDING and last.cause == ROUNDING:
             record.compares = False
@@ -84,16 +88,11 @@ class Recovery:
         is_news = ending.cause in (CORRUPT, ROUNDING) and last.cause not in (CORRUPT, ROUNDING)
         if is_news or (ending.cause == LOST and rules.is_elastic):
             return Verdict()
-        return self._restart_or_drop(ending, places, hosts, has_advanced)
+        return self._restart_or_drop(ending, culprit, is_again, others)
 
-    def _restart_or_drop(
-        self, ending: Ending, places: Sequence[Place], hosts: Mapping[int, int], has_advanced: bool
-    ) -> Verdict:
+    def _restart_or_drop(self, ending: Ending, culprit: Place | None, is_again: bool, others: int) -> Verdict:
         record, rules = self._record, self._rules
-        culprit = None if ending.culprit is None else places[ending.culprit]
-        is_spent, is_again = record.restarts >= rules.restarts, culprit == self._last_culprit and not has_advanced
-        self._last_culprit = culprit
-        others = len(roster.choose(record, rules, hosts, [culprit])) if culprit and rules.is_elastic else 0
+        is_spent = record.restarts >= rules.restarts
         if culprit and (is_spent or is_again) and others >= rules.least:
             record.dropped.append(list(culprit))
             self._say(f"dropping worker {ending.culprit}, and going on with {others}.")

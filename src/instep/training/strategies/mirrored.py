@@ -29,8 +29,8 @@ class MirroredStrategy(Strategy):
         gradient_dtype: With "bfloat16", gradients travel in that type. That halves the traffic, and rounds them.
         sync_every: DiLoCo, for slow links. In `fit`, each worker takes so many steps on its own rows, and an outer
             step then combines their changes. The numbers differ from one device's.
-        outer_learning_rate: That step's, by default 0.7.
-        outer_momentum: Its Nesterov momentum, by default 0.9.
+        outer_learning_rate: That step's, by default 1.
+        outer_momentum: Its Nesterov momentum, by default 0.3.
     """
 
     def __init__(
