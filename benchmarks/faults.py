@@ -70,10 +70,11 @@ def _torchrun(job: jobs.Job, kills: int) -> None:
 
 @main.command()
 @click.option("--kills", type=click.IntRange(1), default=8, show_default=True)
-@click.option("--before", type=click.Path(exists=True), help="Another checkout's src, in place of the last release's.")
+@click.option("--before", type=click.Path(exists=True), help="Another checkout's src, to restart with too.")
 def recovery(kills: int, before: str | None) -> None:
     """From a worker's kill to the next finished step. The contenders take turns, and the others are paused."""
-    release = {"PYTHONPATH": os.path.abspath(before)} if before else CONTENDERS["release"].processes(2)[0]
+    versions = {"release": CONTENDERS["release"].processes(2)[0]}
+    versions |= {"before": {"PYTHONPATH": os.path.abspath(before)}} if before else {}
     seconds = collections.defaultdict(list)
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
 
@@ -82,18 +83,16 @@ def recovery(kills: int, before: str | None) -> None:
             fleet = stack.enter_context(hosts(2, is_pinned=True))
             return stack.enter_context(fleet.job(folder, flags, [DIGITS, "none", ENDLESS, *arguments]))
 
-        patient = ["--host-timeout", 3600]
+        patient = ["--host-timeout", 3600]  # for the pauses
         contenders = {
             "elastic": job_of("elastic", ["--max-workers", 2, *patient]),
-            "restart": job_of("restart", ["--max-restarts", kills + 1], "backup"),
+            **{name: job_of(name, ["--max-restarts", kills + 1], "backup") for name in versions},
             "torchrun": job_of("torchrun", []),
         }
         for turn in range(kills + 1):  # The first fills the caches.
             for name, job in contenders.items():
                 if not turn:
-                    _torchrun(job, kills) if name == "torchrun" else job.start(
-                        0, 1, **release if name == "restart" else {}
-                    )
+                    _torchrun(job, kills) if name == "torchrun" else job.start(0, 1, **versions.get(name, {}))
                 job.wait_for(2, steps=100)
                 time.sleep(0 if turn else 4)
                 victim = job.worker(turn % 2)
@@ -108,7 +107,7 @@ def recovery(kills: int, before: str | None) -> None:
         for name, own in seconds.items():
             median = statistics.median(own[1:])
             print(f"{name}: {median:.2f} s ({min(own[1:]):.2f} to {max(own[1:]):.2f}). Ratio {ours / median:.2f}")
-        print(f"Steps redone: at most {max(contenders['elastic'].redone())}, and {max(contenders['restart'].redone())}")
+        print(f"Steps redone: at most {max(contenders['elastic'].redone())}, and {max(contenders['release'].redone())}")
 
 
 @main.command()

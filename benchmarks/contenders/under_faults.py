@@ -1,6 +1,7 @@
 """The digits model, shuffled and with dropout. Arguments: `shard`, epochs, and "backup"."""
 
 import hashlib
+import importlib
 import json
 import os
 import sys
@@ -8,11 +9,12 @@ import time
 from pathlib import Path
 
 import instep
-from instep.tools.zoo import datasets, models
 
 import keras
 import numpy as np
 
+ZOO = "instep.zoo" if Path(instep.__file__).with_name("zoo").is_dir() else "instep.tools.zoo"  # the release's first
+datasets, models = (importlib.import_module(f"{ZOO}.{name}") for name in ("datasets", "models"))
 EPOCHS, SAVE_EVERY = int(sys.argv[2]), 15
 
 Path(f"pid-{os.environ.get('HOST')}").write_text(str(os.getpid()))

@@ -106,7 +106,7 @@ class Restoration:
         elif target is not variable and value.shape != target.shape:
             fit_rows(variable, value)
         else:
-            keras_state.set_own_value(target, jax.numpy.array(value))
+            keras_state.set_own_value(target, jax.device_put(np.array(value)))  # This compiles nothing.
         self._given[id(variable)] = weakref.ref(keras_state.held(target))
 
     def _misfit(self, cause: str) -> InputError:

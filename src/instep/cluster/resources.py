@@ -140,12 +140,17 @@ def _physical_order(cpu: int) -> tuple[int, ...]:
 def usable_gpus() -> list[str]:
     """The GPUs that JAX would use, as CUDA_VISIBLE_DEVICES names them."""
     platforms = os.environ.get("JAX_PLATFORMS") or "cuda"
-    plugins = importlib.metadata.entry_points(group="jax_plugins")
-    if not ("cuda" in platforms or "gpu" in platforms) or not any("cuda" in plugin.name for plugin in plugins):
+    if not ("cuda" in platforms or "gpu" in platforms) or not has_cuda_plugin():
         return []
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu.strip() for gpu in visible.split(",") if gpu.strip() not in ("", "-1")]
     return installed_gpus()
+
+
+@functools.cache
+def has_cuda_plugin() -> bool:
+    """To find that out reads a file of each installed package."""
+    return any("cuda" in plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins"))
 
 
 def has_accelerators() -> bool:

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from instep.cluster import keys
+from instep.cluster import keys, resources
 
 FLAG = "--spare"
 _NAMES = ("create_strategy", "callbacks", "function", "Checkpoint", "data")
@@ -120,6 +120,7 @@ def _load() -> None:
     for module in ("orbax.checkpoint", "numpy.random", "encodings.idna"):
         importlib.import_module(module)
     importlib.import_module("instep.base.adapters.jax_runtime").load_lowering()
+    resources.has_cuda_plugin()
     for is_server in (False, True):
         keys.tls_context(keys.job_key(), is_server)
     gc.freeze()  # The collector would write to each page, which each worker would then have to copy.

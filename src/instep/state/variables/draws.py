@@ -15,7 +15,6 @@ from instep.base.adapters.jax_lowerings import unrolled_random_bits
 from instep.base.adapters.keras_hooks import intercept
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 _ROWS = (2**16, 2**20)  # A longer draw has its own shape, since cutting it would copy it.
@@ -47,13 +46,13 @@ def _draw(stock: Callable[..., Any], shape: Any, *args: Any, seed: Any = None, *
     if size > _ROWS[-1]:
         return stock(shape, *args, seed=seed, **kwargs)
     row = stock((next(row for row in _ROWS if row >= size),), *args, seed=seed, **kwargs)
-    return jnp.array(np.asarray(row)[:size].reshape(shape))
+    return jax.device_put(np.asarray(row)[:size].reshape(shape).copy())
 
 
 @intercept("fill")
 def _fill(stock: Callable[..., Any], shape: Any, dtype: Any = None) -> Any:
     """XLA would compile a program for each shape."""
-    is_eager = getattr(_thread, "is_on", False) and jax_tracing.current_trace() is jax_tracing.EAGER
+    is_eager = jax_tracing.current_trace() is jax_tracing.EAGER
     if not (is_eager and isinstance(shape, tuple) and dtype == "float32" and math.prod(shape) <= _ROWS[-1]):
         return stock(shape, dtype)
     return jax.device_put(getattr(np, stock.__name__)(shape, dtype), may_alias=False)
