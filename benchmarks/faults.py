@@ -21,6 +21,7 @@ from starts import CONTENDERS
 
 HERE = Path(__file__).resolve().parent / "contenders"
 DIGITS, ENDLESS = HERE / "under_faults.py", 10**5  # epochs
+TURN_SECONDS = 0.7
 
 
 @click.group()
@@ -149,28 +150,36 @@ def throughput(minutes: int) -> None:
 @main.command()
 @click.option("--model", "models", multiple=True, default=["mlp", "resnet20"], show_default=True)
 @click.option("--shard", "shards", multiple=True, default=["none", "parameters"], show_default=True)
-@click.option("--rounds", type=click.IntRange(1), default=20, show_default=True)
+@click.option("--rounds", type=click.IntRange(10), default=40, show_default=True)
 def overhead(models: list[str], shards: list[str], rounds: int) -> None:
-    """An elastic job's epoch over a plain one's. Both jobs live throughout, and take turns."""
+    """An elastic job's time for an epoch over a plain one's. The two take short turns, with all their processes."""
     for model, shard in itertools.product(models, shards):
         with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-            both = []
+            turns: dict[jobs.Job, list[tuple[float, float]]] = {}
             for name, flags in (("elastic", ["--max-workers", 2]), ("plain", [])):
                 (folder := Path(scratch, name)).mkdir()
-                (folder / "turn").write_text("-1")
-                (folder / "seconds").touch()
                 fleet = stack.enter_context(hosts(2, is_pinned=True))
-                both.append(stack.enter_context(fleet.job(folder, flags, [HERE / "in_turns.py", model, shard])))
-                both[-1].start(0, 1)
-            for turn in range(rounds + 3):
-                for job in both[:: (-1) ** turn]:
-                    (job.folder / "turn").write_text(str(turn))
-                    log = job.folder / "seconds"
-                    job.wait_until(lambda log=log, turn=turn: log.read_text().count("\n") > turn)
-            ours, plain = ([float(own) for own in (job.folder / "seconds").read_text().split()[3:]] for job in both)
-        ratios = [one / other for one, other in zip(ours, plain, strict=True)]
-        low, median, high = statistics.quantiles(ratios) if rounds > 1 else ratios * 3
-        print(f"{model}, shard={shard}: median {median:.3f}, quartiles {low:.3f} and {high:.3f}", flush=True)
+                job = stack.enter_context(fleet.job(folder, flags, [HERE / "for_ever.py", model, shard]))
+                job.start(0, 1)
+                turns[job] = []
+            for job in turns:
+                job.wait_until((job.folder / "ends").exists)
+            time.sleep(3)  # for the spares to load
+            processes = {job: job.processes() for job in turns}
+            jobs.Job.signal(itertools.chain(*processes.values()), signal.SIGSTOP)
+            for _, job in itertools.product(range(rounds), turns):
+                began = time.time()
+                job.signal(processes[job], signal.SIGCONT)
+                time.sleep(TURN_SECONDS)
+                job.signal(processes[job], signal.SIGSTOP)
+                turns[job].append((began, time.time()))
+            ours, plain = (_seconds_an_epoch(job, own) for job, own in turns.items())
+        print(f"{model}, shard={shard}: {ours:.3f} s over {plain:.3f} s is {ours / plain:.3f}", flush=True)
+
+
+def _seconds_an_epoch(job: jobs.Job, turns: list[tuple[float, float]]) -> float:
+    ends = [end for end in map(float, (job.folder / "ends").read_text().split()) if end > turns[0][0]]
+    return sum(max(min(last, ends[-1]) - max(first, ends[0]), 0) for first, last in turns) / (len(ends) - 1)
 
 
 @main.command("random")

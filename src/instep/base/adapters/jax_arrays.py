@@ -5,7 +5,6 @@ import contextvars
 import dataclasses
 import functools
 import re
-import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -37,15 +36,9 @@ def blocks_of(value: jax.Array) -> Sequence[jax.Array]:
     return value._arrays  # type: ignore[attr-defined,no-any-return]
 
 
-def bytes_in(block: Any, size: int, is_on_cpu: bool) -> np.ndarray:
-    """Those of an array on one device, for as long as no step has used it up.
-
-    On a CPU, JAX's own conversion would keep a view, and the next step could then not reuse the memory.
-    """
-    if not is_on_cpu:
-        return np.ascontiguousarray(block).reshape(-1).view("uint8")
-    place = {"data": (block.block_until_ready().unsafe_buffer_pointer(), True), "shape": (size,), "typestr": "|u1"}
-    return np.asarray(types.SimpleNamespace(__array_interface__=place))
+def address_of(block: jax.Array) -> int:
+    """That of an array on one CPU. A view from JAX would keep the next step from reusing the memory."""
+    return int(block.block_until_ready().unsafe_buffer_pointer())
 
 
 def read_remote_shards_with(read: Callable[[jax.Array], np.ndarray]) -> None:

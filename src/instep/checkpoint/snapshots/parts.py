@@ -3,6 +3,7 @@
 It begins with the length of its table, and that table, which lists its pieces as JSON.
 """
 
+import ctypes
 import json
 import math
 import struct
@@ -47,14 +48,17 @@ class Value(NamedTuple):
         """A variable's array, as it lies. The next step may still reuse its memory."""
         if not isinstance(value, keras.Variable):
             return cls(value, value.shape, is_computed_together(value))
-        held = keras_state.computed(value)
-        array = held.array if hasattr(held, "array") else keras_state.own_value(value)
+        if (array := getattr(held := keras_state.held(value), "array", None)) is None:
+            held = keras_state.computed(value)
+            array = held.array if hasattr(held, "array") else keras_state.own_value(value)
         return cls(array, value.shape, getattr(held, "is_shared", False))
 
     @property
     def form(self) -> Any:
         """A layout holds while this is the same."""
-        return self.array.shape, self.array.dtype, getattr(self.array, "sharding", None), self.is_shared
+        if isinstance(self.array, np.ndarray):
+            return self.array.shape, self.array.dtype
+        return self.array.aval, self.array.sharding, self.is_shared
 
 
 class _Copy(NamedTuple):
@@ -85,13 +89,17 @@ class Layout:
 
     def fill(self, slot: np.ndarray, values: Mapping[str, Value]) -> tuple[dict[str, str], str | None]:
         """Return the name of each kind of part, and that of an array whose copies on this worker's devices differ."""
-        odd, blocks = None, {name: _blocks(value.array, self._on_cpu[name]) for name, value in values.items()}
-        for name, own in blocks.items():
-            for block, start, stop, is_first in self._copies[name]:
-                data = jax_arrays.bytes_in(own[block], stop - start, self._on_cpu[name])
-                if is_first:
-                    slot[start:stop] = data
-                elif google_crc32c.value(data) != google_crc32c.value(slot[start:stop]):
+        odd, base = None, slot.ctypes.data
+        blocks = [_blocks(value.array, self._on_cpu[name]) for name, value in values.items()]
+        for (name, copies), own in zip(self._copies.items(), blocks, strict=True):
+            for block, start, stop, is_first in copies:
+                target = slot if is_first else np.empty(stop - start, "uint8")
+                if self._on_cpu[name]:
+                    place = base + start if is_first else target.ctypes.data
+                    ctypes.memmove(place, jax_arrays.address_of(own[block]), stop - start)
+                else:
+                    target[start * is_first :][: stop - start] = np.ravel(np.asarray(own[block])).view("uint8")
+                if not is_first and google_crc32c.value(target) != google_crc32c.value(slot[start:stop]):
                     odd = name
         names = {}
         for kind, (start, stop) in self.spans.items():
