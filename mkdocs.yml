@@ -47,6 +47,7 @@ nav:
       - Planning: plan.md
   - Clusters:
       - Launching: launch.md
+      - Elastic jobs: elastic.md
       - Several machines: clusters.md
       - Failure and checkpoints: checkpoints.md
       - Object storage: storage.md

@@ -25,7 +25,7 @@ from instep.state.exchange import is_computed_together
 import jax
 import numpy as np
 
-_SHARE, _SHARE_IF_SENT = 0.015, 0.045  # of the time
+_SHARE, _SHARE_IF_SENT = 0.015, 0.035  # of the time
 _UNNOTICED_SECONDS = 0.025  # for a snapshot, in an elastic job that stops to look at each step
 _serials = itertools.count()
 _pairs: dict[tuple[Slot, Slot], "Snapshots | None"] = {}  # with the user of each. The one that was used last is last.
@@ -182,7 +182,7 @@ class Snapshots:
         """All workers come to the same number of steps, since they use only what all have heard."""
         self._costs.append(statistics.median_low(offer["cost"] for offer in offers))
         self._paces.append(offers[0]["pace"])
-        cost, pace = statistics.median_low(self._costs), max(statistics.median_low(self._paces), 1e-6)
+        cost, pace = statistics.median_low(self._costs), max(min(self._paces), 1e-6)
         wanted = math.ceil(cost / (_SHARE_IF_SENT if is_sent else _SHARE) / pace)
         is_exact = self.is_watched and supervised.terms.is_elastic and cost < _UNNOTICED_SECONDS
         wanted = 1 if is_exact else min(wanted, 4 * self._every)
