@@ -14,7 +14,6 @@ from typing import Any
 
 from instep.base.adapters import keras_callbacks, keras_trainer
 from instep.base.closures.reach import leaves_of
-from instep.base.errors import PeerError
 from instep.base.storage import AnyPath, BucketPath
 from instep.checkpoint import kinds
 from instep.checkpoint.folder import Folder, open_folder
@@ -23,16 +22,15 @@ from instep.checkpoint.restoring import Restoration
 from instep.checkpoint.safeguard import Safeguard
 from instep.checkpoint.settings import Settings
 from instep.checkpoint.snapshots import finding, taking
-from instep.cluster import progress, supervised
+from instep.cluster import progress
 from instep.cluster.process_group import ProcessGroup
 from instep.data import randomness
 from instep.data.columns import Column, checksum_of_columns
 from instep.data.dataset import Dataset
 from instep.data.position import Resumable
 from instep.data.witness import OtherData
-from instep.training import implicit_backup, keras_backup
+from instep.training import keras_backup
 from instep.training.backup_settings import BackupAndRestore, in_place_of_keras, terms_of
-from instep.training.callback_state import CallbackState
 from instep.training.input import feed
 from instep.training.input.distributed import DistributedDataset
 
@@ -68,7 +66,6 @@ class Backup(Resumable):
         self.extras: dict[str, Any] = {}  # more state
         self.accepts_change = settings.accept_data_change
         self._settings, self._terms, self._model, self._workers = settings, terms_of(settings), model, workers
-        self._first_epoch = arguments["initial_epoch"]
         self._epochs, self._validation = arguments["epochs"], arguments["validation_data"]
         self._shares_draws = False  # whether training and a stream of validation data use the global generators
         if isinstance(self._validation, types.GeneratorType):
@@ -83,14 +80,17 @@ class Backup(Resumable):
         self.step = self.saved_step = self._terms.first_step
         self._done = 0  # steps of this epoch
         self._is_stopped = self._has_ended_well = self._owes_save = False
-        self._attributes: CallbackState | None = None
-        self._mark = ""  # what an implicit backup's last snapshot must have in common with this call
         self._saved_at, self._bests = time.monotonic(), ""
 
     @property
     def steps_left(self) -> float:
         """Until the last step of its terms."""
         return math.inf if self._terms.last_step is None else self._terms.last_step - self.step
+
+    @property
+    def _is_over(self) -> bool:
+        """Whether the last epoch has ended."""
+        return not self._done and (self._model.stop_training or self._is_stopped or self.epoch >= self._epochs)
 
     def __enter__(self) -> None:
         self._settings._is_carried_out = True
@@ -125,16 +125,13 @@ class Backup(Resumable):
             seen[kind := type(callback).__name__] += 1
             self._callbacks[f"{kind} {seen[kind]}"] = callback
         steps_before, guard = progress.now.step, self._guard
-        if not self._terms.is_implicit:
-            self._manager.claim(self._workers)
         self._passes.record()
         _scripts_settings.note(self._model)
         keras_callbacks.resume_at(self._model, None)
-        topic = self._find_topic()
+        topic, snapshot = self._open()
         guard.manager, guard.resumes = self._manager, True
-        guard.may_save = not self._terms.is_implicit or supervised.terms.shares_folder
         if self._terms.resumes:
-            self._restore_newest(topic)
+            self._restore_newest(snapshot)
         else:
             self._manager.has_restored(self.step)
         if topic is not None:
@@ -165,10 +162,9 @@ class Backup(Resumable):
     def begin(self) -> None:
         """The callbacks have had their start of training."""
         is_new = self._restoration is None
-        self._attributes = CallbackState(self._callbacks, self._model) if self._terms.is_implicit else None
         self.restore_again()
         if not (is_new or self.is_repeating):
-            self._make_up(is_last=self._is_stopped or self.epoch >= self._epochs)
+            self._make_up()
         if is_new and self.saves_at_start and self._terms.resumes:
             self._manager.save(self.step, self._state(), self._workers)
 
@@ -177,7 +173,7 @@ class Backup(Resumable):
         self.is_repeating = False
         self._end_restoration()
         self._model.stop_training = self._is_stopped
-        self._make_up(is_last=False)
+        self._make_up()
         self._model.stop_training |= self.steps_left <= 0
 
     def after_step(self, batch: int, logs: Any) -> None:
@@ -193,20 +189,17 @@ class Backup(Resumable):
         if self.steps_left <= 0:
             return  # The epoch was cut short, and its checkpoint must say so.
         self.epoch, self._done, self.logs = epoch + 1, 0, logs
-        is_last = self._model.stop_training or self.epoch >= self._epochs
-        is_final = is_last and (not self._settings.delete_checkpoint or progress.now.after_success is not None)
+        is_final = self._is_over and (not self._settings.delete_checkpoint or progress.now.after_success is not None)
         self._guard.is_time_to_meet()
-        is_due = not self._terms.is_implicit and (self._settings.save_freq == "epoch" or is_final)
-        self._meet(f"the backup after epoch {epoch + 1}", is_due, is_final, is_last and self._terms.is_implicit)
+        self._meet(f"the backup after epoch {epoch + 1}", self._settings.save_freq == "epoch" or is_final, is_final)
 
     def finish(self) -> None:
         """Training has ended without an error."""
         self.before_finish()
         self._manager.wait(self._workers, is_wanted=not self._settings.delete_checkpoint)
-        folder, snapshots = self._manager.folder, self._guard.snapshots
-        if snapshots is not None:
-            snapshots.archive() if self._terms.is_implicit else None
-            snapshots.clear()
+        folder = self._manager.folder
+        if self._guard.snapshots is not None:
+            self._guard.snapshots.clear()
         if ruin := self._manager.ruin_of({"model": self._model}, self._workers):
             if self._workers.is_chief:
                 print(
@@ -218,7 +211,7 @@ class Backup(Resumable):
             return
         _finished[self._root] += 1
         self._has_ended_well = True
-        if not self._settings.delete_checkpoint or self._terms.is_implicit:  # The launcher deletes that folder.
+        if not self._settings.delete_checkpoint:
             return
         if self._workers.is_chief and progress.now.after_success is not None:
             # The rest of the script may yet fail, and a restart would then train anew.
@@ -240,7 +233,6 @@ class Backup(Resumable):
             "validation": self._validation.get_state() | {"pass": None} if self._has_own_validation() else None,
             "validation arrays": self._validation_checksum,
             "shares draws": self._shares_draws and self._passes.source.runs_code,
-            "attributes": self._attributes and self._attributes.get_state(),
             "callbacks": {
                 name: [
                     _plain(keras_callbacks.state_of(callback)),
@@ -297,12 +289,8 @@ class Backup(Resumable):
         state = copy.deepcopy(self._saved)
         self.epoch, self._done, self._is_stopped, self.logs = (state[n] for n in ("epoch", "done", "stopped", "logs"))
         self.after_restore()
-        if self._attributes is not None:
-            self._attributes.set_state(state.get("attributes") or {})
         for name in self._callbacks.keys() & state["callbacks"].keys():
             callback, (stock, *own) = self._callbacks[name], state["callbacks"][name]
-            if self._terms.is_implicit and stock.get("filepath") != keras_callbacks.state_of(callback).get("filepath"):
-                continue  # This start saves its best model elsewhere, and has none there yet.
             keras_callbacks.set_state(callback, stock)
             if own and kinds.has_state(callback):
                 callback.set_state(own[0])
@@ -314,59 +302,37 @@ class Backup(Resumable):
         if self._workers.is_chief:
             print(f"instep: resuming at epoch {epoch + 1} from Keras's own backup in {folder}", file=sys.stderr)
 
-    def _find_topic(self) -> str | None:
-        """The name of this call's snapshots, if it has any. An implicit backup also gets its folder."""
+    def _open(self) -> tuple[str | None, finding.Snapshot | None]:
+        """Claim the folder. Return the topic of this call's snapshots, and the newest, if it has any."""
+        self._manager.claim(self._workers)
         if not (self._terms.has_snapshots and taking.are_taken(self._workers)):
-            return None
-        own = str(self._manager.folder.path), ""
-        if self._terms.is_implicit:
-            epochs = self._first_epoch, self._epochs
-            own = implicit_backup.identify(self._model, self._passes.source, epochs, _scripts_settings)
-        is_over = self._terms.is_implicit and self._workers.is_chief and (self._root / "-".join(own)).is_dir()
-        topic, self._mark, is_over = self._workers.gather("the name of a backup", [*own, is_over])[0]
-        if self._terms.is_implicit:
-            self._manager = self._manager_in(self._root / (f"{topic}-{self._mark}" if is_over else topic))
-        return str(topic)
+            return None, None
+        topic = self._workers.gather("the name of a backup", str(self._manager.folder.path))[0]
+        return topic, finding.newest(topic, self._workers)
 
-    def _restore_newest(self, topic: str | None) -> None:
+    def _restore_newest(self, snapshot: finding.Snapshot | None) -> None:
         workers, folder = self._workers, self._manager.folder
-        snapshot = None if topic is None else finding.newest(topic, workers, self._mark)
         found = [any(folder.newest()), keras_backup.is_in(folder.path)] if workers.is_chief else None
         has_own, has_stock = workers.gather("the start of a backup", found)[0]
         if has_own or has_stock or snapshot:
             self.build()
-        restore = functools.partial(self._manager.restore, self._state(), workers, stays_open=True, snapshot=snapshot)
-        try:
-            self._restoration = restore(accepts_change=self.accepts_change)
-        except (OtherData, PeerError) as error:
-            if not self._terms.is_implicit or not (isinstance(error, OtherData) or OtherData.__name__ in str(error)):
-                raise
-            if workers.is_chief:
-                cause = getattr(error, "cause", "A worker's data is not what it was")
-                print(f"instep: {cause}. Training goes on with this data, so its numbers differ.", file=sys.stderr)
-            self._restoration = restore(accepts_change=True)
-        is_lost = self._restoration is None and self._terms.is_implicit and finding.has_other_than(str(topic))
-        if is_lost and workers.is_chief:
-            print(f"instep: {implicit_backup.ANOTHER_CALL}", file=sys.stderr)
-        self._owes_save = not self._terms.is_implicit and self._manager.owes_save(self._restoration, workers)
+        self._restoration = self._manager.restore(
+            self._state(), workers, accepts_change=self.accepts_change, stays_open=True, snapshot=snapshot
+        )
+        self._owes_save = self._manager.owes_save(self._restoration, workers)
         if has_stock and self._restoration is None:
             self._restore_stock(folder.path)
 
-    def _make_up(self, is_last: bool) -> None:
-        """Save what the workers before could not, or give new hosts the end of a call that is over."""
-        if self._owes_save or (is_last and self._terms.is_implicit):
-            self._meet(f"step {self.step} of fit", self._owes_save, True, is_last and self._terms.is_implicit)
+    def _make_up(self) -> None:
+        """Save what the workers before could not."""
+        if self._owes_save:
+            self._meet(f"step {self.step} of fit", True, True)
 
-    def _meet(self, place: str, is_due: bool, is_final: bool, is_last: bool = False) -> None:
-        guard = self._guard
+    def _meet(self, place: str, is_due: bool, is_final: bool) -> None:
         # A model that ModelCheckpoint has kept as the best is lost if the next run does not know how good it was.
-        has_new_best = not self._terms.is_implicit and self._best_values() != self._bests
+        has_new_best = self._best_values() != self._bests
         is_late = time.monotonic() - self._saved_at > (math.inf if self._terms.seconds is None else self._terms.seconds)
-        if is_last and guard.snapshots is not None:
-            guard.snapshots.mark = self._mark
-            guard.manager = self._manager = self._manager_in(self._root / f"{guard.snapshots.topic}-{self._mark}")
-            self._manager.has_restored(self.step)
-        saves, (has_new_best, _) = guard.meet(place, self.step, self._settled, is_due, [has_new_best, is_late], is_last)
+        saves, (has_new_best, _) = self._guard.meet(place, self.step, self._settled, is_due, [has_new_best, is_late])
         if saves:
             waits = has_new_best or is_final
             (self._manager.save_and_wait if waits else self._manager.save)(self.step, self._settled(), self._workers)

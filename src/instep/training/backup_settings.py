@@ -10,8 +10,6 @@ from instep.base.checks import whole_number
 from instep.base.errors import InputError
 from instep.checkpoint.folder import open_folder
 from instep.checkpoint.settings import Settings
-from instep.checkpoint.snapshots import taking
-from instep.cluster import preemption, supervised
 from instep.cluster.process_group import ProcessGroup
 
 import keras
@@ -72,7 +70,6 @@ class Terms:
         self.extras: dict[str, Any] = {}  # more state
         self.seconds: float | None = None  # between saves
         self.has_snapshots = True
-        self.is_implicit = False  # The script has not asked for it, and it saves only when the job must stop.
         self.after_save: Callable[[int], None] = lambda step: None
 
 
@@ -93,10 +90,7 @@ def backup_among(callbacks: Any) -> BackupAndRestore | None:
 
 
 def backup_for(callbacks: Any, workers: ProcessGroup) -> BackupAndRestore | None:
-    """The one that a call of `fit` is to carry out. Keras's stands for instep's, and the chief's counts for all.
-
-    Where the launcher keeps snapshots, every call has one.
-    """
+    """The one that a call of `fit` is to carry out. Keras's stands for instep's, and the chief's counts for all."""
     found = [own for own in listed(callbacks) if isinstance(own, BackupAndRestore | keras.callbacks.BackupAndRestore)]
     if found[1:]:
         raise InputError("fit got two BackupAndRestore callbacks, which might restore different steps. Give one.")
@@ -104,13 +98,7 @@ def backup_for(callbacks: Any, workers: ProcessGroup) -> BackupAndRestore | None
     if found and own is None:
         stock = [os.fspath(found[0].backup_dir), *(getattr(found[0], name) for name in _ARGUMENTS)]
     stock = next(filter(None, workers.gather("the start of fit", stock)), None)
-    if own or stock or not taking.are_taken(workers):
-        return own or (BackupAndRestore(*stock) if stock else None)
-    terms = supervised.terms
-    catches = terms.is_elastic and not preemption.has_own_handler()
-    implicit = BackupAndRestore(terms.folder or ".instep/saved", save_before_preemption=catches)
-    implicit._terms.is_implicit = implicit._terms.owns_folder = True
-    return implicit
+    return own or (BackupAndRestore(*stock) if stock else None)
 
 
 @contextlib.contextmanager

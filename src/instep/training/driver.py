@@ -11,6 +11,7 @@ from typing import Any
 from instep.base import observer
 from instep.base.adapters import keras_state, keras_trainer
 from instep.base.frames import call_site
+from instep.checkpoint.snapshots import taking
 from instep.cluster import progress
 from instep.data.keras_input import for_a_step, rows_in
 from instep.engine import shortage
@@ -21,6 +22,7 @@ from instep.state.sharding.policy import PLAIN, needs_other_workers, sharding_of
 from instep.training.backup import Backup
 from instep.training.backup_settings import backup_for
 from instep.training.callbacks import JointCallbacks
+from instep.training.implicit_backup import ImplicitBackup
 from instep.training.input import feed
 from instep.training.lockstep import Lockstep
 from instep.training.predictions import Predictions
@@ -85,6 +87,8 @@ class ModelDriver:
         with workers.joint_work():
             if method == "fit" and (settings := backup_for(arguments["callbacks"], workers)):
                 call.backup = Backup(settings, model, workers, arguments)
+            elif method == "fit" and taking.are_taken(workers):
+                call.backup = ImplicitBackup(model, workers, arguments)
         pruning = holding_zeros(model, pruning_among(arguments["callbacks"]) if method == "fit" else None)
         if "callbacks" in arguments:
             arguments["callbacks"] = call.callbacks = JointCallbacks(

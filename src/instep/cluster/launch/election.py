@@ -12,7 +12,8 @@ from instep.cluster import keys, transport
 from instep.cluster.launch.followers import Dismissed, Followers, Resigned, follow, greeting_of
 from instep.cluster.launch.group import Group
 from instep.cluster.launch.hosts import Hosts
-from instep.cluster.launch.leader import Leader, Left
+from instep.cluster.launch.launchers import Launchers, Left
+from instep.cluster.launch.leader import Leader
 from instep.cluster.launch.ray_hosts import RayHosts
 from instep.cluster.launch.record import LOSS, Record
 from instep.cluster.launch.recovery import BAD_INPUT
@@ -27,7 +28,7 @@ def lead(group: Group, followers: Followers | RayHosts, rules: Supervision, reco
     code: int | None = 1
     pause, folder = 0.0, group.folder
     try:
-        code = own_code = Leader(group, followers, rules, record, elects).run()
+        code = own_code = Leader(Launchers(group, followers, rules, record, elects)).run()
     except (InputError, ClusterError) as error:
         followers.order("say", str(error))
         code = own_code = BAD_INPUT if isinstance(error, InputError) else 1
@@ -70,10 +71,15 @@ class Candidate:
             group.say(f"{error} Without one, the job cannot outlive this host.")
             own = Followers(group, hosts, self._blank.marks, rules.host_timeout)
             return lead(group, own, rules, self._blank, elects=False)
-        began = deadline = time.monotonic()
-        deadline += rules.join_timeout
+        return self._follow_or_lead()
+
+    def _follow_or_lead(self) -> int:
+        group, hosts, rules, began = self._group, self._hosts, self._rules, time.monotonic()
+        deadline = began + rules.join_timeout
         others = itertools.cycle([index for index in range(len(hosts.addresses)) if index != hosts.index])
-        for turn in itertools.count():
+        turns = itertools.count()
+        while True:
+            turn = next(turns)
             found = self._folder.read() if self._folder else None
             if found and found.code is None:
                 self._launch = found.launch
@@ -104,7 +110,6 @@ class Candidate:
             except Resigned as resigned:
                 self._abstains_until = time.monotonic() + resigned.pause
             deadline = time.monotonic() + rules.join_timeout
-        raise AssertionError
 
     def _is_late(self, found: Record | None) -> bool:
         """Whether this may be a host that has come back after the end, and would run the job again by itself."""
@@ -155,14 +160,13 @@ class Candidate:
         if latest is None or latest.code is not None:
             record = dataclasses.replace(blank, seed=latest.seed) if latest and latest.code else blank
         else:
-            record = latest
+            record, latest.workers = latest, []
             if group.record is None:  # All its launchers have gone, and this is a new run.
                 record.restarts, record.short_since, record.dropped, record.has_snapshots = 0, None, [], False
             elif record.leader != group.host_index and not record.short_since:
-                record.workers = []
                 record.note(LOSS, text := f"{self._hosts.name(group.host_index)} takes the lead.")
                 group.say(text)
-        record.is_behind, record.workers, self._launch = True, [], record.launch
+        record.is_behind, self._launch = True, record.launch
         group.note(record.as_text())
         return record
 

@@ -29,7 +29,6 @@ class Ending:
     cause: str = ""
     is_own: bool = False  # whether the program raised or exited
     step: int = 0
-    has_trained: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class Recovery:
         if rules.is_elastic and ending.cause == UNEVEN and len(places) > rules.least:
             record.uneven.append(len(places))
             return Verdict()
-        if new and ending.is_own and not ending.has_trained:
+        if new and ending.is_own:
             named = [] if ending.culprit is None else [places[ending.culprit][0]]
             return Verdict(refused=set(named) & set(new) or set(new))
         if ending.code == BAD_INPUT:
