@@ -26,7 +26,7 @@ import jax
 import numpy as np
 
 _SHARE, _SHARE_IF_SENT = 0.015, 0.035  # of the time
-_UNNOTICED_SECONDS = 0.025  # for a snapshot, in an elastic job that stops to look at each step
+_SMALL, _SMALL_IF_SENT = 2**26, 2**22  # bytes of a worker's, copied at each step of an elastic job that looks at each
 _serials = itertools.count()
 _pairs: dict[tuple[Slot, Slot], "Snapshots | None"] = {}  # with the user of each. The one that was used last is last.
 
@@ -110,7 +110,7 @@ class Snapshots:
             workers.gather("the first snapshot")
             finding.supersede(self.topic)
             supervised.tell(has_snapshot=True)
-        self._plan(offers, is_sent=bool(moves))
+        self._plan(offers, sent=max((parts.size_of(name) for name, *_ in moves), default=0))
         return True
 
     def archive(self) -> None:
@@ -178,13 +178,14 @@ class Snapshots:
                 slot.clear()
         return bool(self._slots)
 
-    def _plan(self, offers: Sequence[Any], is_sent: bool) -> None:
+    def _plan(self, offers: Sequence[Any], sent: int) -> None:
         """All workers come to the same number of steps, since they use only what all have heard."""
+        is_small = sum(map(parts.size_of, offers[0]["parts"].values())) < _SMALL and sent < _SMALL_IF_SENT
         self._costs.append(statistics.median_low(offer["cost"] for offer in offers))
         self._paces.append(offers[0]["pace"])
         cost, pace = statistics.median_low(self._costs), max(min(self._paces), 1e-6)
-        wanted = math.ceil(cost / (_SHARE_IF_SENT if is_sent else _SHARE) / pace)
-        is_exact = self.is_watched and supervised.terms.is_elastic and cost < _UNNOTICED_SECONDS
+        wanted = math.ceil(cost / (_SHARE_IF_SENT if sent else _SHARE) / pace)
+        is_exact = self.is_watched and supervised.terms.is_elastic and is_small
         wanted = 1 if is_exact else min(wanted, 4 * self._every)
         self._every = self._left = supervised.terms.snapshot_every or max(wanted, self.least)
         self._ended = time.perf_counter()
