@@ -66,6 +66,7 @@ def run(seed: int, expected: dict) -> Outcome:
             job.wait_until(
                 lambda step=number * STEPS_APART, start=before: (s := job.last()).number >= step and s.start > start
             )
+            _check_launchers(job)
             before = job.last().start
             starts[before] = name
             job.allow(max(job.last().number, number * STEPS_APART) + STEPS_APART)
@@ -73,12 +74,16 @@ def run(seed: int, expected: dict) -> Outcome:
             faults[name] += faults_in(name)
         job.wait_for(after=before)
         time.sleep(1)  # A launcher that came after the end would begin the job anew.
-        assert all(launcher.poll() is None for launcher in job.launchers.values()), "A launcher has given up."
+        _check_launchers(job)
         gap = jobs.gap(job.finish(), expected[kind])
         ended = sorted({step.start for step in job.steps()})
         return Outcome(
             faults, [(starts.get(start, "a join"), n) for start, n in zip(ended, job.redone(), strict=False)], gap
         )
+
+
+def _check_launchers(job: jobs.Job) -> None:
+    assert all(launcher.poll() is None for launcher in job.launchers.values()), "A launcher has given up."
 
 
 class _Incident:

@@ -42,13 +42,14 @@ class Job:
         return self
 
     def __exit__(self, kind, error, _):
+        codes = {host: launcher.poll() for host, launcher in self.launchers.items()}
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
                 process.kill()
         for launcher in self.launchers.values():
             launcher.wait()
         if error is not None:
-            error.add_note("".join(f"\n--- host {host}\n{self.output(host)}" for host in self.launchers))
+            error.add_note("".join(f"\n--- host {host}, code {codes[host]}\n{self.output(host)}" for host in codes))
 
     def start(self, *hosts, program=None, **variables):
         for host in hosts:

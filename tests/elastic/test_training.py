@@ -91,6 +91,7 @@ SEVERAL_FITS = """
     if pathlib.Path("x.npy").exists():
         assert (np.load("x.npy") == x).all()
     np.save("x.npy", x)
+    assert b"script.py" in pathlib.Path("/proc/self/cmdline").read_bytes()  # also in a fork of the spare
     keras.utils.set_random_seed(0)
 
     class Warmup(keras.callbacks.Callback):

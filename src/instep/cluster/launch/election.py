@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import signal
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -91,6 +92,7 @@ class Candidate:
             if self._is_late(found) and time.monotonic() > deadline:
                 return 0
             if group.signals:
+                group.say(f"leaving on {signal.Signals(group.signals[0]).name}, without a link to a leader.")
                 return 128 + group.signals[0]
             leader = found.leader if found and found.code is None else 0
             leader = (

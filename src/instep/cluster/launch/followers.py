@@ -4,7 +4,6 @@ An order carries addresses and numbers. Each host runs only the program on its o
 """
 
 import contextlib
-import math
 import signal
 import threading
 import time
@@ -18,7 +17,7 @@ from instep.cluster.launch.hosts import Hosts
 from instep.cluster.lease import TRUSTED_SHARE
 from instep.cluster.wire import Wire
 
-_BUSY_SECONDS = 120.0  # for a launcher that is alive to answer
+_BUSY_SECONDS = 120.0  # for a launcher that is alive to answer, or to give an order
 _ALIVE, _WELCOME, _EXIT, _REFUSE, _RESIGN = "alive", "welcome", "exit", "refuse", "resign"
 
 
@@ -175,13 +174,14 @@ def follow(group: Group, wire: Wire, leader: str, patience: float) -> bool:
 
     This host's workers have ended before the leader takes it for lost.
     """
-    link, silence, heard, deadline = None, patience, time.monotonic(), math.inf
+    link, silence, heard = None, patience, time.monotonic()
+    deadline = heard + _BUSY_SECONDS
     try:
         while (now := time.monotonic()) < min(heard + silence, deadline):
             if (order := wire.receive(0)) is None:
                 group.relay(0.1, beside=wire.link)
                 # A leader that is listening hears of a signal at once.
-                deadline = min(deadline, now + 5) if group.signals else math.inf
+                deadline = min(deadline, now + 5) if group.signals else deadline
                 continue
             (name, *arguments), heard = order, time.monotonic()
             if name == _WELCOME:
@@ -190,7 +190,8 @@ def follow(group: Group, wire: Wire, leader: str, patience: float) -> bool:
                 raise (Dismissed if name == _EXIT else Resigned)(arguments[0])
             elif name in Group.ORDERS and link is not None:
                 link.send("answer", getattr(group, name)(*arguments))
-                heard, deadline = time.monotonic(), math.inf
+                heard = time.monotonic()
+                deadline = heard + _BUSY_SECONDS
             elif name != _ALIVE:
                 raise InputError(f"The job, which {leader} leads, refuses this host. {arguments[0]}")
     except OSError:

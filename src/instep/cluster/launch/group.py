@@ -211,7 +211,9 @@ class Group:
         if is_due and self._imports is not None and self.workers and sys.platform == "linux":
             cores = share_cores(self.workers)[0]
             environment = worker_environment([], 0, self._key, self._gpus[0], len(cores))
-            self._spare = Spare(COMMAND, environment | thread_settings(self.workers) | self._imports, cores)
+            self._spare = Spare(
+                COMMAND, environment | thread_settings(self.workers) | self._imports, cores, self._program
+            )
 
     def _relay_while(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds

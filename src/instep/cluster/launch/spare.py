@@ -13,6 +13,7 @@ import struct
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from instep.cluster import keys, resources
@@ -27,13 +28,15 @@ _LOADING_SECONDS = 60.0
 class Spare:
     """The launcher's end."""
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], cores: Sequence[int]) -> None:
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], cores: Sequence[int], program: Sequence[str]
+    ) -> None:
         """`environment` is that in which the script imports the libraries."""
         self._link, far_end = socket.socketpair()
         self._is_ready = self._is_closed = False
         with far_end:
             self._popen = subprocess.Popen(
-                [*command, FLAG, json.dumps([far_end.fileno(), cores])],
+                [*command, FLAG, json.dumps([far_end.fileno(), cores]), " " * len(os.fsencode(" ".join(program)))],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -111,6 +114,14 @@ def serve(arguments: str) -> tuple[list[int], dict[str, str]]:
             for own in descriptors:
                 os.close(own)
     os._exit(0)
+
+
+def show_as(words: Sequence[str]) -> None:
+    """Have `ps` show a worker's own command, in the room that the spare's took."""
+    with contextlib.suppress(OSError):
+        first, end = map(int, Path("/proc/self/stat").read_text().rpartition(")")[2].split()[45:47])
+        if 0 < len(text := os.fsencode("\0".join(words))) < end - first:
+            ctypes.memmove(first, text.ljust(end - first, b"\0"), end - first)
 
 
 def _load() -> None:

@@ -22,7 +22,7 @@ from instep.cluster import progress, supervised
 from instep.cluster.launch import spare
 from instep.cluster.launch.heartbeat import Heartbeat
 from instep.cluster.launch.imports import ImportWatch
-from instep.cluster.launch.process import STACK_SIGNAL
+from instep.cluster.launch.process import COMMAND, STACK_SIGNAL
 from instep.cluster.launch.status import CAUSED, NO_ROOM, OWN, UNEVEN
 
 # What gloo and JAX's runtime say when another worker has gone.
@@ -78,6 +78,7 @@ def _settings() -> tuple[dict[str, Any], int, int]:
     with open(descriptors[0], "rb") as file:
         settings = json.load(file)
     if added is not None:
+        spare.show_as([*COMMAND, *settings["program"]])
         os.environ.clear()
         os.environ.update(settings["environment"] | added)
     if settings["cores"]:
