@@ -32,7 +32,7 @@ def main() -> None:
 @main.command()
 def sizes() -> None:
     """4, 3, 2 and 4 workers within one fit, against an unbroken run on one device."""
-    rows, epochs = 150, 25
+    rows, epochs = 150, 60
     with tempfile.TemporaryDirectory() as scratch, hosts(4) as fleet:
         expected = jobs.on_one_device(Path(scratch, "unbroken"), "fit", rows, epochs)
         for shard in ("none", "optimizer", "parameters"):
