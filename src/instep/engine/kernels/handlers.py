@@ -3,8 +3,12 @@
 The structures are those of xla/ffi/api/c_api.h. Written with ctypes, they need no compiler and no wheel of our own.
 """
 
+import contextlib
 import ctypes
-from collections.abc import Callable
+import functools
+import platform
+import sys
+from collections.abc import Callable, Iterator
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
@@ -13,6 +17,8 @@ import jax
 _VERSION = (0, 1)
 _METADATA, _INTERNAL = 1, 13  # a kind of extension, and an error's code
 _HEAD = [("size", c_size_t), ("extension", c_void_p)]
+_Environment = ctypes.c_uint32 * 8  # Linux's fenv_t, of which a word has the bits that flush denormals to zero
+_FLUSH = {"x86_64": (7, 0x8040), "aarch64": (0, 1 << 24)}.get(platform.machine()) if sys.platform == "linux" else None
 _handlers: list[Any] = []  # XLA keeps only their addresses.
 
 
@@ -86,9 +92,35 @@ def _promise(frame: Any) -> Callable[[BaseException | None], None]:
 
     def end(error: BaseException | None) -> None:
         future.error = error and _error(api, error)
-        (api.fulfil if error is None else api.reject)(future)
+        with _flushing_denormals():
+            (api.fulfil if error is None else api.reject)(future)
 
     return end
+
+
+@contextlib.contextmanager
+def _flushing_denormals() -> Iterator[None]:
+    """XLA goes on with the program in the thread that ends a call, which must compute as its own threads do.
+
+    Replicas would otherwise differ once a momentum has decayed that far, and be slow from then on.
+    """
+    if _FLUSH is None:
+        yield
+        return
+    before = _Environment()
+    _libm().fegetenv(before)
+    flushing = _Environment(*before)
+    flushing[_FLUSH[0]] |= _FLUSH[1]
+    _libm().fesetenv(flushing)
+    try:
+        yield
+    finally:
+        _libm().fesetenv(before)
+
+
+@functools.cache
+def _libm() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 def _error(api: Any, error: BaseException) -> int:
