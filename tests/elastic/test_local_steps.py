@@ -34,7 +34,7 @@ JOB = """
 """
 
 
-def diloco(x, y, split, every=3, rate=1.0, momentum=0.3, is_validated=True):
+def diloco(x, y, split, every=3, rate=1.0, momentum=None, is_validated=True):
     """Two epochs in batches of 6. `split` gives each worker's rows."""
     shared, outer, scores, steps = np.ones((3, 2)), 0, [], 0
     own, velocities = [shared] * len(split(range(6))), [0] * len(split(range(6)))
@@ -46,8 +46,9 @@ def diloco(x, y, split, every=3, rate=1.0, momentum=0.3, is_validated=True):
                     own[n] = own[n] + velocities[n]
             if not (steps := steps + 1) % every:
                 change = shared - np.mean(own, 0)
-                outer = momentum * outer + change
-                shared = shared - rate * (change + momentum * outer)
+                beta = momentum or [0, 0.1, 0.2, 0.3, 0.4, 0.5, *[0.6] * steps][steps // every - 1]
+                outer = beta * outer + change
+                shared = shared - rate * (change + beta * outer)
                 own = [shared] * len(own)
         own = [np.mean(own, 0)] * len(own) if is_validated else own
         scores.append(np.mean((x @ own[0] - y) ** 2))
@@ -74,12 +75,14 @@ def test_two_workers_take_local_steps_and_resume_bit_for_bit(devices):
         assert (results(), place in done.stderr) == ([first, first], True)
 
 
-def test_one_worker_takes_the_outer_steps_too():
-    with instep.create_strategy(sync_every=2, outer_learning_rate=0.5, outer_momentum=0.9).scope():
+@pytest.mark.parametrize(("every", "momentum"), [(2, 0.9), (1, None)])
+def test_one_worker_takes_the_outer_steps_too(every, momentum):
+    with instep.create_strategy(sync_every=every, outer_learning_rate=0.5, outer_momentum=momentum).scope():
         model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, use_bias=False, kernel_initializer="ones")])
         model.compile(keras.optimizers.SGD(0.05, momentum=0.5), "mse")
     model.fit(X, Y, 6, epochs=2, shuffle=False, verbose=0)
-    assert_same(model.get_weights()[0], diloco(X, Y, lambda rows: [rows], 2, 0.5, 0.9, is_validated=False)[0])
+    expected = diloco(X, Y, lambda rows: [rows], every, 0.5, momentum, is_validated=False)[0]
+    assert_same(model.get_weights()[0], expected)
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,8 @@ def test_what_a_scripts_callbacks_hold_and_name_goes_on_too(start):
 
             def on_train_batch_end(self, batch, logs=None):
                 nonlocal count
+                self.late = getattr(self, "late", None) or [keras.Variable(np.zeros(2, "int32"), dtype="int32")]
+                self.late[0].assign_add(np.array([1, count], "int32"))
                 self.teacher.weights[0].assign(0.5 * (self.teacher.weights[0] + model.weights[0]))
                 self.totals += 1
                 self.many, count, self.inner.steps = [own + 1 for own in self.many], count + 1, self.inner.steps + 1
@@ -94,7 +96,16 @@ def test_what_a_scripts_callbacks_hold_and_name_goes_on_too(start):
         own = Average()
         with contextlib.suppress(Crash):
             fit(model, own, keras.callbacks.LambdaCallback(on_epoch_end=lambda n, _: epochs.append(n)), Count(steps))
-        return own.teacher.get_weights(), own.totals, own.many, own.inner.steps, list(own.window), epochs, count
+        return (
+            own.teacher.get_weights(),
+            own.late[0].numpy(),
+            own.totals,
+            own.many,
+            own.inner.steps,
+            list(own.window),
+            epochs,
+            count,
+        )
 
     expected = train(99)
     for steps in (6, 99):
@@ -102,6 +113,18 @@ def test_what_a_scripts_callbacks_hold_and_name_goes_on_too(start):
         found = train(steps)
     assert_equal(found, expected)
     assert progress.now.resumed_at == 6
+
+
+def test_a_model_that_a_callback_makes_during_training_is_not_silently_lost(start):
+    class Late(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            self.teacher = getattr(self, "teacher", None) or compiled(seed=1)
+
+    refusal = pytest.raises(instep.InputError, match=r"Late.*teacher held a Keras object.*on_train_begin")
+    for end in (pytest.raises(Crash), refusal):
+        start()
+        with end:
+            fit(compiled(mirrored(2)), Late(), Count(6))
 
 
 @pytest.mark.parametrize(

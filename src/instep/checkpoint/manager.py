@@ -20,6 +20,7 @@ from instep.checkpoint.settings import Settings
 from instep.checkpoint.snapshots.finding import Snapshot
 from instep.cluster import job, progress
 from instep.cluster.process_group import ProcessGroup
+from instep.data.witness import OtherData
 from instep.state.sharding import requests
 
 
@@ -242,8 +243,14 @@ class CheckpointManager:
 
 
 def _apply(restoration: Restoration, workers: ProcessGroup, accepts_change: bool, with_random: bool) -> None:
-    restoration.seek(accepts_change)
-    workers.gather("the position of a checkpoint")  # Any worker's data may have been refused.
+    """If any worker's data is refused, all raise that."""
+    try:
+        restoration.seek(accepts_change)
+    except OtherData as error:
+        workers.gather("the position of a checkpoint", [error.cause, error.repair])
+        raise
+    if refusal := next(filter(None, workers.gather("the position of a checkpoint")), None):
+        raise OtherData(*refusal)
     restoration.apply(with_random)
 
 

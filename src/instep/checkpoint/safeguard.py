@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from instep.base.errors import HandedOver, InputError, PeerError, Preempted
 from instep.checkpoint.manager import CheckpointManager
@@ -15,6 +15,15 @@ from instep.cluster.stragglers import Stragglers
 
 _SIGNAL_SECONDS = 0.2  # for a signal that is meant for all workers to reach them
 _State = Callable[[], dict[str, Any]]
+
+
+class _Verdict(NamedTuple):
+    """What the workers' signals and their launchers' wishes come to."""
+
+    leavers: list[int]
+    must_save: bool
+    stops: bool
+    hands_over: bool  # If it stops, other workers go on.
 
 
 class Safeguard:
@@ -49,29 +58,24 @@ class Safeguard:
         its loop there is always one, and only a signal stops the program.
         """
         workers, wishes = self.watch.workers, supervised.wishes
-        is_whole = workers.count == len(supervised.terms.hosts)
-        snapshots = self.snapshots if is_whole and self.snapshots and self.snapshots.has_room else None
-        offer = snapshots.prepare(state()) if snapshots and (self._is_due or is_due or is_last) else False
-        own = [offer, reasons, wishes.hands_over, wishes.saves, wishes.leaves, Stragglers.own_times()]
+        snapshots = self.snapshots if self._is_whole and self.snapshots and self.snapshots.has_room else None
+        is_offered, self._is_due = snapshots is not None and (self._is_due or is_due or is_last), False
+        offer = snapshots.prepare(state()) if snapshots and is_offered else None
+        own = [offer, reasons, [wishes.hands_over, wishes.saves, wishes.leaves], Stragglers.own_times()]
         signals, notes = self.watch.meet(place, own)
-        offers, (reasons, *_), hands_over, wants_save, leaves, times = zip(*notes, strict=True)
-        if self._stragglers and is_whole:
+        offers, (reasons, *_), wanted, times = zip(*notes, strict=True)
+        if self._stragglers and self._is_whole:
             self._stragglers.hear(times)
-        may_go_on = is_whole and supervised.terms.is_elastic
-        if may_go_on and any(signals) and not all(signals):
-            time.sleep(_SIGNAL_SECONDS)
-            signals = workers.gather(place, self.watch.has_signal)
-        must_save = any(signals) or (is_whole and any(wants_save))
-        stops = any(signals) or (is_whole and not is_last and (must_save or (any(hands_over) and self.resumes)))
-        saves, is_kept, self._is_due = self.may_save and (is_due or must_save or any(reasons)), False, False
-        if snapshots and (offer is not False or saves or stops):
-            offers = offers if offer is not False else tuple(workers.gather(place, snapshots.prepare(state())))
+        verdict = self._decide(place, signals, wanted, is_last)
+        saves, is_kept = self.may_save and (is_due or verdict.must_save or any(reasons)), False
+        if snapshots and (is_offered or saves or verdict.stops):
+            offers = offers if is_offered else tuple(workers.gather(place, snapshots.prepare(state())))
             snapshots.saved = step if saves else snapshots.saved
-            is_kept = snapshots.commit(offers, step, [n for n in range(workers.count) if signals[n] or leaves[n]])
-        if not (stops and (must_save or is_kept or self.may_save)):
+            is_kept = snapshots.commit(offers, step, verdict.leavers)
+        if not (verdict.stops and (verdict.must_save or is_kept or self.may_save)):
             return saves, reasons
         self._has_answered, saves = True, saves or (self.may_save and not is_kept)
-        if not any(signals) or (may_go_on and not all(signals)):
+        if verdict.hands_over:
             self._hand_over(step, state if saves else None, is_kept)
         if saves:
             self.manager.save_and_wait(step, state(), workers)
@@ -82,6 +86,23 @@ class Safeguard:
         if self.snapshots is not None:
             self.snapshots.close()
         self.watch.close(self._has_answered)
+
+    @property
+    def _is_whole(self) -> bool:
+        """Whether these are all the workers that the launchers have started."""
+        return self.watch.workers.count == len(supervised.terms.hosts)
+
+    def _decide(self, place: str, signals: Sequence[bool], wishes: Sequence[Any], is_last: bool) -> _Verdict:
+        hands_over, wants_save, leaves = zip(*wishes, strict=True)
+        may_go_on = self._is_whole and supervised.terms.is_elastic
+        if may_go_on and any(signals) and not all(signals):
+            time.sleep(_SIGNAL_SECONDS)
+            signals = self.watch.workers.gather(place, self.watch.has_signal)
+        must_save = any(signals) or (self._is_whole and any(wants_save))
+        is_asked = self._is_whole and not is_last and (must_save or (any(hands_over) and self.resumes))
+        leavers = [rank for rank, has_signal in enumerate(signals) if has_signal or leaves[rank]]
+        others_go_on = not any(signals) or (may_go_on and not all(signals))
+        return _Verdict(leavers, must_save, any(signals) or is_asked, others_go_on)
 
     def _hand_over(self, step: int, state: _State | None, is_kept: bool) -> NoReturn:
         workers = self.watch.workers

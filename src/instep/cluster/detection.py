@@ -1,9 +1,9 @@
 """Find out from the environment what started this process. Nothing here asks a metadata server."""
 
 import os
-from pathlib import Path
 
 from instep.base.frames import warn
+from instep.base.processes import status_of
 from instep.cluster import network
 from instep.cluster.kubernetes import IndexedJobClusterResolver
 from instep.cluster.mpi import OpenMPIClusterResolver
@@ -70,9 +70,5 @@ def _is_typed_in_a_task() -> bool:
     """
     if "SLURM_PTY_PORT" not in os.environ:
         return False
-    try:
-        task = Path(f"/proc/{os.environ['SLURM_TASK_PID']}/stat").read_text().rpartition(")")[2].split()
-    except (KeyError, OSError):
-        return True
-    group, terminal = int(task[2]), int(task[4])
-    return bool(terminal) and group != os.getpgrp()
+    task = status_of(os.environ.get("SLURM_TASK_PID", "none"))
+    return task is None or (bool(task.terminal) and task.group != os.getpgrp())

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from instep.base.errors import BucketError, InputError
+from instep.base.processes import status_of
 from instep.base.storage import AnyPath
 from instep.cluster import progress, supervised
 
@@ -122,7 +123,8 @@ class Lease:
 
     def _is_known_alive(self, text: bytes) -> bool | None:
         note, own = _parse(text), supervised.terms
-        if note.get("launch") in [[own.launch, start] for start in range(own.start)]:
+        launch, start = note.get("launch") or (None, own.start)
+        if launch == own.launch and start < own.start:
             return False  # The launcher has put this worker in its place.
         if note and note["system"] and note["system"] == _system():
             is_copy = note["folder"] != str(self._path.parent) and not _is_same(note["folder"], self._path.parent)
@@ -218,8 +220,5 @@ def _system() -> str:
 
 def _start_of(pid: int) -> str:
     """When a process started, which tells it from a later one with its number. It is empty if it has ended."""
-    try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return ""
-    return "" if state in (b"Z", b"X") else fields[18].decode()
+    status = status_of(pid)
+    return "" if status is None or status.has_ended else str(status.started)

@@ -15,7 +15,7 @@ class OtherData(InputError):
     """A position does not belong to this data."""
 
     def __init__(self, cause: str, repair: str | None = None) -> None:
-        self.cause = cause
+        self.cause, self.repair = cause, repair
         repair = repair or (
             "To start afresh, delete the folder of checkpoints, or use another. To go on with this data, pass "
             "accept_data_change=True to instep.callbacks.BackupAndRestore, or to Checkpoint.restore."

@@ -47,9 +47,8 @@ class OuterSteps:
     """DiLoCo's: after `every` steps of each worker's own, one of SGD with Nesterov momentum on their mean change."""
 
     every: int
-    # The paper's 0.7 and 0.9 overshoot unless there are hundreds of outer steps.
     learning_rate: float = 1.0
-    momentum: float = 0.3
+    momentum: float | None = None
 
     @classmethod
     def of(cls, every: Any, learning_rate: Any, momentum: Any) -> "OuterSteps | None":
@@ -62,9 +61,13 @@ class OuterSteps:
             is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
             if not (is_number and (0 <= value < 1 if name == "momentum" else 0 < value < math.inf)):
                 bounds = "from 0 to below 1" if name == "momentum" else "above 0"
-                raise InputError(f"outer_{name} is {value!r}. Give a number {bounds}, such as {getattr(cls, name)}.")
+                raise InputError(f"outer_{name} is {value!r}. Give a number {bounds}, such as 0.7.")
         settings = {name: float(value) for name, value in given.items()}
         return None if every is None else cls(whole_number("sync_every", every, 1), **settings)
+
+    def momentum_at(self, steps: int) -> float:
+        """By default it warms up: the first rounds change the model so much that momentum would overshoot."""
+        return min(0.6, (steps // self.every - 1) / 10) if self.momentum is None else self.momentum
 
     def refuse(self, what: str) -> InputError:
         """The error for training that would be synchronous."""

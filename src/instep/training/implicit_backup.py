@@ -1,13 +1,12 @@
 """The backup of a call of `fit` for which the script has asked for none, under a launcher that keeps snapshots."""
 
 import copy
-import hashlib
 import math
 import sys
 from typing import Any
 
 from instep.base.adapters import keras_callbacks, keras_trainer
-from instep.base.errors import PeerError
+from instep.base.digests import short_digest
 from instep.base.frames import call_site
 from instep.checkpoint import kinds
 from instep.checkpoint.settings import Settings
@@ -64,11 +63,8 @@ class ImplicitBackup(Backup):
     def _restore_newest(self, snapshot: finding.Snapshot | None) -> None:
         try:
             super()._restore_newest(snapshot)
-        except (OtherData, PeerError) as error:
-            if not (isinstance(error, OtherData) or OtherData.__name__ in str(error)):
-                raise
-            cause = getattr(error, "cause", "A worker's data is not what it was")
-            self._say(f"{cause}. Training goes on with this data, so its numbers differ.")
+        except OtherData as error:
+            self._say(f"{error.cause}. Training goes on with this data, so its numbers differ.")
             self.accepts_change = True
             super()._restore_newest(snapshot)
         if self._restoration is None and finding.has_other_than(self._topic):
@@ -118,8 +114,4 @@ def _identify(model: keras.Model, source: Source, epochs: Any, settings: Setting
     start = [checksum(weight.numpy()) for weight in weights[:1]]
     fixed = call_site(), start, layers, [weight.shape for weight in weights], source.sample(), epochs
     owners = [model, *kinds.optimizers_of(model).values()]
-    return f"{_digest(fixed)}@{progress.now.step}", _digest([source.description, *map(settings.of, owners)])
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
+    return f"{short_digest(fixed)}@{progress.now.step}", short_digest([source.description, *map(settings.of, owners)])

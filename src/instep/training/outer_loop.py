@@ -109,7 +109,11 @@ class OuterLoop(kinds.LaidOut):
         self._momenta = list(map(np.zeros_like, self._shared))
 
     def _step(self) -> None:
-        rate, momentum, variables = self._settings.learning_rate, self._settings.momentum, self._floats()
+        rate, momentum, variables = (
+            self._settings.learning_rate,
+            self._settings.momentum_at(self._steps),
+            self._floats(),
+        )
         count, values = len(self._shared), list(map(_on_host, variables))
         means = self._means([*(old - new for old, new in zip(self._shared, values, strict=False)), *values[count:]])
         self._momenta = [momentum * own + change for own, change in zip(self._momenta, means, strict=False)]

@@ -48,6 +48,19 @@ class Binding(NamedTuple):
     read: Callable[[], Any]
     write: Callable[[Any], None] | None = None
 
+    @classmethod
+    def of_cell(cls, name: str, cell: types.CellType) -> "Binding":
+        """A closure's."""
+        return cls(
+            name, id(cell), functools.partial(_contents, cell), functools.partial(setattr, cell, "cell_contents")
+        )
+
+    @classmethod
+    def of_entry(cls, name: str, entries: Any, key: Any, place: Any = None) -> "Binding":
+        """A mapping's, such as a namespace."""
+        write = functools.partial(_set_entry, entries, key) if isinstance(entries, dict) else None
+        return cls(name, place or (id(entries), key), functools.partial(entries.get, key, ABSENT), write)
+
 
 class OfLayer(NamedTuple):
     """The place of a layer's attribute."""
@@ -176,9 +189,7 @@ class Reach:
             self.stored += [binding._replace(read=itertools.repeat(leaf).__next__) for leaf in leaves_of(value)]
 
     def _entry(self, name: str, entries: Any, key: Any, uses: Uses, place: Any = None) -> None:
-        write = functools.partial(_set_entry, entries, key) if isinstance(entries, dict) else None
-        read = functools.partial(entries.get, key, ABSENT)
-        self._watch(key, Binding(name, place or (id(entries), key), read, write), uses)
+        self._watch(key, Binding.of_entry(name, entries, key, place), uses)
 
     def _method(self, name: str, owner: Any, function: Any, step: str = "function") -> None:
         """A method of the user's reads only what its code says of its object."""
@@ -194,8 +205,7 @@ class Reach:
         names = names_in(function.__code__)
         self._note_anywhere(names.of_others if is_bound else names.of_others | names.of_first_argument)
         for key, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            write = functools.partial(setattr, cell, "cell_contents")
-            self._watch(key, Binding(key, id(cell), functools.partial(_contents, cell), write), names.of_cells[key])
+            self._watch(key, Binding.of_cell(key, cell), names.of_cells[key])
         self._follow(name, dict(enumerate(function.__defaults__ or ())) | (function.__kwdefaults__ or {}))
         for key in self._globals_of(function, names.of_globals):
             self._entry(key, function.__globals__, key, names.of_globals[key])

@@ -207,7 +207,7 @@ class Group:
 
     def _keep_a_spare(self) -> None:
         """One that cannot load the libraries is not tried again, and each worker then loads them itself."""
-        is_due = self._spare is None or (self._spare.has_ended and self._spare.was_killed)
+        is_due = self._spare is None or self._spare.was_killed
         if is_due and self._imports is not None and self.workers and sys.platform == "linux":
             cores = share_cores(self.workers)[0]
             environment = worker_environment([], 0, self._key, self._gpus[0], len(cores))

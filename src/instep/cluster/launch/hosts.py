@@ -1,6 +1,5 @@
 """The machines of a job, and what the launchers on them must have in common."""
 
-import hashlib
 import importlib.metadata
 import os
 import sys
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from instep.base.digests import short_digest
 from instep.base.errors import InputError
 from instep.cluster import network
 from instep.cluster.detection import find_cluster
@@ -75,4 +75,4 @@ class Hosts:
         for name in ("instep", "jax", "keras") if self.addresses[1:] else ():
             marks[f"version of {name}"] = importlib.metadata.version(name)
         text = repr(program).encode() if program[0] == "-m" else Path(program[0]).read_bytes()
-        return marks | {SCRIPT: hashlib.sha256(text).hexdigest()[:12]}
+        return marks | {SCRIPT: short_digest(text)}

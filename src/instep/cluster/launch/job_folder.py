@@ -1,7 +1,6 @@
 """The folder in which the launchers of an elastic job agree on a leader, and where that one leaves the record."""
 
 import contextlib
-import hashlib
 import shutil
 import threading
 import time
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from instep.base import storage
+from instep.base.digests import short_digest
 from instep.base.errors import InputError
 from instep.cluster.launch.record import Record
 from instep.cluster.lease import Lease
@@ -22,9 +22,9 @@ class JobFolder:
 
     def __init__(self, given: str | None, hosts: Sequence[str], program: str, patience: float) -> None:
         """`program` tells apart the jobs of one host, and what each has saved."""
-        name = hashlib.sha256(repr(hosts if hosts[1:] else program).encode()).hexdigest()[:12]
+        name = short_digest(hosts if hosts[1:] else program)
         self.path = storage.as_path(given or Path(".instep", f"job-{name}")).resolve()
-        self.saves = self.path / f"saved-{hashlib.sha256(program.encode()).hexdigest()[:12]}"
+        self.saves = self.path / f"saved-{short_digest(program)}"
         self.pause = 0.05 if isinstance(self.path, Path) else 1.0  # seconds between looks, which a bucket charges for
         self._lease = Lease(self.path / "leader.lock", patience)
         self._unwritten: str | None = None
@@ -56,7 +56,7 @@ class JobFolder:
         """In the background, since storage may stall."""
         self._unwritten = record.as_text()
         if self._writer is None or not self._writer.is_alive():
-            self._writer = threading.Thread(target=self._write, name="instep-record", daemon=True)
+            self._writer = threading.Thread(target=self._catch_up, name="instep-record", daemon=True)
             self._writer.start()
 
     def flush(self, seconds: float) -> None:
@@ -66,9 +66,8 @@ class JobFolder:
             self._writer.join(0.1)
 
     def write(self, record: Record) -> None:
-        """For a job of one host, which needs no lease."""
-        with contextlib.suppress(*_UNUSABLE):
-            (self.path / RECORD).write_text(record.as_text())
+        """At once. A job of one host needs no lease for it."""
+        self._store(record.as_text())
 
     def release(self) -> None:
         """Let another host lead."""
@@ -84,8 +83,11 @@ class JobFolder:
                 self.path.rmdir()
                 self.path.parent.rmdir() if self.path.parent.name == ".instep" else None
 
-    def _write(self) -> None:
+    def _catch_up(self) -> None:
         while (text := self._unwritten) is not None and self.is_held:
             self._unwritten = None
-            with contextlib.suppress(*_UNUSABLE):
-                (self.path / RECORD).write_text(text)
+            self._store(text)
+
+    def _store(self, text: str) -> None:
+        with contextlib.suppress(*_UNUSABLE):
+            (self.path / RECORD).write_text(text)

@@ -11,9 +11,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 from typing import IO, Any
 
+from instep.base.processes import status_of
 from instep.cluster.launch.spare import Spare
 from instep.cluster.launch.status import BUSY, CAUSED, KILLED, LONGEST_SLOW_WORK, OWN, Status
 from instep.cluster.nameless import nameless_file
@@ -110,9 +110,8 @@ class Process:
     def _seconds_since_it_computed(self) -> float:
         now = time.monotonic()
         if now - self._looked > 0.25:
-            with contextlib.suppress(OSError):  # Only Linux tells.
-                fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-                cpu = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+            if status := status_of(self.pid):
+                cpu = status.cpu / os.sysconf("SC_CLK_TCK")
                 if cpu - self._cpu > BUSY * (now - self._looked) and self._looked > self._heard:
                     self._computed = now
                 self._cpu = cpu

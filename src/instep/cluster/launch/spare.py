@@ -13,9 +13,9 @@ import struct
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
+from instep.base.processes import status_of
 from instep.cluster import keys, resources
 
 FLAG = "--spare"
@@ -118,10 +118,9 @@ def serve(arguments: str) -> tuple[list[int], dict[str, str]]:
 
 def show_as(words: Sequence[str]) -> None:
     """Have `ps` show a worker's own command, in the room that the spare's took."""
-    with contextlib.suppress(OSError):
-        first, end = map(int, Path("/proc/self/stat").read_text().rpartition(")")[2].split()[45:47])
-        if 0 < len(text := os.fsencode("\0".join(words))) < end - first:
-            ctypes.memmove(first, text.ljust(end - first, b"\0"), end - first)
+    room = status.arguments if (status := status_of("self")) else range(0)
+    if 0 < len(text := os.fsencode("\0".join(words))) < len(room):
+        ctypes.memmove(room.start, text.ljust(len(room), b"\0"), len(room))
 
 
 def _load() -> None:

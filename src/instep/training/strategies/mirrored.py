@@ -30,7 +30,7 @@ class MirroredStrategy(Strategy):
         sync_every: DiLoCo, for slow links. In `fit`, each worker takes so many steps on its own rows, and an outer
             step then combines their changes. The numbers differ from one device's.
         outer_learning_rate: That step's, by default 1.
-        outer_momentum: Its Nesterov momentum, by default 0.3.
+        outer_momentum: Its Nesterov momentum. By default it rises from 0 to 0.6, by 0.1 with each such step.
     """
 
     def __init__(
