@@ -194,3 +194,20 @@ def test_a_recipe_goes_on_from_memory_and_its_report_shows_the_loss():
     page = Path("broken/report.html").read_text()
     assert ("in memory" in job.output(0), page.count('<g class="loss"'), '<g class="save"' in page) == (True, 1, True)
     assert_same(*(json.loads(Path(name, "result.json").read_text())["loss"] for name in ("broken", "unbroken")))
+
+
+@pytest.mark.every_count
+def test_hosts_that_share_only_a_bucket_elect_a_leader_and_save_there(s3):
+    with job_of("fit", "optimizer", "--job-dir", s3.url, "--host-timeout", 6, most=2) as job:
+        job.start(0, 1)
+        job.wait_for(2, steps=4)
+        job.signal_host(0, signal.SIGKILL)
+        job.wait_for(1, steps=2)
+        job.launchers[1].terminate()
+        assert job.launchers[1].wait(100) == 143
+        assert f"saved step {(step := job.last().number)} in {s3.url}" in job.output(1)
+        Path("steps").unlink()
+        job.start(0, 1)
+        result = job.finish()
+    assert job.steps()[0].number == step + 1
+    assert gap(result, on_one_device("unbroken", "fit", ROWS, EPOCHS)) < 1e-4

@@ -23,6 +23,7 @@ from tools.zoo.parts import command
 
 import numpy as np
 import pytest
+from elastic.jobs import Job
 from helpers import INSTEP
 
 pytestmark = needs_keras_hub
@@ -148,3 +149,19 @@ def test_bad_input_is_refused_before_any_work(line, message):
     Path(write_model("custom"), "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "a.B"}}')
     output = command(line, code=2).output
     assert message in output and "Step" not in output
+
+
+@pytest.mark.every_count
+def test_an_elastic_run_outlives_a_worker():
+    write_model("model", resid_pdrop=0.1, n_layer=1)
+    write_lines("data.jsonl", [{"text": text} for text in sentences(60)])
+    line = f"{TRAIN} --train-steps 300 --batch-size 4 --save-every 50 --model-dir"
+    with Job(".", [], []) as job:
+        variables = os.environ | {"CONTROL": str(job.folder), "HOST": "0"}
+        job.run(0, [*INSTEP, *f"{line} run --max-workers 2 --shard parameters".split()], variables)
+        job.wait_until(lambda: any(Path("run/checkpoints").glob("step-*/checkpoint.json")))
+        max(job.processes(), key=lambda own: own.num_threads()).kill()  # a worker
+        assert (job.launchers[0].wait(200), "in memory" in job.output(0)) == (0, True)
+    command(f"{line} unbroken")
+    assert results()["tokens"] == results("unbroken")["tokens"]
+    assert results()["losses"] == pytest.approx(results("unbroken")["losses"], 1e-3)
