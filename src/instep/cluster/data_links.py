@@ -6,11 +6,12 @@ and then carry plain bytes, as gloo's do.
 
 import collections
 import contextlib
+import itertools
 import os
 import socket
 import struct
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 
 from instep.base.errors import PeerError
@@ -23,6 +24,7 @@ import numpy as np
 MOST_WORKERS = 32  # Each has four threads for every other.
 _HEAD = struct.Struct("!4Q")  # the tag, the stage and the length
 _SMALL = 2**16  # bytes. Such a message has a connection of its own, and so does not queue behind the gradients.
+_DIRECT = 2  # in place of the stage of a collective
 Tag = tuple[int, int]
 Blocks = Future[list[np.ndarray]]
 
@@ -64,7 +66,8 @@ class DataLinks:
         self._names, self._rank = names, rank
         self._outboxes = {other: (_Outbox(small[other]), _Outbox(large[other])) for other in large}
         self._arrived: dict[tuple[int, ...], dict[int, np.ndarray]] = collections.defaultdict(dict)
-        self._awaited: dict[tuple[int, ...], tuple[Blocks, np.ndarray]] = {}
+        self._awaited: dict[tuple[int, ...], tuple[Blocks, np.ndarray, Sequence[int]]] = {}
+        self._counts: dict[tuple[int, int], Iterator[int]] = collections.defaultdict(itertools.count)
         self._gone: set[int] = set()
         self._lock = threading.Lock()
         self.sent_bytes = 0
@@ -74,15 +77,17 @@ class DataLinks:
 
     def all_to_all(self, tag: Tag, blocks: Sequence[np.ndarray], stage: int = 0) -> Blocks:
         """Send each worker its block. The result is what each has sent to this one, in rank order."""
-        key, result = (*tag, stage), Blocks()
         for other in sorted(self._outboxes, key=lambda other: (other - self._rank) % len(blocks)):
-            data = blocks[other].view("uint8")
-            self.sent_bytes += data.size
-            self._outboxes[other][data.size > _SMALL].put(_HEAD.pack(*key, data.size), data.data)
-        with self._lock:
-            self._awaited[key] = result, blocks[self._rank]
-        self._settle(key)
-        return result
+            self._put((*tag, stage), other, blocks[other])
+        return self._await((*tag, stage), blocks[self._rank], range(len(self._names)))
+
+    def send(self, other: int, data: np.ndarray) -> None:
+        """To one worker, which calls `receive` as often."""
+        self._put((self._rank, next(self._counts[self._rank, other]), _DIRECT), other, data)
+
+    def receive(self, other: int) -> Blocks:
+        """The bytes of that worker's next `send`, as the one item of a list."""
+        return self._await((other, next(self._counts[other, self._rank]), _DIRECT), np.empty(0, "uint8"), [other])
 
     def all_reduce(self, tag: Tag, part: np.ndarray, add: Callable[[Sequence[np.ndarray]], np.ndarray]) -> Blocks:
         """Arrays that add up to the sum of the workers' parts, and are the same on each.
@@ -98,6 +103,17 @@ class DataLinks:
             then(totals, lambda found: result.set_result([np.concatenate(found)]), result.set_exception)
 
         then(self.all_to_all(tag, np.array_split(part, count)), hand_round, result.set_exception)
+        return result
+
+    def _put(self, key: tuple[int, ...], other: int, block: np.ndarray) -> None:
+        data = block.view("uint8")
+        self.sent_bytes += data.size
+        self._outboxes[other][data.size > _SMALL].put(_HEAD.pack(*key, data.size), data.data)
+
+    def _await(self, key: tuple[int, ...], own: np.ndarray, senders: Sequence[int]) -> Blocks:
+        with self._lock:
+            self._awaited[key] = (result := Blocks()), own, senders
+        self._settle(key)
         return result
 
     def _receive(self, other: int, link: socket.socket) -> None:
@@ -120,15 +136,15 @@ class DataLinks:
         with self._lock:
             if key not in self._awaited:
                 return
-            missing = self._outboxes.keys() - self._arrived[key].keys()
+            missing = set(self._awaited[key][2]) - {self._rank, *self._arrived[key]}
             if missing and not missing & self._gone:
                 return
-            (result, own), arrived = self._awaited.pop(key), self._arrived.pop(key)
+            (result, own, senders), arrived = self._awaited.pop(key), self._arrived.pop(key)
         if missing:
             name = self._names[min(missing & self._gone)]
             result.set_exception(PeerError(f"{name} has gone. Its own output has the cause."))
         else:
-            result.set_result([arrived[n].view(own.dtype) if n in arrived else own for n in range(len(self._names))])
+            result.set_result([arrived[n].view(own.dtype) if n in arrived else own for n in senders])
 
 
 def then(blocks: Blocks, use: Callable[[list[np.ndarray]], None], fail: Callable[[BaseException], None]) -> None:

@@ -1,11 +1,13 @@
 """A traced step as a flat list of operations, which is what every pass takes."""
 
 import dataclasses
+import graphlib
+import heapq
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from instep.base.adapters.jaxprs import Operation, Slot, prune
+from instep.base.adapters.jaxprs import Operation, Slot, prune, trace
 
 import jax.numpy as jnp
 import keras
@@ -102,6 +104,42 @@ def reached_from(operations: Sequence[Operation], slots: Iterable[Slot], until: 
         if any(slot in found and slot not in until for slot in operation.inputs):
             found.update(operation.outputs)
     return found
+
+
+def renamed(operations: Iterable[Operation], new: Mapping[Slot, Slot]) -> list[Operation]:
+    """The operations, which take these values in place of the old ones. One that takes none of them stays itself."""
+    return [
+        dataclasses.replace(operation, inputs=[new.get(slot, slot) for slot in operation.inputs])
+        if any(slot in new for slot in operation.inputs)
+        else operation
+        for operation in operations
+    ]
+
+
+def in_order(operations: Sequence[Operation]) -> list[Operation]:
+    """As they are, except that each waits until its inputs have been made."""
+    makers = {slot: n for n, operation in enumerate(operations) for slot in operation.outputs}
+    sorter = graphlib.TopologicalSorter(
+        {n: {makers[s] for s in op.inputs if s in makers} for n, op in enumerate(operations)}
+    )
+    sorter.prepare()
+    found, ready = [], list[int]()
+    while sorter.is_active():
+        for number in sorter.get_ready():
+            heapq.heappush(ready, number)
+        sorter.done(number := heapq.heappop(ready))
+        found.append(operations[number])
+    return found
+
+
+def traced_like(
+    like: Operation, function: Callable[..., Sequence[Any]], inputs: Sequence[Slot]
+) -> tuple[list[Operation], list[Slot]]:
+    """As `trace`, in the layer and the pass of that operation."""
+    operations, outputs = trace(function, inputs)
+    for operation in operations:
+        operation.is_backward, operation.scope = like.is_backward, like.scope
+    return operations, outputs
 
 
 def is_float(slot: Slot) -> bool:

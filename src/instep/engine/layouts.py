@@ -1,11 +1,14 @@
 """Give a traced step the shardings of its variables, some of which it decides."""
 
 import dataclasses
+from collections.abc import Mapping
 
+from instep.base.adapters.jaxprs import Slot
 from instep.engine.graph import Graph
+from instep.engine.passes.experts import expert_cuts
 from instep.engine.passes.tensor import tensor_cuts
-from instep.state.mesh import dimension_of
-from instep.state.parallelism import TENSOR_AXIS
+from instep.engine.pipeline.balance import stages_of_weights
+from instep.state.mesh import EXPERT_AXIS, TENSOR_AXIS, dimension_of
 from instep.state.sharding.policy import policy_of, refresh, sharding_of
 
 import keras
@@ -14,18 +17,9 @@ import keras
 def with_layouts(graph: Graph) -> Graph:
     """The weights that wait for a step are first cut as this one uses them, and their optimizers' state follows."""
     variables = graph.variables
-    waiting = {slot for slot, variable in variables.items() if _is_provisional(variable)}
-    if waiting:
-        weights = {slot: v for slot, v in variables.items() if policy_of(v).tensor > 1}
-        known = {
-            slot: dimension_of(sharding_of(v), [TENSOR_AXIS]) for slot, v in weights.items() if slot not in waiting
-        }
-        pieces = max(policy_of(variable).tensor for variable in weights.values())
-        cuts = tensor_cuts(graph.operations, graph.arguments, weights, pieces, known)
-        is_training = any(operation.is_backward for operation in graph.operations)
-        trained = {slot for slot, _ in graph.changes if is_training}
-        for slot in waiting & {*cuts, *trained}:
-            policy_of(variables[slot]).cut_for_tensor(variables[slot], cuts.get(slot))
+    weights = {slot: variable for slot, variable in variables.items() if policy_of(variable).parallelism.model_axes}
+    if waiting := {slot for slot, variable in weights.items() if policy_of(variable).is_provisional(variable)}:
+        _decide(graph, weights, waiting)
     for variable in variables.values():
         refresh(variable)
     shardings = {slot: own for slot, variable in variables.items() if (own := sharding_of(variable))}
@@ -33,5 +27,18 @@ def with_layouts(graph: Graph) -> Graph:
     return dataclasses.replace(graph, shardings=shardings, targets=targets)
 
 
-def _is_provisional(variable: keras.Variable) -> bool:
-    return policy_of(variable).tensor > 1 and policy_of(variable).is_provisional(variable)
+def _decide(graph: Graph, weights: Mapping[Slot, keras.Variable], waiting: set[Slot]) -> None:
+    options, operations = policy_of(weights[next(iter(waiting))]).parallelism, graph.operations
+    decided = {slot: variable for slot, variable in weights.items() if slot not in waiting}
+    is_training = any(operation.is_backward for operation in operations)
+    known = {slot: dimension_of(sharding_of(variable), [TENSOR_AXIS]) for slot, variable in decided.items()}
+    has_experts = any(dimension_of(sharding_of(own), [EXPERT_AXIS]) is not None for own in decided.values())
+    experts = expert_cuts(operations, graph.arguments, weights, options.expert, is_training and not has_experts)
+    tensors = tensor_cuts(operations, graph.arguments, weights, options.tensor, known, experts)
+    homes = {slot: policy_of(variable).stage_of(variable) for slot, variable in decided.items()}
+    stages = stages_of_weights(operations, graph.arguments, weights, options, homes)
+    trained = {slot for slot, _ in graph.changes if is_training}
+    for slot in waiting & {*tensors, *stages, *trained}:
+        cut = {TENSOR_AXIS: tensors.get(slot) if options.tensor > 1 else None, EXPERT_AXIS: experts.get(slot)}
+        own = {axis: dimension for axis, dimension in cut.items() if dimension is not None}
+        policy_of(weights[slot]).decide(weights[slot], own, stages.get(slot, 0))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from instep.base.adapters import jax_tracing, keras_state
+from instep.base.adapters.jaxprs import Slot
 from instep.base.errors import InputError
 from instep.base.imports import without_collections
 from instep.cluster import job
@@ -17,12 +18,16 @@ from instep.engine.agreement import CallAgreement, note_origin
 from instep.engine.executor import Executor
 from instep.engine.graph import Graph
 from instep.engine.layouts import with_layouts
+from instep.engine.passes.context import with_context
 from instep.engine.passes.each_replica import EachReplica
+from instep.engine.passes.experts import with_experts
 from instep.engine.passes.global_batch import GlobalBatch
-from instep.engine.passes.micro_batches import with_micro_batches
+from instep.engine.passes.micro_batches import batches_in, with_micro_batches
 from instep.engine.passes.partitioner import Partitioner
-from instep.engine.passes.remat import with_remat
+from instep.engine.passes.remat import learned_from, with_remat
+from instep.engine.passes.shardings import given
 from instep.engine.passes.tables import with_sparse_gradients
+from instep.engine.pipeline.plan import Plan, plan_step
 from instep.engine.replicas.traced import JOIN
 from instep.engine.replicas.values import Spread, keep_pieces
 from instep.engine.residents import as_argument, as_local, as_result
@@ -30,7 +35,7 @@ from instep.engine.signatures import Signature, split_results
 from instep.engine.tracing import Recorder, Recording
 from instep.engine.updates import find_updates, trained_among, watch_objects, with_sharded_state, without_unreturned
 from instep.state import context
-from instep.state.mesh import DeviceMesh
+from instep.state.mesh import EXPERT_AXIS, PIPELINE_AXIS, DeviceMesh
 from instep.state.options import Bucketing
 from instep.state.replica_group import ReplicaGroup
 from instep.state.sharding.checks import meshes_of, one_mesh
@@ -126,15 +131,17 @@ class Step:
             raise outer.refuse(self.name)
         self._provisional = [v for v in graph.variables.values() if policy_of(v).is_provisional(v)]
         self._where, self._show = self._find_mesh(), show
-        given = {slot: own for slot, own in zip(graph.arguments, self.signature.shardings, strict=True) if own}
-        graph = traced = dataclasses.replace(graph, shardings={**graph.shardings, **given})
+        laid_out = {slot: own for slot, own in zip(graph.arguments, self.signature.shardings, strict=True) if own}
+        graph = traced = dataclasses.replace(graph, shardings={**graph.shardings, **laid_out})
         partitioner = self._partition(graph, self.results)
         self.updates = find_updates(partitioner, self.signature.paths, self.results.paths)
         self.trained = trained_among(partitioner.graph, self.updates)
         if self.updates and self.group is not None and self.group.policy is not None:
             sharded = with_sharded_state(partitioner, self.updates, self.group.policy)
             graph = dataclasses.replace(graph, shardings=sharded.shardings, targets=sharded.targets)
-        if (graph := self._with_sparse_gradients(self._with_less_memory(graph))) is not traced:
+        graph = self._with_tokens_cut(graph)
+        plan = self._plan_pipeline(graph, partitioner)
+        if (graph := graph if plan else self._with_sparse_gradients(self._with_less_memory(graph))) is not traced:
             partitioner = self._partition(graph, self.results)
         self.partitioner, graph = partitioner, partitioner.graph
         self._shardings = list(map(graph.shardings.get, graph.arguments))
@@ -149,7 +156,7 @@ class Step:
         self._to_local = {
             n: as_result if n in self.updates else as_local for n in whole if self.group and not self._given
         }
-        self.executor, self._agreement = self._prepare(partitioner)
+        self.executor, self._agreement = self._prepare(partitioner, plan)
         for initializer in self.recording.initializers:
             executor, agreement = self._prepare(self._partition(with_layouts(initializer), None))
             programs = agreement.meet([values]) if agreement else ()
@@ -207,8 +214,46 @@ class Step:
                 placed.append(as_argument(value, self._where.mesh) if sharding is None else move(value, sharding))
         return placed
 
+    def _batches(self, graph: Graph) -> list[Slot]:
+        return list(itertools.compress(graph.arguments, self.signature.with_rows))
+
+    def _with_tokens_cut(self, graph: Graph) -> Graph:
+        """Along the expert axis and the context axis."""
+        group, batches = self.group, self._batches(graph)
+        if group is None or not batches or group.parallelism.expert == group.parallelism.context == 1:
+            return graph
+        options = group.parallelism
+        batch = [slot for slots, _ in batches_in(graph, batches, group.size) for slot in slots]
+        if options.context > 1 and batch:
+            is_cpu = group.mesh.platform == "cpu"
+            graph, notes = with_context(graph, batch, learned_from(graph, batches), options, group.size, is_cpu)
+            for note in notes if graph.variables else ():
+                group.warn_once(f"context is {options.context}, and {note}.")
+        banks = {s: d for s, d in given(graph, [EXPERT_AXIS]).items() if options.expert > 1}
+        return with_experts(graph, batch, banks) if banks else graph
+
+    def _plan_pipeline(self, graph: Graph, partitioner: Partitioner) -> Plan | None:
+        group, batches = self.group, self._batches(graph)
+        variables = {slot: variable for slot, variable in graph.variables.items() if slot in graph.shardings}
+        if group is None or group.parallelism.pipeline == 1 or not batches:
+            return None
+        if (
+            variables
+            and isinstance(partitioner, GlobalBatch)
+            and given(graph, [PIPELINE_AXIS]).keys() <= variables.keys()
+        ):
+            homes = {slot: policy_of(variable).stage_of(variable) for slot, variable in variables.items()}
+            return plan_step(graph, batches, homes, group)
+        if variables or any(operation.is_backward for operation in graph.operations):
+            cause = "calls strategy.run" if not isinstance(partitioner, GlobalBatch) else "has its weights in arguments"
+            group.warn_once(
+                f"{self.name} {cause}, so it runs on all devices at once and not in stages, which is slower. For a "
+                "pipeline, compute on the distributed batch as one array, with weights that are variables."
+            )
+        return None
+
     def _with_less_memory(self, graph: Graph) -> Graph:
-        batches, group = list(itertools.compress(graph.arguments, self.signature.with_rows)), self.group
+        batches, group = self._batches(graph), self.group
         if group is None or not batches:
             owner = group or next(filter(None, (getattr(v, "_instep_group", None) for v in graph.written)), None)
             if owner is not None and any(operation.is_backward for operation in graph.operations):
@@ -256,12 +301,12 @@ class Step:
             )
         return EachReplica(graph, group, self.signature.stacked, results.stacked if results else [])
 
-    def _prepare(self, partitioner: Partitioner) -> tuple[Any, CallAgreement | None]:
+    def _prepare(self, partitioner: Partitioner, plan: Plan | None = None) -> tuple[Any, CallAgreement | None]:
         group, recorder = self._where, self.recording.recorder
         assert recorder is not None
         if executor_elsewhere is not None and any(map(keras_state.is_elsewhere, self.variables)):
             return executor_elsewhere(partitioner.graph), None
-        executor = Executor(partitioner, group, self.name, self._show)
+        executor = Executor(partitioner, group, self.name, self._show, plan)
         if group is None or group.workers.count == 1:
             return executor, None
         # In code for one device an argument is one value. In `run` each worker may bring its own, unless that is state.

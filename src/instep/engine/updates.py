@@ -60,7 +60,7 @@ def with_sharded_state(partitioner: Partitioner, updates: dict[int, int], policy
     graph = partitioner.graph
     shardings, targets = dict(graph.shardings), dict(graph.targets)
     weights = sources_of(graph.operations, partitioner.needs_replicas)
-    cuts = _tensor_cuts(partitioner, updates, weights, policy.tensor) if policy.tensor > 1 else {}
+    cuts = _tensor_cuts(partitioner, updates, weights, tensor) if (tensor := policy.parallelism.tensor) > 1 else {}
     for new, old in updates.items():
         slot = graph.arguments[old]
         sharding = shardings.get(slot) or policy.sharding_for_argument(

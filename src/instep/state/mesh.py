@@ -15,6 +15,8 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 AXIS = "replica"  # of a mesh that has no other
+PIPELINE_AXIS, EXPERT_AXIS, CONTEXT_AXIS, TENSOR_AXIS = "pipeline", "expert", "context", "tensor"
+TOKEN_AXES = (EXPERT_AXIS, CONTEXT_AXIS)  # the model axes that may cut a replica's own rows further
 
 Cut = Mapping[str, int]  # for each model axis that cuts a value, the dimension that it cuts
 
@@ -91,8 +93,12 @@ class DeviceMesh:
         return math.prod(self.jax_mesh.shape[axis] for axis in axes)
 
     def spec(self, dimension: int | None = None, cut: Cut | None = None) -> PartitionSpec:
-        """That of a value which the data axes cut along `dimension`, within the blocks that the model axes cut."""
+        """That of a value which the data axes cut along `dimension`, within the blocks that the model axes cut.
+
+        Only `TOKEN_AXES` cut within the blocks of the others.
+        """
         axes = {**(cut or {}), **dict.fromkeys(() if dimension is None else self.data_axes, dimension or 0)}
+        axes = dict(sorted(axes.items(), key=lambda own: own[0] in TOKEN_AXES))
         entries = (tuple(a for a in axes if axes[a] == d) for d in range(max(axes.values(), default=-1) + 1))
         return PartitionSpec(*(own or None for own in entries))
 
@@ -105,6 +111,18 @@ class DeviceMesh:
     def across_groups(self) -> "DeviceMesh":
         """The same devices, where the replicas are those that hold the same shard."""
         return DeviceMesh(self.jax_mesh, [axis for axis in self.data_axes if axis not in self._shard_axes])
+
+    @functools.cached_property
+    def stages(self) -> list["DeviceMesh"]:
+        """The devices at each position along the pipeline axis, which is the first."""
+        names, types = self.jax_mesh.axis_names[1:], self.jax_mesh.axis_types[1:]
+        meshes = (Mesh(devices, names, axis_types=types) for devices in self.jax_mesh.devices)
+        return [DeviceMesh(mesh, self.data_axes, self._shard_axes) for mesh in meshes]
+
+    @property
+    def is_here(self) -> bool:
+        """Whether this worker has any of the devices."""
+        return bool(self._own)
 
     @functools.cached_property
     def local(self) -> "DeviceMesh":

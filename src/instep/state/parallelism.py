@@ -1,6 +1,7 @@
 """The options that say how a strategy divides the model and its steps."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,13 +9,14 @@ from instep.base.checks import in_words, whole_number
 from instep.base.errors import InputError, UnevenError
 from instep.base.frames import warn
 from instep.cluster.devices import Device
-from instep.state.mesh import AXIS, DeviceMesh
+from instep.state.mesh import AXIS, CONTEXT_AXIS, EXPERT_AXIS, PIPELINE_AXIS, TENSOR_AXIS, DeviceMesh
 
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
 SHARDS = ("none", "optimizer", "parameters")
-SHARD_AXIS, TENSOR_AXIS = "shard", "tensor"
+SHARD_AXIS = "shard"
+MODEL_AXES = (PIPELINE_AXIS, EXPERT_AXIS, CONTEXT_AXIS, TENSOR_AXIS)  # Each is also the name of its option.
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class Parallelism:
     shard_group: int | None = None
     micro_batch: int | None = None
     remat: bool = False
+    pipeline: int = 1
+    context: int = 1
+    expert: int = 1
+    split_points: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if self.shard not in SHARDS:
@@ -33,8 +39,8 @@ class Parallelism:
                 f'shard is {self.shard!r}. Use "none" for whole copies, "optimizer" to shard the state of the '
                 'optimizer, or "parameters" to shard the weights too.'
             )
-        for name in ("tensor", "shard_group", "micro_batch"):
-            if name == "tensor" or getattr(self, name) is not None:
+        for name in (*MODEL_AXES, "shard_group", "micro_batch"):
+            if name in MODEL_AXES or getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
         if not isinstance(self.remat, bool | np.bool_):
             raise InputError(f"remat is {self.remat!r}. Give True or False.")
@@ -43,35 +49,54 @@ class Parallelism:
                 f'shard_group is {self.shard_group}, and nothing is sharded. Add shard="parameters" or "optimizer", '
                 "or leave shard_group out."
             )
+        if self.split_points is not None:
+            object.__setattr__(self, "split_points", _names(self.split_points, self.pipeline))
+
+    @property
+    def model_axes(self) -> dict[str, int]:
+        """The length of each that is longer than 1."""
+        return {axis: getattr(self, axis) for axis in MODEL_AXES if getattr(self, axis) > 1}
+
+    @property
+    def replica_size(self) -> int:
+        """The devices of one replica."""
+        return math.prod(self.model_axes.values())
 
     def mesh_of(self, devices: Sequence[Device]) -> DeviceMesh | None:
-        """Groups x replicas of a group x tensor, so that neighbours exchange the most. None stands for one axis."""
-        replicas, left = divmod(len(devices), self.tensor)
+        """The later an axis, the more it exchanges and the nearer its devices are. None stands for one axis."""
+        size, words = self.replica_size, " x ".join(self.model_axes)
+        replicas, left = divmod(len(devices), size)
         if left:
             raise UnevenError(
-                f"tensor is {self.tensor}, and {len(devices)} device(s) are {replicas} x {self.tensor} + {left}. Each "
-                f"replica takes {self.tensor} devices, so use tensor={_divisors(len(devices))}, or "
-                f"{(replicas + 1) * self.tensor} devices."
+                f"{words} is {size}, and {len(devices)} device(s) are {replicas} x {size} + {left}. Each replica takes "
+                f"{size} devices, so use {words}={_divisors(len(devices))}, or {(replicas + 1) * size} devices."
             )
         group = self.shard_group or replicas
         if replicas % group:
-            origin = f"{len(devices)} devices / tensor {self.tensor} = " * (self.tensor > 1)
+            origin = f"{len(devices)} devices / {words} {size} = " * (size > 1)
             raise UnevenError(
                 f"shard_group is {group}, which does not divide the {origin}{replicas} replica(s). Use "
                 f"shard_group={_divisors(replicas)}."
             )
-        if self.tensor == 1 and group == replicas:
+        if size == 1 and group == replicas:
             return None
-        sizes = {AXIS: replicas} if group == replicas else {AXIS: replicas // group, SHARD_AXIS: group}
-        axes = {**sizes, TENSOR_AXIS: self.tensor} if self.tensor > 1 else sizes
+        axes = self.axes_for(len(devices))
+        data_axes = [axis for axis in axes if axis not in MODEL_AXES]
         grid = DeviceMesh.of(devices).jax_mesh.devices.reshape(list(axes.values()))
         mesh = Mesh(grid, tuple(axes), axis_types=(AxisType.Auto,) * len(axes))
-        return DeviceMesh(mesh, list(sizes), list(sizes)[-1:])
+        return DeviceMesh(mesh, data_axes, data_axes[-1:])
+
+    def axes_for(self, devices: int) -> dict[str, int]:
+        """The length of each axis of the mesh, in order."""
+        replicas, inner = devices // self.replica_size, self.model_axes
+        group = self.shard_group or replicas
+        outer = {PIPELINE_AXIS: inner.pop(PIPELINE_AXIS)} if self.pipeline > 1 else {}
+        return outer | ({AXIS: replicas} if group == replicas else {AXIS: replicas // group, SHARD_AXIS: group}) | inner
 
     @property
     def needs_rows(self) -> bool:
         """Whether a step must know which of its arguments are a batch, even on one replica."""
-        return bool(self.micro_batch or self.remat or self.tensor > 1)
+        return bool(self.micro_batch or self.remat or self.model_axes)
 
     def warn_if_idle(self, reason: str) -> None:
         """Say which of the options that save activations do nothing for a step."""
@@ -86,3 +111,15 @@ class Parallelism:
 
 def _divisors(count: int) -> str:
     return in_words([str(n) for n in range(1, count + 1) if not count % n][:8], "or")
+
+
+def _names(given: object, stages: int) -> tuple[str, ...]:
+    names = (given,) if isinstance(given, str) else given
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) and name for name in names):
+        raise InputError(f"split_points is {given!r}. Give the names of the layers with which the later stages begin.")
+    if len(names) != stages - 1:
+        raise InputError(
+            f"split_points names {len(names)} layer(s), which makes {len(names) + 1} stage(s), and pipeline is {stages}. "
+            f"Use pipeline={len(names) + 1}, or name the first layer of each stage but the first."
+        )
+    return tuple(names)

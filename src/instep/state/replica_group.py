@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from instep.base.frames import warn
 from instep.base.numbering import Numbering
 from instep.cluster.devices import Device, is_local
 from instep.cluster.process_group import ProcessGroup
@@ -32,6 +33,7 @@ class ReplicaGroup:
     given_mesh: DeviceMesh | None = None  # unless it is one axis. Of each replica's devices, `devices` has one.
     parallelism: Parallelism = field(default_factory=Parallelism)
     variables: Numbering[Any] = field(default_factory=Numbering)  # those made in its scope
+    warnings: set[str] = field(default_factory=set)  # that it has given
 
     @property
     def size(self) -> int:
@@ -65,6 +67,12 @@ class ReplicaGroup:
         return dataclasses.replace(
             self, devices=mesh.devices, workers=ProcessGroup(), given_mesh=mesh, outer_steps=None
         )
+
+    def warn_once(self, text: str) -> None:
+        """Of a slower way, whichever step meets it."""
+        if text not in self.warnings:
+            self.warnings.add(text)
+            warn(text)
 
     def by_replica(self, by_worker: Sequence[Sequence[Any]]) -> list[Any]:
         """One value for each replica, from each worker's values for its own."""

@@ -1,6 +1,7 @@
 """A traced function as a flat list of operations that can be replayed in another order."""
 
 import contextlib
+import functools
 import math
 import operator
 import re
@@ -13,6 +14,7 @@ from instep.base.adapters.jax_tracing import keeping_the_mesh
 import jax
 from jax.core import ShapedArray
 from jax.extend import core
+from jax.interpreters import batching, mlir
 
 # Calls that only group operations, and the parameter that holds the body. Derivative rules no longer matter in a
 # trace of a whole step. Loops and branches stay whole.
@@ -61,10 +63,14 @@ class Operation:
         return bool(self.equation.effects)
 
     @property
+    def path(self) -> tuple[str, ...]:
+        """The names of the layers around it, from the outermost on. They are the same in both passes."""
+        return _names_in(self.scope)
+
+    @property
     def place(self) -> str:
         """Such as " in block/attention", for a message."""
-        names = [name for name in re.sub(r"\w*\(|\)", "", self.scope).split("/") if name and "->" not in name]
-        return f" in {'/'.join(names)}" if names else ""
+        return f" in {'/'.join(self.path)}" if self.path else ""
 
     @property
     def loop_counts(self) -> tuple[int, int]:
@@ -128,6 +134,16 @@ def barrier(inputs: Sequence[Slot]) -> Operation:
     return Operation(equation, list(inputs), [Slot(slot.shape, slot.dtype) for slot in inputs])
 
 
+def copy_of(slot: Slot) -> Operation:
+    """An operation that gives the value another name."""
+    return Operation(_copying(), [slot], [Slot(slot.shape, slot.dtype)])
+
+
+@functools.cache
+def _copying() -> core.JaxprEqn:
+    return jax.make_jaxpr(jax.lax.copy_p.bind)(0).eqns[0]
+
+
 def body_of(jaxpr: Any) -> tuple[list[Slot], list[Operation], list[Slot]]:
     """The inputs, the operations and the outputs of a loop's or a branch's body."""
     inputs = [Slot(aval.shape, aval.dtype) for aval in jaxpr.in_avals]
@@ -138,6 +154,23 @@ def define_primitive(name: str, result: Callable[..., tuple[tuple[int, ...], Any
     """An operation that can be traced but not run. `result(*inputs, **params)` gives its shape and dtype."""
     primitive = core.Primitive(name)
     primitive.def_abstract_eval(lambda *inputs, **params: ShapedArray(*result(*inputs, **params)))
+    return primitive.bind
+
+
+def define_marker(name: str) -> Callable[..., Any]:
+    """An operation that hands on its operand, and tells a later pass something of its `dimension`."""
+    primitive = core.Primitive(name)
+    primitive.def_abstract_eval(lambda value, **_: value)
+    primitive.def_impl(lambda value, **_: value)
+    mlir.register_lowering(primitive, lambda _, value, **__: [value])
+
+    def batched(values: Any, axes: Any, dimension: int | None, **params: Any) -> Any:
+        moved = None if dimension is None else dimension + (axes[0] <= dimension)
+        return primitive.bind(*values, dimension=moved, **params), axes[0]
+
+    batching.fancy_primitive_batchers[primitive] = lambda _, values, axes, **params: (
+        (primitive.bind(*values, **params), None) if axes[0] is None else batched(values, axes, **params)
+    )
     return primitive.bind
 
 
@@ -205,6 +238,11 @@ def _to_int32(indices: jax.Array) -> jax.Array:
     limits = jax.numpy.iinfo(indices.dtype)
     bounds = (jax.numpy.asarray(n, indices.dtype) for n in (max(limits.min, -(2**31)), min(limits.max, 2**31 - 1)))
     return indices.clip(*bounds).astype("int32")
+
+
+@functools.lru_cache(4096)
+def _names_in(scope: str) -> tuple[str, ...]:
+    return tuple(name for name in re.sub(r"\w*\(|\)", "", scope).split("/") if name and "->" not in name)
 
 
 def _slot(atom: Any, value: Any = None) -> Slot:

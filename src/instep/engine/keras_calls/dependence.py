@@ -54,7 +54,7 @@ ELEMENTWISE = set(
     select_n sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square
     stop_gradient sub tan tanh xor zeta lt_to le_to eq_to acospi asinpi atan2pi atanpi cospi exp2m1 fma fmuladd
     igamma_grad_a log2 log2p1 mulhi one_minus_square polynomial random_gamma_grad regularized_incomplete_beta sinpi
-    tanpi""".split()  # noqa: SIM905
+    tanpi instep_reshard""".split()  # noqa: SIM905
 )
 # These move a dimension, or add or drop others. The symbol shows where it goes.
 _MOVING = {"broadcast_in_dim", "transpose", "squeeze", "stack"}

@@ -12,7 +12,7 @@ from instep.engine.kernels.products import is_large
 from instep.engine.passes.dimensions import Dimensions, Factor, factors, follow
 from instep.engine.passes.shardings import Shardings
 from instep.engine.replicas.traced import among_zeros
-from instep.state.mesh import Cut, DeviceMesh
+from instep.state.mesh import TOKEN_AXES, Cut, DeviceMesh
 from instep.state.sharding.padding import cropped, with_padding
 
 import jax
@@ -149,8 +149,11 @@ def _divided(operation: Operation, along: Factor, shardings: Shardings) -> Block
         found += [
             f for f in others if f.output is None and any(c.get(axis, -1) == f.operands[n] for n, c in enumerate(given))
         ]
+        on_rows = [*zip(given, along.operands, strict=True), (wanted, along.output)]
+        found += [along] * (axis in TOKEN_AXES and any(cut.get(axis, -1) == d for cut, d in on_rows))
         for factor in found[:1]:
             pieces = mesh.size_of([axis, *(other for other in chosen if chosen[other] == factor)])
+            pieces *= mesh.replicas if factor == along else 1
             is_grouped = operation.params.get("feature_group_count", 1) > 1  # Padding would add groups.
             if not factor.size % pieces or (shardings.can_cut(pieces, factor.size) and not is_grouped):
                 chosen[axis] = factor

@@ -7,6 +7,7 @@ axes. That changes only the order of the additions, so it holds for any model, l
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from instep.engine.kernels import transfers
 from instep.engine.passes.blocks import Blocks, in_parts, map_blocks
 from instep.engine.passes.buffers import start_sums
 from instep.engine.passes.fences import is_fence
-from instep.engine.passes.loops import Work, divide
+from instep.engine.passes.loops import IN_PARTS, Work, as_parts, divide
 from instep.engine.passes.overlap import Buckets, Flight, Late, Prefetch, anchors_of, slots_of
 from instep.engine.passes.partial_sums import with_partial_sums
 from instep.engine.passes.scheduling import phases
@@ -75,7 +76,23 @@ def _divide_all(
             if total in transposes and blocks.base is None:
                 sums[index] = transposes[total].outputs[0], blocks.transposed(transposes[total])
                 del work[transposes[total]]
+    kept = {op.inputs[0]: op for op in operations if op.name == IN_PARTS}
+    work.update((op, Work(functools.partial(_keep_parts, op, None, shardings), [])) for op in kept.values())
+    for _, sums in list(work.values()) if kept else ():
+        for total, blocks in [own for own in sums if own[0] in kept and uses[own[0]] == 1]:
+            sums.remove((total, blocks))
+            work[kept[total]] = Work(functools.partial(_keep_parts, kept[total], blocks, shardings), [])
     return work
+
+
+def _keep_parts(operation: Operation, blocks: Blocks | None, shardings: Shardings) -> None:
+    """Where the operand is these `blocks` of a sum over rows, nothing need travel."""
+    (total,), (result,), mesh = operation.inputs, operation.outputs, shardings.mesh
+    if blocks is None:
+        result.value = as_parts(total.value, mesh)
+        return
+    parts = in_parts({total: blocks}, mesh)[total].operands[0].value.astype(result.dtype)
+    result.value = parts if blocks.base is None else parts + as_parts(blocks.base.value, mesh)
 
 
 class _Buckets(Buckets[Blocks]):

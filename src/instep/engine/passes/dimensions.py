@@ -60,6 +60,17 @@ def factors(operation: Operation) -> list[Factor]:
     return found
 
 
+def product_flops(operation: Operation) -> float:
+    """Those of a product or a convolution, and otherwise 0."""
+    if operation.name == "dot_general":
+        return 2.0 * math.prod(factor.size for factor in factors(operation))
+    if operation.name != "conv_general_dilated":
+        return 0.0
+    kernel, outputs = operation.inputs[1].shape, operation.params["dimension_numbers"].rhs_spec[0]
+    taps = math.prod(kernel) / max(kernel[outputs], 1) / math.prod(operation.params["lhs_dilation"])
+    return 2.0 * math.prod(operation.outputs[0].shape) * taps
+
+
 def follow(operation: Operation, position: int, dimension: int) -> list[tuple[Slot, int]]:
     """The outputs, and their dimensions, that continue a dimension of the input at `position`."""
     name, outputs, shape = operation.name, operation.outputs, operation.inputs[position].shape

@@ -49,7 +49,7 @@ def with_gathers(
     needs_replicas: Callable[[Operation], bool],
 ) -> Graph:
     """Also fills `shardings.shards`. Each of the `totals` in that is a sum which is to leave each replica its shard."""
-    take_wholes = _follow(graph, shardings, totals, needs_replicas)
+    take_wholes = follow_shards(graph, shardings, totals, needs_replicas)
     gatherer, axes = _Gatherer(shardings, bucketing), shardings.mesh.shard_group.cutting_axes
     whole = {n for n in range(len(graph.outputs)) if dimension_of(graph.targets.get(n), axes) is None}
     last = gatherer.gather([graph.outputs[n] for n in sorted(whole) if graph.outputs[n] in shardings.shards], None)
@@ -59,7 +59,7 @@ def with_gathers(
     return dataclasses.replace(graph, operations=operations, outputs=outputs)
 
 
-def _follow(
+def follow_shards(
     graph: Graph, shardings: Shardings, totals: Collection[Slot], needs_replicas: Callable[[Operation], bool]
 ) -> set[Operation]:
     """Find the values that are in shards, and return the operations that need their inputs whole."""

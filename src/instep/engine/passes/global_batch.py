@@ -21,12 +21,7 @@ class GlobalBatch(Partitioner):
     """Rows lead each of `batches`. Without any, and on one device, XLA alone divides the work."""
 
     def __init__(self, graph: Graph, group: ReplicaGroup | None, batches: Iterable[Slot] = ()) -> None:
-        operations = [
-            in_place_of(op, functools.partial(_join, group.mesh, op.params["counts"]))
-            if group and op.name == JOIN
-            else op
-            for op in graph.operations
-        ]
+        operations = with_joins(graph.operations, group.mesh) if group else graph.operations
         self.graph, self._group = dataclasses.replace(graph, operations=operations), group
         self._rows = follow_rows(operations, batches)
 
@@ -45,6 +40,14 @@ class GlobalBatch(Partitioner):
         shardings.follow_model_axes(graph)
         replay((), inputs, (), values)
         return run_sharded(graph, shardings, group.gradient_bucketing)
+
+
+def with_joins(operations: Iterable[Operation], mesh: DeviceMesh) -> list[Operation]:
+    """With a way to make the global batch from its pieces on this mesh."""
+    return [
+        in_place_of(op, functools.partial(_join, mesh, op.params["counts"])) if op.name == JOIN else op
+        for op in operations
+    ]
 
 
 def _join(mesh: DeviceMesh, counts: Sequence[int], stacked: Any) -> list[Any]:

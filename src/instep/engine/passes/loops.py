@@ -15,13 +15,16 @@ from instep.engine.passes.blocks import Blocks, as_all_rows, as_row_sum, for_a_k
 from instep.engine.passes.dimensions import ALL_ROWS, Dimensions, carry, carry_back
 from instep.engine.passes.fences import is_fence, run_after
 from instep.engine.passes.partial_sums import with_partial_sums
+from instep.engine.passes.resharding import RESHARD, carry_axis
 from instep.engine.passes.shardings import Shardings
+from instep.state.mesh import DeviceMesh
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 MICRO_BATCHES = "micro_batches"  # the scope of their loops
+IN_PARTS = "instep_in_parts"  # an operation that gives its operand in parts, for a total that outlives the program
 Sums = list[tuple[Slot, Blocks]]
 
 # The operands in which an operation is linear: in all of them together, or in any one while the others stay whole.
@@ -46,6 +49,8 @@ def divide(operation: Operation, shardings: Shardings) -> Work:
     """The operation's work."""
     if operation.name == ALL_ROWS and shardings.has_rows(operation):
         return Work(None, [(operation.outputs[0], as_all_rows(operation, shardings))])
+    if operation.name == RESHARD:
+        return Work(functools.partial(_reshard, operation, shardings), [])
     if isinstance(operation, Custom) or not shardings.has_rows(operation):
         return Work(operation.run, [])
     if row_sum := as_row_sum(operation, shardings):
@@ -55,6 +60,15 @@ def divide(operation: Operation, shardings: Shardings) -> Work:
     return Work(for_a_kernel(operation, shardings) or operation.run, [])
 
 
+def _reshard(operation: Operation, shardings: Shardings) -> None:
+    """The operand is pinned too, or XLA might make it in the new layout from operands that lie in the old."""
+    value = operation.inputs[0].value
+    for slot in (*operation.inputs, *operation.outputs):
+        is_known = slot in shardings.rows and (slot in operation.outputs or shardings.cut(slot))
+        value = jax.lax.with_sharding_constraint(value, shardings.of(slot)) if is_known else value
+    operation.outputs[0].value = value
+
+
 def inside(
     scan: Operation, inputs: Sequence[Slot], operations: Sequence[Operation], outputs: Sequence[Slot], outer: Shardings
 ) -> Shardings:
@@ -62,21 +76,23 @@ def inside(
     constants, carries = scan.loop_counts
     carried = list(zip(inputs[constants:], outputs[:carries], strict=False))
 
-    def follow(dimensions: Dimensions, accepts: Callable[[Slot, int], bool], least: int = -1) -> Dimensions:
+    def follow(dimensions: Dimensions, extend: Callable[[Dimensions], Dimensions], least: int = -1) -> Dimensions:
         known = {}
         for index, (own, source) in enumerate(zip(inputs, scan.inputs, strict=True)):
             if source in dimensions and own.shape:
                 dimension = max(dimensions[source] - (index >= constants + carries), least)
                 known.update({own: dimension} if dimension >= 0 else {})
         while True:
-            inner = carry(operations, dict(known), accepts)
+            inner = extend(dict(known))
             if not (found := {first: inner[last] for first, last in carried if last in inner and first not in known}):
                 return inner
             known |= found
 
     # Slices of one row on one replica look as if the rows were the turns.
     is_single = outer.mesh.replicas == 1 and is_micro_batches(scan)
-    inner = Shardings(outer.mesh, follow(outer.rows, lambda *_: True, 0 if is_single else -1), uneven=outer.uneven)
+    rows = follow(outer.rows, functools.partial(carry, operations), 0 if is_single else -1)
+    inner = Shardings(outer.mesh, rows, uneven=outer.uneven)
+    inner.note_sequences(operations)
     for axis, dimensions in outer.model.items():
         # A total lies as the state that it is to update.
         totals = {
@@ -85,7 +101,8 @@ def inside(
             if dimensions.get(total, -1) >= (n >= carries) and own not in inner.rows
         }
         wanted = carry_back([op for op in operations if not inner.has_rows(op)], totals, outer.divides([axis]))
-        inner.model[axis] = follow(dimensions, outer.divides([axis])) | wanted
+        extend = functools.partial(carry_axis, operations, axis=axis, accepts=outer.divides([axis]))
+        inner.model[axis] = follow(dimensions, extend) | wanted
     return inner
 
 
@@ -156,7 +173,7 @@ class _Loop:
         values, params = [slot.value for slot in self._scan.inputs], self._scan.params
         constants, stacked = values[: self._constants], values[self._constants + self._carries :]
         start = [
-            self._as_parts(value) if first in self._in_parts else value
+            as_parts(value, self._mesh) if first in self._in_parts else value
             for (first, _), value in zip(self._carried, values[self._constants :], strict=False)
         ]
 
@@ -188,14 +205,14 @@ class _Loop:
             parts = in_parts({total: row_sum}, self._mesh)[total].operands[0].value
             if total in self._in_parts:
                 parts = parts.astype(accumulator(total.dtype))
-                total.value = parts if row_sum.base is None else parts + self._as_parts(row_sum.base.value)
+                total.value = parts if row_sum.base is None else parts + as_parts(row_sum.base.value, self._mesh)
             else:
                 total.value = row_sum.finish(parts.sum(0), total)
 
     def _run_on_parts(self, operation: Operation) -> None:
         linear, dtype = linear_operands(operation, self._in_parts), accumulator(operation.outputs[0].dtype)
         values = [
-            slot.value if index not in linear or slot in self._in_parts else self._as_parts(slot.value)
+            slot.value if index not in linear or slot in self._in_parts else as_parts(slot.value, self._mesh)
             for index, slot in enumerate(operation.inputs)
         ]
         values = [jnp.asarray(v, dtype) if is_float(s) else v for s, v in zip(operation.inputs, values, strict=True)]
@@ -205,13 +222,13 @@ class _Loop:
         for slot, result in zip(operation.outputs, results, strict=True):
             slot.value = result
 
-    def _as_parts(self, value: Any) -> jax.Array:
-        """The first replica holds all of `value`, and the others zeros."""
-        value = jnp.asarray(value, accumulator(jnp.result_type(value)))
-        is_first = (jnp.arange(self._mesh.replicas) == 0).reshape(-1, *[1] * value.ndim)
-        spec = PartitionSpec(self._mesh.data_axes or None, *[PartitionSpec.UNCONSTRAINED] * value.ndim)
-        sharding = NamedSharding(self._mesh.jax_mesh, spec)
-        return jax.lax.with_sharding_constraint(jnp.where(is_first, value, 0), sharding)  # type: ignore[no-any-return]
+
+def as_parts(value: Any, mesh: DeviceMesh) -> jax.Array:
+    """The first replica holds all of `value`, and the others zeros."""
+    value = jnp.asarray(value, accumulator(jnp.result_type(value)))
+    is_first = (jnp.arange(mesh.replicas) == 0).reshape(-1, *[1] * value.ndim)
+    spec = PartitionSpec(mesh.data_axes or None, *[PartitionSpec.UNCONSTRAINED] * value.ndim)
+    return jax.lax.with_sharding_constraint(jnp.where(is_first, value, 0), NamedSharding(mesh.jax_mesh, spec))  # type: ignore[no-any-return]
 
 
 def linear_operands(operation: Operation, parts: Collection[Slot]) -> Sequence[int]:

@@ -12,45 +12,56 @@ from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot, prune, trace
 from instep.base.errors import InputError
-from instep.engine.graph import Graph, accumulator
+from instep.engine.graph import Graph, renamed
 from instep.engine.passes.loops import MICRO_BATCHES
 from instep.engine.passes.remat import learned_from
-from instep.engine.passes.slicing import Form, Slicing
-from instep.engine.passes.splits import PART, REDUCTIONS
+from instep.engine.passes.slice_loops import SliceLoop
+from instep.engine.passes.slicing import Slicing
+from instep.engine.passes.splits import PART
 from instep.engine.replicas.traced import CHOOSE, JOIN
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 
-_COMBINE: dict[Any, Any] = {
-    "max": jnp.maximum,
-    "min": jnp.minimum,
-    "prod": jnp.multiply,
-    "and": jnp.bitwise_and,
-    "or": jnp.bitwise_or,
-}
+class Interaction(InputError):
+    """A step cannot run in slices."""
+
+    def __init__(self, culprit: Operation) -> None:
+        self.cause = (
+            f"its rows interact{culprit.place} ({culprit.name}), as in batch normalisation or a contrastive loss, or "
+            "are joined or reordered there in a way that cannot be followed"
+        )
+        super().__init__(
+            f"micro_batch cannot run this step in slices, because {self.cause}. Leave micro_batch out, and save memory "
+            "with remat=True or shard=; or use a layer that treats each row by itself, such as LayerNormalization or "
+            "GroupNormalization."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InputError, self.args
 
 
 def with_micro_batches(graph: Graph, batches: Collection[Slot], replicas: int, most: int) -> Graph:
     """`batches` are the arguments that hold the replicas' pieces, of which each is to take `most` rows at a time."""
+    for slots, sharing in batches_in(graph, batches, replicas):
+        if slots[0].shape[0] > most * sharing:
+            graph = _in_slices(graph, slots, most * sharing, learned_from(graph, batches))
+    return graph
+
+
+def batches_in(graph: Graph, batches: Collection[Slot], replicas: int) -> list[tuple[list[Slot], int]]:
+    """The values that the step takes for its batch, by their number of rows, and how many replicas share each."""
     blocks = {*batches, *(op.outputs[0] for op in graph.operations if op.name == "slice" and op.inputs[0] in batches)}
     kinds = collections.defaultdict(list)
     for operation in graph.operations:
         if operation.name in (JOIN, CHOOSE) and operation.outputs[0].shape and blocks.issuperset(operation.inputs):
-            rows, at_once = operation.outputs[0].shape[0], most * (replicas if operation.name == JOIN else 1)
-            kinds[rows, at_once, operation.params.get("groups")].append(operation.outputs[0])
+            rows, sharing = operation.outputs[0].shape[0], replicas if operation.name == JOIN else 1
+            kinds[rows, sharing, operation.params.get("groups")].append(operation.outputs[0])
     for slot in batches if replicas == 1 and not kinds else ():  # One replica's batch may come as an ordinary array.
-        kinds[slot.shape[0], most, None].append(slot)
-    for (rows, at_once, _), slots in kinds.items():
-        if rows > at_once:
-            graph = _in_slices(graph, slots, at_once, learned_from(graph, batches))
-    return graph
+        kinds[slot.shape[0], 1, None].append(slot)
+    return [(slots, sharing) for (_, sharing, _), slots in kinds.items()]
 
 
-def _in_slices(graph: Graph, batch: Sequence[Slot], at_once: int, learned: set[Slot]) -> Graph:
-    count = batch[0].shape[0]
-    slicing = Slicing(graph.operations, graph.outputs, dict.fromkeys(batch, 0), count)
+def loops_of(graph: Graph, slicing: Slicing, learned: set[Slot]) -> list[list[Slot]]:
+    """The results of each loop over the slices, in order."""
     outside = [operation for operation in graph.operations if operation not in slicing.splits]
 
     def made_in_slices(wanted: Sequence[Slot], effects: bool) -> list[Slot]:
@@ -64,18 +75,27 @@ def _in_slices(graph: Graph, batch: Sequence[Slot], at_once: int, learned: set[S
         loops.append(made_in_slices([slot for slot, _ in given], effects=False))
         if len(loops) == 2:
             _refuse_interaction(graph, slicing, learned, prune(graph.operations, [s for s, _ in given], effects=False))
+    found: list[list[Slot]] = []
+    for results in reversed(loops):
+        done = {slot for earlier in found for slot in earlier}
+        found.append([slot for slot in results if slot not in done])
+    return list(filter(None, found))
+
+
+def _in_slices(graph: Graph, batch: Sequence[Slot], at_once: int, learned: set[Slot]) -> Graph:
+    count = batch[0].shape[0]
+    slicing = Slicing(graph.operations, graph.outputs, dict.fromkeys(batch, 0), count)
+    outside = [operation for operation in graph.operations if operation not in slicing.splits]
     operations: dict[Operation, None] = {}
     done: dict[Slot, Slot] = {}
-    for results in reversed(loops):
-        if results := [slot for slot in results if slot not in done]:
-            loop = _Loop(slicing, results, count, at_once)
-            own, outputs = trace(loop.run, loop.inputs)
-            operations.update(dict.fromkeys([*prune(outside, loop.inputs, effects=False), *own]))
-            done.update(zip(results, outputs, strict=True))
+    for results in loops_of(graph, slicing, learned):
+        loop = SliceLoop(slicing, results, count, at_once, MICRO_BATCHES)
+        own, outputs = trace(loop.run, loop.inputs)
+        operations.update(dict.fromkeys([*prune(outside, loop.inputs, effects=False), *own]))
+        done.update(zip(results, outputs, strict=True))
     operations.update(dict.fromkeys(outside))
-    renamed = [dataclasses.replace(op, inputs=[done.get(slot, slot) for slot in op.inputs]) for op in operations]
     graph = dataclasses.replace(graph, gradients=frozenset(done.get(slot, slot) for slot in graph.gradients))
-    return graph.with_operations(renamed, [done.get(slot, slot) for slot in graph.outputs])
+    return graph.with_operations(renamed(operations, done), [done.get(slot, slot) for slot in graph.outputs])
 
 
 def _refuse_interaction(graph: Graph, slicing: Slicing, learned: set[Slot], earlier: Sequence[Operation]) -> None:
@@ -97,80 +117,4 @@ def _refuse_interaction(graph: Graph, slicing: Slicing, learned: set[Slot], earl
             culprit = origin if any(slicing.rows.get(slot) is None and slot.shape for slot in weights) else None
         pooled.update(dict.fromkeys(operation.outputs if origin else (), origin))  # type: ignore[arg-type]
     if culprit is not None:
-        raise InputError(
-            f"micro_batch cannot run this step in slices, because its rows interact{culprit.place} "
-            f"({culprit.name}), as in batch normalisation or a contrastive loss, or are joined or reordered there in a "
-            "way that cannot be followed. Leave micro_batch out, "
-            "and save memory with remat=True or shard=; or use a layer that treats each row by itself, such as "
-            "LayerNormalization or GroupNormalization."
-        )
-
-
-class _Loop:
-    """The slices' rows are evenly spaced, so that each replica's come from its own. Those left over go first."""
-
-    def __init__(self, slicing: Slicing, results: Sequence[Slot], count: int, at_once: int) -> None:
-        self._slicing, self._count, self._at_once = slicing, count, at_once
-        self._results: list[Form] = [(slot, slicing.rows.get(slot)) for slot in results]
-        self._work = slicing.work_for(self._results)
-        self.inputs = list(dict.fromkeys(slot for slot, _ in self._work.given))
-
-    def run(self, *values: Any) -> list[Any]:
-        turns, left = divmod(self._count, self._at_once)
-        wholes = dict(zip(self.inputs, values, strict=True))
-        totals = {slot: self._start(slot) for slot, dimension in self._results if dimension in (PART, None)}
-        rows: dict[Slot, list[Any]] = collections.defaultdict(list)
-        for start, size, length in [(self._count - left, left, 1)] * bool(left) + [(0, self._at_once, turns)]:
-            state, stacked = self._scan(wholes, list(totals.values()), start, size, length)
-            totals = dict(zip(totals, state, strict=True))
-            for (slot, dimension), value in zip(filter(_has_rows, self._results), stacked, strict=True):
-                rows[slot].insert(0, _unstacked(value, dimension, size))
-        return [
-            totals[slot].astype(slot.dtype) if slot in totals else jnp.concatenate(rows[slot], dimension)
-            for slot, dimension in self._results
-        ]
-
-    def _scan(self, wholes: dict[Slot, Any], state: list[Any], start: int, size: int, length: int) -> Any:
-        def stacked(whole: Any, dimension: Any) -> Any:
-            each = whole.shape[dimension] // self._count
-            own = jax.lax.slice_in_dim(whole, start * each, (start + size * length) * each, axis=dimension)
-            before, after = own.shape[:dimension], own.shape[dimension + 1 :]
-            own = jnp.moveaxis(own.reshape(*before, size, length, each, *after), dimension + 1, 0)
-            return own.reshape(length, *before, size * each, *after)
-
-        forms = [form for form in self._work.given if _has_rows(form)]
-
-        def turn(state: list[Any], items: Any) -> tuple[list[Any], list[Any]]:
-            given: dict[Form, Any] = {(slot, None): value for slot, value in wholes.items()}
-            given.update(zip(forms, items[1], strict=True))
-            found = list(zip(self._results, self._slicing.run(self._work, given, self._results, items[0]), strict=True))
-            parts = [(form, value) for form, value in found if not _has_rows(form)]
-            totals = [self._combine(*form, total, part) for (form, part), total in zip(parts, state, strict=True)]
-            return totals, [value for form, value in found if _has_rows(form)]
-
-        ids = np.arange(start, start + size * length, dtype="int32").reshape(size, length).T
-        with jax.named_scope(MICRO_BATCHES):
-            return jax.lax.scan(turn, state, (ids, [stacked(wholes[slot], d) for slot, d in forms]))
-
-    def _start(self, slot: Slot) -> jax.Array:
-        how, is_part = REDUCTIONS.get(self._slicing.makers[slot].name), slot in self._slicing.rows
-        if how is None or not is_part:
-            return jnp.zeros(slot.shape, accumulator(slot.dtype) if is_part else slot.dtype)
-        nothing = jnp.zeros((0, *slot.shape), slot.dtype)
-        return getattr(jax.lax, f"reduce_{how}")(nothing, (0,))  # type: ignore[no-any-return]
-
-    def _combine(self, slot: Slot, dimension: int | None, total: Any, part: Any) -> Any:
-        if dimension is None:  # It is the same in each slice.
-            return jnp.asarray(part, total.dtype)
-        return _COMBINE.get(REDUCTIONS.get(self._slicing.makers[slot].name), jnp.add)(total, part.astype(total.dtype))
-
-
-def _has_rows(form: Form) -> bool:
-    return form[1] not in (None, PART)
-
-
-def _unstacked(value: jax.Array, dimension: Any, size: int) -> jax.Array:
-    before, after = value.shape[1 : dimension + 1], value.shape[dimension + 2 :]
-    each = value.shape[dimension + 1] // size
-    own = jnp.moveaxis(value.reshape(len(value), *before, size, each, *after), 0, dimension + 1)
-    return own.reshape(*before, size * len(value) * each, *after)
+        raise Interaction(culprit)

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from instep.base.adapters.jaxprs import Operation, Slot
 from instep.engine.graph import Graph
-from instep.engine.passes.dimensions import Dimensions, carry, carry_back
-from instep.state.mesh import Cut, DeviceMesh, axes_of, dimension_of
+from instep.engine.passes.dimensions import Dimensions, carry_back
+from instep.engine.passes.resharding import RESHARD, carry_axis
+from instep.state.mesh import CONTEXT_AXIS, TOKEN_AXES, Cut, DeviceMesh, axes_of, dimension_of
 
 from jax.sharding import NamedSharding
 
@@ -29,20 +30,28 @@ class Shardings:
         """The model axes that cut the value, as far as they divide it together."""
         found: dict[str, int] = {}
         for axis, dimensions in self.model.items():
-            if (dimension := dimensions.get(slot)) not in (None, self.rows.get(slot)):
+            is_on_rows = (dimension := dimensions.get(slot)) == self.rows.get(slot)
+            if dimension is not None and (axis in TOKEN_AXES or not is_on_rows):
                 axes = [axis, *(other for other, d in found.items() if d == dimension)]
-                assert dimension is not None
-                if self.shards.get(slot) == dimension:  # Padding within each block would not be at the end.
+                if is_on_rows:
+                    fits = not slot.shape[dimension] % (self.mesh.size_of(axes) * self.mesh.replicas)
+                elif self.shards.get(slot) == dimension:  # Padding within each block would not be at the end.
                     fits = not slot.shape[dimension] % (self.mesh.size_of(axes) * self.mesh.shard_group.replicas)
+                    fits &= axis not in TOKEN_AXES
                 else:
                     fits = self.divides(axes)(slot, dimension)
                 found.update({axis: dimension} if fits else {})
-        return found
+        return dict(sorted(found.items(), key=lambda own: own[0] in TOKEN_AXES))
 
     def of(self, slot: Slot) -> NamedSharding:
         """The value's sharding."""
         mesh, dimensions = (self.mesh, self.rows) if slot in self.rows else (self.mesh.shard_group, self.shards)
         return NamedSharding(mesh.jax_mesh, mesh.spec(dimensions.get(slot), self.cut(slot)))
+
+    def copy(self, source: Slot, target: Slot, shift: int = 0) -> None:
+        """Have `target` lie as `source` does. It has `shift` more dimensions in front."""
+        for known in (self.rows, self.shards, *self.model.values()):
+            known.update({target: known[source] + shift} if source in known else {})
 
     def note_padding(self, graph: Graph) -> None:
         """Allow those uneven cuts that the graph's state has."""
@@ -50,6 +59,13 @@ class Shardings:
         for slot, sharding in (*graph.shardings.items(), *outputs):
             counts = zip(map(self.mesh.size_of, axes_of(sharding)), slot.shape, strict=False)
             self.uneven.update((pieces, size) for pieces, size in counts if size % pieces)
+
+    def note_sequences(self, operations: Sequence[Operation]) -> None:
+        """Allow the context axis to cut sequences of any length."""
+        for operation in operations:
+            if operation.name == RESHARD and operation.params["axis"] == CONTEXT_AXIS:
+                sizes = [n for d, n in enumerate(operation.outputs[0].shape) if d == operation.params["dimension"]]
+                self.uneven.update((self.mesh.size_of([CONTEXT_AXIS]), size) for size in sizes)
 
     def follow_model_axes(self, graph: Graph) -> None:
         """A sum over rows lies as the state that it updates, and anything else as its inputs do."""
@@ -61,10 +77,11 @@ class Shardings:
 
     def carry_model_axes(self, operations: Sequence[Operation]) -> None:
         """Extend `model` over these operations. The user's own constraints outrank the inputs."""
+        self.note_sequences(operations)
         constraints = {op.outputs[0]: op.params["sharding"] for op in operations if op.name == "sharding_constraint"}
         for axis, known in self.model.items():
             known.update({s: d for s, own in constraints.items() if (d := dimension_of(own, [axis])) is not None})
-            carry((op for op in operations if op.name != "sharding_constraint"), known, self.divides([axis]))
+            carry_axis((op for op in operations if op.name != "sharding_constraint"), known, axis, self.divides([axis]))
 
     def wanted(self, graph: Graph, axes: Sequence[str], stops_at: Callable[[Operation], bool]) -> Dimensions:
         """How `axes` would have to cut each value for the outputs to lie as they must, with nothing moved."""

@@ -44,7 +44,9 @@ class Slicing:
         count: int,
         is_body: bool = False,
         zeros: Collection[Slot] = (),
+        apart: Collection[Operation] = (),
     ) -> None:
+        self._apart = apart  # additions whose terms are to be totals of their own
         self._operations, self._count, self._is_body = operations, count, is_body
         self._zeros = zeros  # inputs that are taken to be
         self.rows = dict(rows)  # and PART
@@ -133,6 +135,7 @@ class Slicing:
         """A linear operation may come before the sum. Outside a body, only those that save memory do."""
         parts = [slot for slot, dimension in zip(operation.inputs, known, strict=True) if dimension == PART]
         is_worthwhile = operation.name in ("transpose", "add_any") and all(self._uses[slot] == 1 for slot in parts)
+        is_worthwhile &= operation not in self._apart
         if not (self._is_body or is_worthwhile) or set(known) - {PART, None} or not all(map(self._is_sum, parts)):
             return None
         linear = linear_operands(operation, parts)

@@ -21,9 +21,15 @@ def tensor_cuts(
     weights: Iterable[Slot],
     pieces: int,
     known: Mapping[Slot, int | None] | None = None,
+    taken: Mapping[Slot, int] | None = None,
 ) -> dict[Slot, int | None]:
-    """For each of the `weights` that meets the `data`, the dimension to cut. It keeps the cuts that are `known`."""
+    """For each of the `weights` that meets the `data`, the dimension to cut.
+
+    It keeps the cuts that are `known`, and leaves alone the dimensions that another axis has `taken`.
+    """
     walk = _Walk(set(data), list(weights), pieces, dict(known or {}))
+    for weight, dimension in (taken or {}).items():
+        del walk.views[weight][1][dimension]
     walk.visit_all(operations)
     return walk.cuts
 
@@ -31,7 +37,7 @@ def tensor_cuts(
 class _Walk:
     def __init__(self, data: set[Slot], weights: Sequence[Slot], pieces: int, cuts: dict[Slot, int | None]) -> None:
         self.cuts, self._data, self._pieces = cuts, data, pieces
-        self._views: dict[Slot, _View] = {slot: (slot, {d: d for d in range(len(slot.shape))}) for slot in weights}
+        self.views: dict[Slot, _View] = {slot: (slot, {d: d for d in range(len(slot.shape))}) for slot in weights}
         self._largest = max((slot.nbytes for slot in weights), default=0)
         self._values: Dimensions = {}  # those that are cut
         self._misfits: dict[Slot, int] = {}  # for each whose cut splits a group of features, the number of groups
@@ -50,13 +56,13 @@ class _Walk:
 
     def _view(self, operation: Operation) -> None:
         """A cast, a transposition or a scaled copy of a weight is cut as the weight is."""
-        given = [(n, slot) for n, slot in enumerate(operation.inputs) if slot in self._views]
-        for position, source in [max(given, key=lambda own: self._views[own[1]][0].nbytes)] if given else ():
-            weight, own = self._views[source]
+        given = [(n, slot) for n, slot in enumerate(operation.inputs) if slot in self.views]
+        for position, source in [max(given, key=lambda own: self.views[own[1]][0].nbytes)] if given else ():
+            weight, own = self.views[source]
             for dimension, origin in own.items():
                 for output, d in follow(operation, position, dimension):
                     if output.shape[d] == weight.shape[origin] > 1:
-                        self._views.setdefault(output, (weight, {}))[1][d] = origin
+                        self.views.setdefault(output, (weight, {}))[1][d] = origin
 
     def _enter(self, call: Operation) -> None:
         """A loop over stacked layers is cut within each. A recurrent kernel would need a sum at each turn."""
@@ -64,9 +70,9 @@ class _Walk:
         bodies, stacked = params.get("branches") or [params.get("jaxpr") or params["body_jaxpr"]], len(inputs)
         if call.name == "scan":
             stacked = sum(call.loop_counts)
-            if not any(slot in self._views for slot in inputs[stacked:]):
-                for slot in self._views.keys() & set(inputs):
-                    self.cuts.setdefault(self._views[slot][0], None)
+            if not any(slot in self.views for slot in inputs[stacked:]):
+                for slot in self.views.keys() & set(inputs):
+                    self.cuts.setdefault(self.views[slot][0], None)
                 return
         for own_inputs, operations, _ in map(body_of, bodies):
             first = len(inputs) - len(own_inputs)
@@ -75,19 +81,19 @@ class _Walk:
                 self._data.update([inner] * (outer in self._data))
                 if self._values.get(outer, -1) >= shift:
                     self._values[inner] = self._values[outer] - shift
-                if outer in self._views:
-                    weight, own = self._views[outer]
-                    self._views[inner] = weight, {d - shift: origin for d, origin in own.items() if d >= shift}
+                if outer in self.views:
+                    weight, own = self.views[outer]
+                    self.views[inner] = weight, {d - shift: origin for d, origin in own.items() if d >= shift}
             self.visit_all(operations)
 
     def _choose(self, operation: Operation) -> None:
         for position, slot in enumerate(operation.inputs):
-            if slot in self._views:
-                weight, own = self._views[slot]
+            if slot in self.views:
+                weight, own = self.views[slot]
                 if weight not in self.cuts:
                     wanted = [d for d in self._preferred(operation, position) if d in own]
                     self.cuts[weight] = next((own[d] for d in wanted if slot.shape[d] >= self._pieces), None)
-                    if wanted and len(slot.shape) == 3 and operation.name == "dot_general":
+                    if wanted and len(own) == len(slot.shape) == 3 and operation.name == "dot_general":
                         self._note_misfit(operation.outputs[0], slot.shape[wanted[0]])
                 self._values.update((slot, d) for d, origin in own.items() if origin == self.cuts[weight])
 
@@ -98,13 +104,13 @@ class _Walk:
             theirs, found = self._values.get(operation.inputs[1 - position]), factors(operation)
             # Attention's heads may be cut. The features within a head may not, or all its scores must be summed.
             fitting = [f.operands[position] for f in found if f.operands[1 - position] == theirs]
-            return [d for d in fitting if d is not None][:1]
+            return [d for d in fitting if d in self.views[slot][1] or (d is not None and slot.shape[d] == 1)][:1]
         if operation.name == "conv_general_dilated":
             is_plain = position and params["feature_group_count"] == 1
             outputs, inputs = params["dimension_numbers"].rhs_spec[:2]
             return [inputs if operation.inputs[0] in self._values else outputs] if is_plain else []
         if operation.name == "gather":  # an embedding's vocabulary
-            is_large = self._views[slot][0].nbytes >= _LEAST_TABLE * self._largest
+            is_large = self.views[slot][0].nbytes >= _LEAST_TABLE * self._largest
             return list(params["dimension_numbers"].start_index_map) if is_large else []
         others = (own for own in operation.inputs if own in self._values and len(own.shape) == len(slot.shape))
         return [self._values[own] for own in others] if len(operation.outputs) == 1 else []
@@ -128,7 +134,7 @@ class _Walk:
 
     def _attends(self, operation: Operation, heads: int) -> bool:
         """Whether it is a fused attention, or a product of activations for each row and head."""
-        if operation.name != "dot_general" or not self._views.keys().isdisjoint(operation.inputs):
+        if operation.name != "dot_general" or not self.views.keys().isdisjoint(operation.inputs):
             return operation.name.startswith("dot_product_attention")
         return any(not operation.inputs[0].shape[d] % heads for d in operation.params["dimension_numbers"][1][0][1:])
 

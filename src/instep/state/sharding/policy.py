@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from instep.base.adapters import jax_arrays, jax_tracing, keras_state
+from instep.state.mesh import Cut
+from instep.state.parallelism import Parallelism
 from instep.state.sharding import padding, requests, shards
 from instep.state.sharding.deferred import DeferredInit
 from instep.state.sharding.moves import lies_as, store, to_one_worker
@@ -23,7 +25,7 @@ class ShardingPolicy:
     """A way to shard variables. This one leaves them alone."""
 
     variable_class: type | None = None  # what its variables become
-    tensor = 1  # the length of an axis whose cuts are found from a step
+    parallelism = Parallelism()  # Where it has model axes, their cuts are found from a step.
     is_explicit = False  # whether the user chose it for these very variables, so that no strategy may change it
 
     @property
@@ -73,8 +75,12 @@ class ShardingPolicy:
         """Whether the variable's sharding waits for a step to show how it is used."""
         return False
 
-    def cut_for_tensor(self, variable: keras.Variable, dimension: int | None) -> None:
-        """Hear which dimension of a provisional variable the tensor axis is to cut."""
+    def decide(self, variable: keras.Variable, cut: Cut, stage: int) -> None:
+        """Hear how the model axes are to cut a provisional variable, and which stage of a pipeline is to hold it."""
+
+    def stage_of(self, variable: keras.Variable) -> int:
+        """The stage that holds the variable while a pipeline runs."""
+        return 0
 
     def check(self, in_use: bool) -> None:
         """Raise if something asked for has had no effect. Unless `in_use`, more variables may be on their way."""
@@ -92,6 +98,9 @@ class Like(ShardingPolicy):
 
     def is_provisional(self, variable: keras.Variable) -> bool:
         return policy_of(self._reference).is_provisional(self._reference)
+
+    def stage_of(self, variable: keras.Variable) -> int:
+        return policy_of(self._reference).stage_of(self._reference)
 
     def take(self, variable: keras.Variable) -> bool:
         return bool(variable.shape == self._reference.shape)

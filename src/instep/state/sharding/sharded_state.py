@@ -1,14 +1,15 @@
-"""The options `shard` and `tensor`: each device keeps one piece of the optimizer's state, or of the weights too."""
+"""`shard` and the model axes: each device keeps one piece of the optimizer's state, or of the weights too."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from instep.base.adapters import keras_state
 from instep.base.checks import in_words
 from instep.base.errors import InputError
 from instep.base.frames import warn
-from instep.state.mesh import DeviceMesh, axes_of
+from instep.state.mesh import CONTEXT_AXIS, PIPELINE_AXIS, TENSOR_AXIS, TOKEN_AXES, Cut, DeviceMesh, axes_of
+from instep.state.parallelism import Parallelism
 from instep.state.sharding.policy import ShardingPolicy
 
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ _FROZEN = 2**16  # bytes. Smaller state that is not trained, such as seeds and m
 # first size, or not at all.
 _WORTH_A_WARNING, LARGEST_WHOLE = 2**20, 2**26
 _MOST_PADDING = 1 / 32  # of a dimension that is preferred for its place
-_TENSOR = "_instep_tensor_cut"
+_DECISION = "_instep_decision"
 
 
 def size_in_bytes(variable: keras.Variable) -> int:
@@ -42,24 +43,38 @@ def dimension_for(shape: Sequence[int], pieces: int, pads: bool = True) -> int |
     return None
 
 
-class ShardedState(ShardingPolicy):
-    """Shards over the replicas of a shard group, within the blocks that `tensor_axis` cuts.
+class _Decision(NamedTuple):
+    policy: ShardingPolicy | None
+    cut: Cut
+    stage: int
 
-    Only a step shows which cut suits a weight. Until one has, the weight lies in shards over all devices.
+
+_UNDECIDED = _Decision(None, {}, 0)
+
+
+class ShardedState(ShardingPolicy):
+    """Shards over the replicas of a shard group, within the blocks that the model axes cut.
+
+    Only a step shows which cut suits a weight. Until one has, the weight lies in shards over all devices. A pipeline
+    takes each variable to its stage. For all other uses it is cut along the pipeline axis too.
     """
 
-    def __init__(self, shard: str, mesh: DeviceMesh, tensor_axis: str | None = None) -> None:
-        self._shard, self._mesh, self._tensor_axis = shard, mesh.shard_group, tensor_axis
-        self.shards_weights, self.tensor = shard == "parameters", mesh.size_of([tensor_axis] if tensor_axis else [])
+    def __init__(self, parallelism: Parallelism, mesh: DeviceMesh) -> None:
+        self.parallelism, self._shard, self._mesh = parallelism, parallelism.shard, mesh.shard_group
+        self.shards_weights = self._shard == "parameters"
+        self.cuts_weights = bool(parallelism.model_axes.keys() - {CONTEXT_AXIS})
 
     def take(self, variable: keras.Variable) -> bool:
         return is_shardable(variable)
 
     def is_provisional(self, variable: keras.Variable) -> bool:
-        return self._tensor_axis is not None and vars(variable).get(_TENSOR, (None,))[0] is not self
+        return self.cuts_weights and self._decision(variable).policy is None
 
-    def cut_for_tensor(self, variable: keras.Variable, dimension: int | None) -> None:
-        vars(variable)[_TENSOR] = self, dimension
+    def decide(self, variable: keras.Variable, cut: Cut, stage: int) -> None:
+        vars(variable)[_DECISION] = _Decision(self, cut, stage)
+
+    def stage_of(self, variable: keras.Variable) -> int:
+        return self._decision(variable).stage
 
     def sharding_for(self, variable: keras.Variable) -> NamedSharding | None:
         return self._sharding(variable, self.shards_weights)
@@ -76,6 +91,7 @@ class ShardedState(ShardingPolicy):
         within = [
             0 if size % (n := self._mesh.size_of(own)) else size // n for own, size in zip(axes, shape, strict=True)
         ]
+        within = [size * set(own).isdisjoint(TOKEN_AXES) for own, size in zip(axes, within, strict=True)]
         dimension = dimension_for(free, self._mesh.replicas, pads)
         dimension = dimension_for(within, self._mesh.replicas, pads=False) if dimension is None else dimension
         if dimension is None:
@@ -88,8 +104,8 @@ class ShardedState(ShardingPolicy):
     ) -> NamedSharding | None:
         is_sharded = self.shards_weights if is_weight else self._shard != "none"
         shape, replicas, mesh = tuple(shape), self._mesh.replicas, self._mesh.jax_mesh
-        if cut is not None and not shape[cut] % self.tensor:
-            blocks = NamedSharding(mesh, self._mesh.spec(None, {str(self._tensor_axis): cut}))
+        if cut is not None and not shape[cut] % self.parallelism.tensor:
+            blocks = NamedSharding(mesh, self._mesh.spec(None, {TENSOR_AXIS: cut}))
             return self.in_shards(shape, blocks, pads=False) if is_sharded else blocks
         if not (is_sharded and jnp.issubdtype(dtype, jnp.inexact)):
             return None
@@ -118,9 +134,19 @@ class ShardedState(ShardingPolicy):
                 mesh, PartitionSpec(*([] if dimension is None else [*[None] * dimension, mesh.axis_names]))
             )
         else:
-            dimension = vars(variable)[_TENSOR][1] if self._tensor_axis else None
-            found = NamedSharding(
-                mesh, self._mesh.spec(None, {} if dimension is None else {str(self._tensor_axis): dimension})
-            )
+            found = NamedSharding(mesh, self._mesh.spec(None, self._decision(variable).cut))
             found = self.in_shards(shape, found) if is_sharded else found
+            found = self._along_the_stages(shape, found) if self.parallelism.pipeline > 1 else found
         return found if any(found.spec) else None
+
+    def _along_the_stages(self, shape: Sequence[int], blocks: NamedSharding) -> NamedSharding:
+        axes, stages = [*axes_of(blocks), *[()] * (len(shape) - len(blocks.spec))], self.parallelism.pipeline
+        dimension = dimension_for([0 if own else size for own, size in zip(axes, shape, strict=True)], stages)
+        even = (d for d, own in enumerate(axes) if own and not shape[d] % (stages * self._mesh.size_of(own)))
+        if (dimension := next(even, None) if dimension is None else dimension) is not None:
+            axes[dimension] = (PIPELINE_AXIS, *axes[dimension])
+        return NamedSharding(blocks.mesh, PartitionSpec(*(own or None for own in axes)))
+
+    def _decision(self, variable: keras.Variable) -> _Decision:
+        own: _Decision = vars(variable).get(_DECISION, _UNDECIDED)
+        return own if own.policy is self else _UNDECIDED

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from instep.base import observer
 from instep.base.adapters import keras_state, keras_trainer
+from instep.base.checks import in_words
 from instep.base.errors import InputError
 from instep.cluster import job, progress, supervised
 from instep.cluster.devices import Device, device_name
@@ -17,9 +18,9 @@ from instep.engine.replicas import threads
 from instep.engine.replicas.collectives import Axes, ReduceOp
 from instep.engine.replicas.replica_context import ReplicaContext
 from instep.state import context
-from instep.state.mesh import DeviceMesh
+from instep.state.mesh import CONTEXT_AXIS, DeviceMesh
 from instep.state.options import Bucketing, OuterSteps
-from instep.state.parallelism import TENSOR_AXIS, Parallelism
+from instep.state.parallelism import Parallelism
 from instep.state.replica_group import ReplicaGroup
 from instep.state.sharding import safe_forms
 from instep.state.sharding.checks import meshes_of
@@ -73,8 +74,11 @@ class Strategy(abc.ABC):
                 f'gradient_dtype is {gradient_dtype!r}. Use "bfloat16" to halve the traffic, or None for the numbers '
                 "of one device."
             )
-        if outer_steps and parallelism and (parallelism.shard != "none" or parallelism.tensor > 1):
-            raise InputError("With sync_every each worker keeps a whole model of its own. Leave shard and tensor out.")
+        if outer_steps and parallelism and (parallelism.shard != "none" or parallelism.model_axes):
+            raise InputError(
+                "With sync_every each worker keeps a whole model of its own. Leave shard and "
+                f"{in_words(list(parallelism.model_axes) or ['tensor'], 'and')} out."
+            )
         if outer_steps:
             supervised.terms.compares = False  # The workers' weights differ by design.
         self._gradient_dtype, self._outer_steps = gradient_dtype, outer_steps
@@ -186,13 +190,16 @@ class Strategy(abc.ABC):
         self._mesh = self._parallelism.mesh_of(devices)
         self._devices = devices if self._mesh is None else self._mesh.leaders
         if self._mesh is not None:
-            safe_forms.protect(self._mesh.jax_mesh)
+            for mesh in (self._mesh, *(self._mesh.stages[:1] if self._parallelism.pipeline > 1 else ())):
+                safe_forms.protect(mesh.jax_mesh)
+        if self._parallelism.pipeline > 1 and self._workers.count > 1:
+            job.open_stage_links()
 
     def _lay_out(self, group: ReplicaGroup) -> None:
         """Give the replica group its sharding policy."""
-        shard, tensor = self._parallelism.shard, self._parallelism.tensor
-        if tensor > 1 or (shard != "none" and group.size > 1):
-            group.policy = ShardedState(shard, group.mesh, TENSOR_AXIS if tensor > 1 else None)
+        options = self._parallelism
+        if options.model_axes.keys() - {CONTEXT_AXIS} or (options.shard != "none" and group.size > 1):
+            group.policy = ShardedState(options, group.mesh)
 
     @property
     def _local_devices(self) -> list[Device]:

@@ -67,7 +67,7 @@ class MeshStrategy(Strategy):
     def _lay_out(self, group: ReplicaGroup) -> None:
         shard = self._parallelism.shard
         group.policy = Mapped(
-            self.layout_map, self.mesh, state=None if shard == "none" else ShardedState(shard, group.mesh)
+            self.layout_map, self.mesh, state=None if shard == "none" else ShardedState(self._parallelism, group.mesh)
         )
 
     def __repr__(self) -> str:

@@ -1,6 +1,6 @@
 """One replica on each of this process's devices."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from instep.base.errors import InputError
 from instep.cluster.detection import is_one_of_several
@@ -22,7 +22,11 @@ class MirroredStrategy(Strategy):
             replica's rows by themselves, which saves communication.
         shard: "none" gives each replica a whole copy of all state. With "optimizer" each keeps only its piece of the
             optimizer's state, and with "parameters" of the weights too.
-        tensor: The devices of one replica, which divide each layer's work. The layouts are found from the model.
+        tensor: So many devices divide each layer's work. The layouts are found from the model.
+        pipeline: So many stages each hold some of the layers, and pass micro-batches on.
+        context: So many devices divide each sequence.
+        expert: So many devices divide the experts of each mixture. One replica has the product of these four.
+        split_points: The names of the layers with which the later stages begin. By default their costs are balanced.
         shard_group: Shard within groups of so many replicas, and give each group a whole copy. By default, one group.
         micro_batch: Run a step in slices of at most so many rows on each replica. It still equals the whole batch.
         remat: Keep few activations, and compute the others again in the backward pass, block by block.
@@ -41,6 +45,10 @@ class MirroredStrategy(Strategy):
         batch_statistics: str = "global",
         shard: str = "none",
         tensor: int = 1,
+        pipeline: int = 1,
+        context: int = 1,
+        expert: int = 1,
+        split_points: Sequence[str] | None = None,
         shard_group: int | None = None,
         micro_batch: int | None = None,
         remat: bool = False,
@@ -57,7 +65,9 @@ class MirroredStrategy(Strategy):
             batch_statistics=batch_statistics,
             gradient_dtype=gradient_dtype,
             outer_steps=OuterSteps.of(sync_every, outer_learning_rate, outer_momentum),
-            parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat),
+            parallelism=Parallelism(
+                shard, tensor, shard_group, micro_batch, remat, pipeline, context, expert, split_points
+            ),
         )
         self._divide(resolve_devices(devices))
         if devices is None and is_one_of_several():

@@ -1,5 +1,7 @@
 """One replica on each device of each worker."""
 
+from collections.abc import Sequence
+
 from instep.base.errors import InputError
 from instep.base.frames import warn
 from instep.cluster import job
@@ -35,6 +37,10 @@ class MultiWorkerMirroredStrategy(Strategy):
         batch_statistics: str = "global",
         shard: str = "none",
         tensor: int = 1,
+        pipeline: int = 1,
+        context: int = 1,
+        expert: int = 1,
+        split_points: Sequence[str] | None = None,
         shard_group: int | None = None,
         micro_batch: int | None = None,
         remat: bool = False,
@@ -53,7 +59,9 @@ class MultiWorkerMirroredStrategy(Strategy):
             batch_statistics=batch_statistics,
             gradient_dtype=gradient_dtype,
             outer_steps=OuterSteps.of(sync_every, outer_learning_rate, outer_momentum),
-            parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat),
+            parallelism=Parallelism(
+                shard, tensor, shard_group, micro_batch, remat, pipeline, context, expert, split_points
+            ),
             cluster_resolver=resolver,
         )
         self._workers = job.join(resolver, options.timeout_seconds or None)

@@ -1,6 +1,6 @@
 """One replica on each chosen TPU core."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from instep.base.checks import whole_number
 from instep.base.errors import InputError
@@ -57,6 +57,10 @@ class TPUStrategy(Strategy):
         batch_statistics: str = "global",
         shard: str = "none",
         tensor: int = 1,
+        pipeline: int = 1,
+        context: int = 1,
+        expert: int = 1,
+        split_points: Sequence[str] | None = None,
         shard_group: int | None = None,
         micro_batch: int | None = None,
         remat: bool = False,
@@ -73,7 +77,9 @@ class TPUStrategy(Strategy):
             batch_statistics=batch_statistics,
             gradient_dtype=gradient_dtype,
             outer_steps=OuterSteps.of(sync_every, outer_learning_rate, outer_momentum),
-            parallelism=Parallelism(shard, tensor, shard_group, micro_batch, remat),
+            parallelism=Parallelism(
+                shard, tensor, shard_group, micro_batch, remat, pipeline, context, expert, split_points
+            ),
             cluster_resolver=resolver,
         )
         self._workers = job.join(resolver)

@@ -1,0 +1,65 @@
+"""Give each operation the stage of the weights that it works with. A poor choice costs traffic, and changes no number."""
+
+import collections
+from collections.abc import Collection, Mapping, Sequence
+
+from instep.base.adapters.jaxprs import Operation, Slot
+
+_Stages = Mapping[tuple[str, ...], set[int]]  # by the path of a layer
+
+
+def place(
+    operations: Sequence[Operation], homes: Mapping[Slot, int], rows: Collection[Slot], last: int
+) -> dict[Operation, int]:
+    """An operation that needs nothing from any stage is left out. Each stage that wants its result computes that."""
+    of_layers = _homes_of_layers(operations, homes, rows)
+    of_forward: dict[tuple[str, ...], set[int]] = collections.defaultdict(set)
+    where, found = dict(homes), dict[Operation, int]()
+    at_hand = {slot: {stage} for slot, stage in homes.items()}  # for the forward pass's values
+    for operation in operations:
+        given = [slot for slot in operation.inputs if slot in where]
+        if not given:
+            if not operation.has_effects:
+                continue
+            stage = last
+        elif not _has_rows(operation, rows):
+            stage = min((-slot.nbytes, where[slot]) for slot in given)[1]
+        elif not operation.is_backward:
+            stage = max(*(where[slot] for slot in given), _only(of_layers, operation.path) or 0)
+            for length in range(1, len(operation.path) + 1):
+                of_forward[operation.path[:length]].add(stage)
+            for slot in given:
+                at_hand.get(slot, set()).add(stage)
+        elif (known := _only(of_forward, operation.path)) is not None:
+            stage = known
+        else:
+            latest = min((where[slot] for slot in given if slot not in at_hand), default=last)
+            options = set(range(latest + 1)).intersection(*(at_hand[slot] for slot in given if slot in at_hand))
+            stage = max(options, default=latest)
+        found[operation] = stage
+        where.update(dict.fromkeys(operation.outputs, stage))
+        at_hand.update({} if operation.is_backward else {slot: {stage} for slot in operation.outputs})
+    return found
+
+
+def _homes_of_layers(operations: Sequence[Operation], homes: Mapping[Slot, int], rows: Collection[Slot]) -> _Stages:
+    """Those of the weights that each layer applies to rows."""
+    weights, found = dict(homes), collections.defaultdict(set)
+    for operation in (own for own in operations if not own.is_backward):
+        stages = {weights[slot] for slot in operation.inputs if slot in weights}
+        if stages and _has_rows(operation, rows):
+            for length in range(1, len(operation.path) + 1):
+                found[operation.path[:length]] |= stages
+        elif stages:
+            weights.update(dict.fromkeys(operation.outputs, max(stages)))
+    return dict(found)
+
+
+def _only(stages: _Stages, path: tuple[str, ...]) -> int | None:
+    """That of the innermost layer that has any, unless it has several."""
+    own = next((stages[path[:length]] for length in range(len(path), 0, -1) if path[:length] in stages), set())
+    return next(iter(own)) if len(own) == 1 else None
+
+
+def _has_rows(operation: Operation, rows: Collection[Slot]) -> bool:
+    return any(slot in rows for slot in (*operation.inputs, *operation.outputs))
