@@ -159,11 +159,13 @@ def then(blocks: Blocks, use: Callable[[list[np.ndarray]], None], fail: Callable
     blocks.add_done_callback(when_done)
 
 
-def open_data_links(members: Membership, workers: ProcessGroup, timeout: float) -> DataLinks:
-    """On the ports through which the workers have met."""
+def open_data_links(
+    members: Membership, workers: ProcessGroup, timeout: float, peers: Sequence[int] | None = None
+) -> DataLinks:
+    """On the ports through which the workers have met. With only some `peers`, they serve no collective."""
     opened = []
     for _ in range(2):
-        _, wires = links.connect(members, timeout)
+        _, wires = links.connect(members, timeout, peers)
         workers.gather("the links for arrays")  # Nothing of TLS is on its way any longer, and no port is still open.
         opened.append({rank: socket.socket(fileno=wire.link.detach()) for rank, wire in wires.items()})
         for link in opened[-1].values():

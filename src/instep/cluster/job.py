@@ -20,7 +20,6 @@ import jax
 _joined: dict[Membership, ConnectedGroup] = {}
 _memory: SharedMemory | None = None
 _links: DataLinks | None = None
-_stage_links: DataLinks | None = None
 jax_runtime.follow_compilations(progress.change_slow_work)
 jax_runtime.compile_deterministically()
 resources.limit_threads()
@@ -59,18 +58,12 @@ def data_links() -> DataLinks | None:
     return _links
 
 
-def open_stage_links() -> DataLinks:
-    """Those on which a pipeline's stages send each other arrays. The first time, all workers must ask."""
-    global _stage_links
-    if _stage_links is None:
-        ((members, group),) = _joined.items()
-        if group.count > MOST_WORKERS:
-            raise InputError(
-                f"A pipeline takes at most {MOST_WORKERS} workers, and this job has {group.count}. Start one worker on "
-                "each host, with all of its devices."
-            )
-        _stage_links = _links or open_data_links(members, group, group.timeout or links.START_TIMEOUT_SECONDS)
-    return _stage_links
+@functools.cache
+def stage_links(columns: tuple[tuple[int, ...], ...]) -> DataLinks:
+    """Those between the workers that share one of the `columns`. The first time, all workers must ask."""
+    ((members, group),) = _joined.items()
+    peers = sorted({rank for column in columns if group.rank in column for rank in column})
+    return _links or open_data_links(members, group, group.timeout or links.START_TIMEOUT_SECONDS, peers)
 
 
 def workers() -> ProcessGroup:

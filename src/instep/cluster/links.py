@@ -25,8 +25,8 @@ class NeverCame(ClusterError):
         self.ranks, self.cause = list(ranks), cause
 
 
-def connect(members: Membership, timeout: float) -> tuple[str, dict[int, Wire]]:
-    """Dial the workers of lower rank, answer those of higher rank, and name any that stay away.
+def connect(members: Membership, timeout: float, peers: Sequence[int] | None = None) -> tuple[str, dict[int, Wire]]:
+    """Dial the `peers` of lower rank, answer those of higher rank, and name any that stay away. By default all are.
 
     Returns this worker's IP address, and its connections by rank.
     """
@@ -35,7 +35,7 @@ def connect(members: Membership, timeout: float) -> tuple[str, dict[int, Wire]]:
         ip = network.own_ip(members.addresses, members.rank, timeout)
         server = transport.bind(ip, members.addresses[members.rank].port, members.names[members.rank])
         with transport.Listener(server, key) as listener:
-            meeting, has_said = _Meeting(members, listener, key), False
+            meeting, has_said = _Meeting(members, listener, key, peers), False
             try:
                 while missing := meeting.missing():
                     waited = time.monotonic() - start
@@ -55,15 +55,18 @@ def connect(members: Membership, timeout: float) -> tuple[str, dict[int, Wire]]:
 class _Meeting:
     """The caller says which cluster it is in and which rank it has, and the other answers likewise."""
 
-    def __init__(self, members: Membership, listener: transport.Listener, key: str) -> None:
+    def __init__(
+        self, members: Membership, listener: transport.Listener, key: str, peers: Sequence[int] | None
+    ) -> None:
         self.links: dict[int, Wire] = {}
+        self._peers = range(len(members.names)) if peers is None else peers
         self._members, self._listener, self._key = members, listener, key
         self._cluster = hashlib.sha256(repr(members.addresses).encode()).hexdigest()
         self._dialled: dict[int, Wire] = {}  # open, and yet to be answered
         self._has_met_a_misfit = False
 
     def missing(self) -> list[int]:
-        return [rank for rank in range(len(self._members.names)) if rank not in (self._members.rank, *self.links)]
+        return [rank for rank in self._peers if rank != self._members.rank and rank not in self.links]
 
     def advance(self) -> None:
         addresses, own = self._members.addresses, self._members.rank

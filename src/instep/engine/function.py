@@ -132,8 +132,12 @@ class Function:
     def _run_by_signature(self, calls: list[Any]) -> Any:
         split = [signatures.split_arguments(call) for call in calls]
         is_one_program = all(signature == split[0][0] for signature, _ in split[1:])
-        for call, (signature, values) in zip(calls, split[:1] if is_one_program else split, strict=False):
+        for done, (call, (signature, values)) in enumerate(
+            zip(calls, split[:1] if is_one_program else split, strict=False)
+        ):
             own = self._for(signature, values, call)
+            if not own.has_its_options:
+                return self._run_by_signature(calls[done:])
             if calls[1:] and any(values[n] is split[-1][1][n] for n in own.trained):
                 raise InputError(
                     f"{self._name} returns new values of its arguments, and with steps= each step would start from the "
@@ -148,7 +152,8 @@ class Function:
     def export(self, platform: str, *args: Any, **kwargs: Any) -> jax.export.Exported:
         """One step for these arguments, lowered for "cpu", "cuda" or "tpu". That needs no such device."""
         signature, values = signatures.split_arguments((args, kwargs))
-        own = self._for(signature, values, (args, kwargs))
+        if not (own := self._for(signature, values, (args, kwargs))).has_its_options:
+            return self.export(platform, *args, **kwargs)
         jitted = own.executor.portable().jitted
         return jax.export.export(jitted, platforms=[platform])(*own.executor.state(), own.place(values))
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from instep.base.adapters.jaxprs import Slot
 from instep.engine.graph import Graph
-from instep.engine.passes.experts import expert_cuts
+from instep.engine.passes.experts import expert_cuts, no_experts
 from instep.engine.passes.tensor import tensor_cuts
 from instep.engine.pipeline.balance import stages_of_weights
 from instep.state.mesh import EXPERT_AXIS, TENSOR_AXIS, dimension_of
@@ -33,7 +33,9 @@ def _decide(graph: Graph, weights: Mapping[Slot, keras.Variable], waiting: set[S
     is_training = any(operation.is_backward for operation in operations)
     known = {slot: dimension_of(sharding_of(variable), [TENSOR_AXIS]) for slot, variable in decided.items()}
     has_experts = any(dimension_of(sharding_of(own), [EXPERT_AXIS]) is not None for own in decided.values())
-    experts = expert_cuts(operations, graph.arguments, weights, options.expert, is_training and not has_experts)
+    experts = expert_cuts(operations, graph.arguments, weights, options.expert) if options.expert > 1 else {}
+    if options.expert > 1 and is_training and not (experts or has_experts):
+        raise no_experts(options.expert)
     tensors = tensor_cuts(operations, graph.arguments, weights, options.tensor, known, experts)
     homes = {slot: policy_of(variable).stage_of(variable) for slot, variable in decided.items()}
     stages = stages_of_weights(operations, graph.arguments, weights, options, homes)

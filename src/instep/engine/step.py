@@ -47,6 +47,8 @@ import keras
 
 # Set in a process whose variables live in another. It gives what stands in for an `Executor`.
 executor_elsewhere: Callable[[Graph], Any] | None = None
+# The planner, which is on a higher floor. It puts its choice for a compiled step in place of `parallel="auto"`.
+choose_parallelism: Callable[["Step"], None] | None = None
 
 
 class Step:
@@ -131,6 +133,7 @@ class Step:
             raise outer.refuse(self.name)
         self._provisional = [v for v in graph.variables.values() if policy_of(v).is_provisional(v)]
         self._where, self._show = self._find_mesh(), show
+        self._options = self.group and self.group.parallelism
         laid_out = {slot: own for slot, own in zip(graph.arguments, self.signature.shardings, strict=True) if own}
         graph = traced = dataclasses.replace(graph, shardings={**graph.shardings, **laid_out})
         partitioner = self._partition(graph, self.results)
@@ -162,11 +165,20 @@ class Step:
             programs = agreement.meet([values]) if agreement else ()
             executor([self.place(values)], programs)
         self.recording.release()
+        is_waiting = self._options and self._options.parallel and self._batches(graph)
+        if is_waiting and any(operation.is_backward for operation in graph.operations):
+            assert choose_parallelism is not None
+            choose_parallelism(self)
+
+    @property
+    def has_its_options(self) -> bool:
+        """Whether it was compiled for those that its strategy has now. The planner's choice outdates it."""
+        return self._options is None or self._options is self._where.parallelism  # type: ignore[union-attr]
 
     @property
     def is_current(self) -> bool:
         """Whether no later step has given one of its variables another sharding."""
-        return all(policy_of(variable).is_provisional(variable) for variable in self._provisional)
+        return self.has_its_options and all(policy_of(own).is_provisional(own) for own in self._provisional)
 
     @property
     def settled(self) -> Signature:

@@ -119,6 +119,12 @@ class DeviceMesh:
         meshes = (Mesh(devices, names, axis_types=types) for devices in self.jax_mesh.devices)
         return [DeviceMesh(mesh, self.data_axes, self._shard_axes) for mesh in meshes]
 
+    @functools.cached_property
+    def columns(self) -> tuple[tuple[int, ...], ...]:
+        """For each place in a stage, the workers that have it in the stages. Equal ones come once."""
+        places = zip(*(stage.devices for stage in self.stages), strict=True)
+        return tuple(dict.fromkeys(tuple(map(worker_of, devices)) for devices in places))
+
     @property
     def is_here(self) -> bool:
         """Whether this worker has any of the devices."""

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from instep.base.checks import in_words, whole_number
 from instep.base.errors import InputError, UnevenError
@@ -32,6 +33,7 @@ class Parallelism:
     context: int = 1
     expert: int = 1
     split_points: Sequence[str] | None = None
+    parallel: str | None = None
 
     def __post_init__(self) -> None:
         if self.shard not in SHARDS:
@@ -44,7 +46,9 @@ class Parallelism:
                 object.__setattr__(self, name, whole_number(name, getattr(self, name), 1))
         if not isinstance(self.remat, bool | np.bool_):
             raise InputError(f"remat is {self.remat!r}. Give True or False.")
-        if self.shard_group is not None and self.shard == "none":
+        if self.parallel is not None and not (isinstance(self.parallel, str) and self.parallel == "auto"):
+            raise InputError(f'parallel is {self.parallel!r}. Use "auto" to have the planner choose, or leave it out.')
+        if self.shard_group is not None and self.shard == "none" and not self.parallel:
             raise InputError(
                 f'shard_group is {self.shard_group}, and nothing is sharded. Add shard="parameters" or "optimizer", '
                 "or leave shard_group out."
@@ -96,17 +100,22 @@ class Parallelism:
     @property
     def needs_rows(self) -> bool:
         """Whether a step must know which of its arguments are a batch, even on one replica."""
-        return bool(self.micro_batch or self.remat or self.model_axes)
+        return bool(self.micro_batch or self.remat or self.model_axes or self.parallel)
 
     def warn_if_idle(self, reason: str) -> None:
         """Say which of the options that save activations do nothing for a step."""
         if idle := [name for name in ("micro_batch", "remat") if getattr(self, name)]:
             warn(f"{reason}, so it runs without {in_words(idle, 'and')}, and takes more memory.")
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        given = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {field.name: value for field, value in given if value != field.default}
+
     def __str__(self) -> str:
         """Those that are set, each after a comma."""
-        given = ((field.name, getattr(self, field.name), field.default) for field in dataclasses.fields(self))
-        return "".join(f", {name}={value!r}" for name, value, default in given if value != default).replace("'", '"')
+        return "".join(f", {name}={value!r}" for name, value in self.settings.items()).replace("'", '"')
 
 
 def _divisors(count: int) -> str:
@@ -119,7 +128,7 @@ def _names(given: object, stages: int) -> tuple[str, ...]:
         raise InputError(f"split_points is {given!r}. Give the names of the layers with which the later stages begin.")
     if len(names) != stages - 1:
         raise InputError(
-            f"split_points names {len(names)} layer(s), which makes {len(names) + 1} stage(s), and pipeline is {stages}. "
-            f"Use pipeline={len(names) + 1}, or name the first layer of each stage but the first."
+            f"split_points names {len(names)} layer(s), which makes {len(names) + 1} stage(s), and pipeline is "
+            f"{stages}. Use pipeline={len(names) + 1}, or name the first layer of each stage but the first."
         )
     return tuple(names)

@@ -68,6 +68,12 @@ class ReplicaGroup:
             self, devices=mesh.devices, workers=ProcessGroup(), given_mesh=mesh, outer_steps=None
         )
 
+    def rearrange(self, devices: Sequence[Device], mesh: DeviceMesh | None, parallelism: Parallelism) -> None:
+        """Make other replicas of the same devices."""
+        self.given_mesh, self.devices, self.parallelism = mesh, list(devices), parallelism
+        for name in ("local", "alone", *["mesh"] * (mesh is not None)):
+            vars(self).pop(name, None)
+
     def warn_once(self, text: str) -> None:
         """Of a slower way, whichever step meets it."""
         if text not in self.warnings:

@@ -58,11 +58,15 @@ class ModelSteps:
         if not self._is_compiled:
             return self._run_eagerly(data)
         signature, values = split_arguments(((data,), {}))
-        if (found := self._steps.get(key := (signature, jax_tracing.settings_key()))) is None:
+        if (found := self._steps.get(key := (signature, jax_tracing.settings_key()))) is None or not found[
+            0
+        ].has_its_options:
             step = Step(self._on_variables, f"{self._kind}_step", signature, self._group)
             step.trace()
             # Copies that are tied to this worker's devices could not meet sharded weights in one operation.
             step.compile(values, as_local if self._group.policy and self._group.mesh.spans_workers else as_copies)
+            if not step.has_its_options:
+                return self._run(data)
             if not self._steps:  # It may have chosen their layouts.
                 self._state = _state_of(self._variables)
             if has_tensorflow_steps(self._model):  # It may have built parts of the model, which changes nothing for it.

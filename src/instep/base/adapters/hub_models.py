@@ -20,6 +20,7 @@ _MASKS = {
     "layers.modeling.transformer_decoder:TransformerDecoder": "_compute_self_attention_mask",
     "models.llama.llama_decoder:LlamaTransformerDecoder": "_compute_self_attention_mask",
     "models.mistral.mistral_transformer_decoder:MistralTransformerDecoder": "_compute_self_attention_mask",
+    "models.mixtral.mixtral_decoder:MixtralTransformerDecoder": "_compute_self_attention_mask",
     "models.qwen.qwen_decoder:QwenTransformerDecoder": "_compute_self_attention_mask",
     "models.qwen3.qwen3_decoder:Qwen3TransformerDecoder": "_compute_self_attention_mask",
     "models.gemma.gemma_decoder_block:GemmaDecoderBlock": "_compute_attention_mask",
@@ -71,6 +72,20 @@ def set_epsilons(backbone: keras.Model, epsilon: float) -> None:
     for layer in backbone._flatten_layers():
         if hasattr(layer, "epsilon"):
             layer.epsilon = epsilon
+
+
+def experts_of(backbone: keras.Model) -> dict[str, tuple[keras.Variable, int]]:
+    """For each tensor that Mixtral's converter transposes and stacks, the variable and the place in it."""
+    blocks = (getattr(layer, "_sparse_moe_block", None) for layer in backbone.transformer_layers)
+    return {
+        f"model.layers.{number}.block_sparse_moe.experts.{expert}.{key}.weight": (
+            getattr(block.expert_bank, f"_expert_feedforward_{name}_dense"),
+            expert,
+        )
+        for number, block in enumerate(blocks)
+        for expert in range(block.num_experts if block else 0)
+        for key, name in (("w1", "gate"), ("w2", "output"), ("w3", "intermediate"))
+    }
 
 
 def lora_factors(model: keras.Model) -> dict[int, tuple[float, keras.Variable, keras.Variable]]:

@@ -20,7 +20,7 @@ from instep.state.parallelism import Parallelism
 
 # Scores on one device at a time: what a CPU's cache holds, and what keeps an accelerator busy.
 _MOST_SCORES = {True: 2**20, False: 2**27}
-_FUSED = "dot_product_attention"  # how the names of cuDNN's operations begin
+FUSED = "dot_product_attention"  # how the names of cuDNN's operations begin
 _ALONG = ("conv_general_dilated", "cum", "fft", "sort", "top_k", "reduce_window", "select_and_")
 
 
@@ -87,7 +87,7 @@ class _Rewrite:
             if operation.name == RESHARD and operation.params["axis"] == CONTEXT_AXIS:
                 self._operations.append(own)
                 self._note_reshard(operation)
-            elif operation.name.startswith(_FUSED) or any(_runs_along(operation, *place) for place in given):
+            elif operation.name.startswith(FUSED) or any(_runs_along(operation, *place) for place in given):
                 new.update(self._around(own, given))
             else:
                 self._operations.append(own)
@@ -116,7 +116,7 @@ class _Rewrite:
 
     def _around(self, operation: Operation, given: Sequence[tuple[int, int]]) -> dict[Slot, Slot]:
         """It gets whole sequences, and its results are cut again."""
-        is_fused, shape = operation.name.startswith(_FUSED), operation.inputs[0].shape
+        is_fused, shape = operation.name.startswith(FUSED), operation.inputs[0].shape
         has_heads = is_fused and not operation.inputs[1].shape[2] % (self._options.context * self._options.tensor)
         inputs = list(operation.inputs)
         for position, _ in given:

@@ -16,15 +16,9 @@ from instep.state.mesh import EXPERT_AXIS
 
 
 def expert_cuts(
-    operations: Sequence[Operation],
-    data: Iterable[Slot],
-    weights: Collection[Slot],
-    pieces: int,
-    must_find: bool = True,
+    operations: Sequence[Operation], data: Iterable[Slot], weights: Collection[Slot], pieces: int = 1
 ) -> Dimensions:
     """For each of the `weights` that belongs to a bank, the dimension that runs over its experts."""
-    if pieces == 1:
-        return {}
     forward = [operation for operation in operations if not operation.is_backward]
     from_data, from_weights = reached_from(operations, data), reached_from(operations, weights)
     banks: Dimensions = {}
@@ -34,12 +28,6 @@ def expert_cuts(
         if sum(is_weight) == 1 and not from_data.isdisjoint(operation.inputs) and batched[0]:
             _check_count(operation, operation.outputs[0].shape[0], pieces)
             banks.update(zip([*operation.inputs, *operation.outputs], [batched[0][0], batched[1][0], 0], strict=True))
-    if not banks and must_find:
-        raise InputError(
-            f"expert is {pieces}, and the model has no experts: no weight is multiplied expert by expert, as in "
-            'KerasHub\'s Mixtral or an einsum such as "eti,eih->eth". Leave expert out, and divide the weights with '
-            f'tensor={pieces} or shard="parameters".'
-        )
     sizes = {slot.shape[dimension] for slot, dimension in banks.items()}
 
     def accepts(slot: Slot, dimension: int) -> bool:
@@ -73,6 +61,15 @@ def with_experts(graph: Graph, batch: Sequence[Slot], banks: Dimensions) -> Grap
         for slot in operation.outputs if is_in_a_bank else ():
             cut.update({slot: add(slot, rows[slot], operation)} if slot in rows and slot not in experts else {})
     return graph.with_operations(operations, graph.outputs)
+
+
+def no_experts(pieces: int) -> InputError:
+    """The error for a model without any."""
+    return InputError(
+        f"expert is {pieces}, and the model has no experts: no weight is multiplied expert by expert, as in "
+        'KerasHub\'s Mixtral or an einsum such as "eti,eih->eth". Leave expert out, and divide the weights with '
+        f'tensor={pieces} or shard="parameters".'
+    )
 
 
 def _check_count(operation: Operation, experts: int, pieces: int) -> None:

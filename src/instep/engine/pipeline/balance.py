@@ -23,6 +23,7 @@ class Layer:
 
     start: int
     weights: list[Slot] = field(default_factory=list)
+    reused: list[Slot] = field(default_factory=list)  # weights that an earlier layer has used first
     cost: float = 0.0
     crossing: float = 0.0  # the bytes of activations that are alive at its start
 
@@ -40,7 +41,7 @@ def stages_of_weights(
     if any(home is not None for home in homes):
         stages = np.maximum.accumulate([home or 0 for home in homes])
     elif options.split_points and layers:
-        stages = np.searchsorted(_named(forward, layers, options.split_points), range(len(layers)), "right")
+        stages = np.searchsorted(named_cuts(forward, layers, options.split_points), range(len(layers)), "right")
     else:
         stages = np.searchsorted(balanced(layers, options.pipeline) if layers else [], range(len(layers)), "right")
     return {slot: int(stage) for layer, stage in zip(layers, stages, strict=True) for slot in layer.weights}
@@ -69,6 +70,8 @@ def layers_of(
                 layers += [Layer(start)] * (not layers or (layers[-1].start < start and not is_bias))
                 layers[-1].weights += new
                 seen.update(new)
+            if own:
+                layers[-1].reused += [weight for weight in own if weight not in layers[-1].weights]
             if own or any(slot in made_at for slot in operation.inputs):
                 made_at.update(dict.fromkeys(operation.outputs, len(forward)))
             forward.append(operation)
@@ -109,9 +112,10 @@ def balanced(layers: Sequence[Layer], count: int) -> list[int]:
 
 def _least_load(loads: np.ndarray, count: int) -> tuple[float, list[int]]:
     """`loads[a, b]` is that of a stage with the layers from a to before b. Among equals the most even wins."""
-    best, starts = loads[0] ** 8, []
+    powers = loads**8
+    best, starts = powers[0], []
     for _ in range(count - 1):
-        totals = best[:, None] + loads**8
+        totals = best[:, None] + powers
         best = totals.min(0)
         starts.append(totals.argmin(0))
     cuts = [len(loads) - 1]
@@ -120,7 +124,7 @@ def _least_load(loads: np.ndarray, count: int) -> tuple[float, list[int]]:
     return float(max(loads[a, b] for a, b in zip([0, *cuts], cuts, strict=False))), cuts[:-1]
 
 
-def _named(forward: Sequence[Operation], layers: Sequence[Layer], names: Sequence[str]) -> list[int]:
+def named_cuts(forward: Sequence[Operation], layers: Sequence[Layer], names: Sequence[str]) -> list[int]:
     """The first layer at or after each of these."""
     paths, cuts = [f"/{'/'.join(operation.path)}/" for operation in forward], [0]
     for name in names:

@@ -57,9 +57,7 @@ class Pipelined:
         self._messages: dict[int, list[tuple[Message, list[Slot], int, int]]] = collections.defaultdict(list)
         for (number, source, target), slots in sorted(parcels.items()):
             if self._stages[source].is_here or self._stages[target].is_here:
-                message = Message(
-                    [self._stored(slot, target) for slot in slots], self._stages[source], self._stages[target]
-                )
+                message = Message([self._stored(slot, target) for slot in slots], self._mesh, source, target)
                 self._messages[number].append((message, slots, source, target))
         self._spent: dict[int, list[_Place]] = collections.defaultdict(list)
         for place, number in ({(s, stage): max(n, 0) for s, (n, stage) in origins.items()} | last_use).items():

@@ -26,9 +26,11 @@ _Piece = tuple[int, str]  # an array's position, and which block of it
 
 
 class Message:
-    """Arrays of these shapes and types, which are to lie as their shardings on the `target` say."""
+    """Arrays of these shapes and types, which are to lie on the `second` stage as their shardings say."""
 
-    def __init__(self, arrays: Sequence[jax.ShapeDtypeStruct], source: DeviceMesh, target: DeviceMesh) -> None:
+    def __init__(self, arrays: Sequence[jax.ShapeDtypeStruct], mesh: DeviceMesh, first: int, second: int) -> None:
+        source, target = mesh.stages[first], mesh.stages[second]
+        self._links = functools.partial(job.stage_links, mesh.columns)
         self._arrays, self._is_local = arrays, not (source.spans_workers or target.spans_workers)
         self._pairs = [
             (a, b) for a, b in zip(source.devices, target.devices, strict=True) if is_local(a) or is_local(b)
@@ -43,13 +45,13 @@ class Message:
                 own.setdefault(self._piece(position, receiver), sender)
 
     def start(self, values: Sequence[jax.Array | None]) -> tuple[Callable[[], list[jax.Array]], list[Future[None]]]:
-        """Every worker calls this, in the same order. Return how to wait for the arrays, and what still reads `values`."""
+        """All workers call this in one order. Return how to wait for the arrays, and what still reads `values`."""
         if self._is_local:
             found = jax.device_put(list(values), [own.sharding for own in self._arrays], may_alias=False)
             return lambda: found, []
         blocks = [{} if own is None else {b.device: b for b in jax_arrays.blocks_of(own)} for own in values]
         sending = [_sender().submit(self._send, worker, blocks) for worker in self._outgoing]
-        coming = {worker: job.open_stage_links().receive(worker) for worker in self._incoming}
+        coming = {worker: self._links().receive(worker) for worker in self._incoming}
         near = [(sender, receiver) for sender, receiver in self._pairs if is_local(sender) and is_local(receiver)]
         copies = [{b: jax.device_put(own[a], b, may_alias=False) for a, b in near} for own in blocks]
         return functools.partial(self._receive, coming, copies), sending
@@ -58,7 +60,7 @@ class Message:
         views, buffer = self._views(self._outgoing[worker], None)
         for piece, device in self._outgoing[worker].items():
             views[piece][...] = blocks[piece[0]][device]
-        job.open_stage_links().send(worker, buffer)
+        self._links().send(worker, buffer)
 
     def _receive(
         self, coming: dict[int, Future[list[np.ndarray]]], copies: list[dict[Any, jax.Array]]
@@ -102,8 +104,8 @@ def _awaited(coming: Future[list[np.ndarray]], worker: int) -> np.ndarray:
             return coming.result(workers.timeout)[0]
     except TimeoutError:
         raise ClusterError(
-            f"{workers.names[worker]} has sent nothing to the next stage for {workers.timeout:g} s. See its own output, "
-            "or raise timeout_seconds."
+            f"{workers.names[worker]} has sent nothing to the next stage for {workers.timeout:g} s. See its own "
+            "output, or raise timeout_seconds."
         ) from None
 
 

@@ -1,4 +1,4 @@
-"""Give each operation the stage of the weights that it works with. A poor choice costs traffic, and changes no number."""
+"""Give each operation the stage of the weights that it works with. A poor choice costs only traffic."""
 
 import collections
 from collections.abc import Collection, Mapping, Sequence

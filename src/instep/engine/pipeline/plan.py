@@ -52,7 +52,8 @@ def plan_step(graph: Graph, batches: Sequence[Slot], homes: Mapping[Slot, int], 
     graph = dataclasses.replace(graph, shardings=shardings, targets=targets)
     batch, _ = max(batches_in(graph, batches, mesh.replicas), key=lambda own: own[0][0].shape[0], default=([], 0))
     count = batch[0].shape[0] if batch else 0
-    at_once = mesh.replicas * (options.micro_batch or rows_at_once(math.ceil(count / mesh.replicas), options.pipeline))
+    usual = rows_at_once(math.ceil(count / mesh.replicas), options.pipeline, options.expert)
+    at_once = mesh.replicas * (options.micro_batch or usual)
     if count > at_once:
         try:
             return _Planner(graph, batches, homes, first, options).in_slices(batch, Slices.of(count, at_once))

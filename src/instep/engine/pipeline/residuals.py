@@ -12,23 +12,13 @@ from instep.engine.keras_calls.dependence import ELEMENTWISE
 
 _MOVES = {"broadcast_in_dim", "reshape", "squeeze", "iota"}
 _COSTLY = {
-    "exp",
-    "log",
-    "log1p",
-    "tanh",
-    "logistic",
-    "erf",
-    "erfc",
-    "erf_inv",
-    "sin",
-    "cos",
-    "pow",
+    *("exp", "log", "log1p", "tanh", "logistic", "erf", "erfc", "erf_inv", "sin", "cos", "pow"),
     "optimization_barrier",
 }
 
 
 def with_fewer_residuals(forward: Sequence[Operation], backward: Sequence[Operation]) -> list[Operation]:
-    """The backward pass, which first repeats each cheap operation whose result takes more room than its operands add."""
+    """The backward pass, which first repeats each cheap operation whose result is larger than its operands."""
     made = {slot for operation in forward for slot in operation.outputs}
     kept = {slot for operation in backward for slot in operation.inputs if slot in made}
     again: list[Operation] = []

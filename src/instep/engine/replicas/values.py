@@ -10,6 +10,8 @@ from instep.base.errors import InputError
 from instep.base.host_arrays import check_values, is_typed_key
 from instep.engine.replicas.backend import CollectiveBackend, Parts, is_array
 from instep.engine.replicas.eager import EagerBackend
+from instep.state.exchange import share_arrays
+from instep.state.mesh import split_rows
 from instep.state.replica_group import DistributedValues, ReplicaGroup
 from instep.state.sparse import IndexedSlices
 
@@ -125,6 +127,24 @@ class HostPieces(Spread):
         super().__init__(backend, parts, True, shapes)
         self._stays_on_host = stays_on_host
         self.on_devices: jax.Array | None = None
+        self._mesh = backend.group.given_mesh
+
+    def _follow_the_group(self) -> None:
+        """Where the planner has made other replicas since, the workers divide the rows anew."""
+        if (group := self.backend.group).given_mesh is not self._mesh:
+            offers = share_arrays(group.workers, "the rows of a batch", [np.concatenate([own for _, own in self._own])])
+            rows = np.concatenate([array for (array,), _ in offers])
+            pieces = [rows[own.start : own.stop] for own in split_rows(len(rows), group.size)]
+            self._own = self.backend.local_parts([pieces[replica] for replica in group.local])
+            self._mesh, self.shapes, self.on_devices = group.given_mesh, tuple(own.shape for own in pieces), None
+
+    def _parts(self, backend: CollectiveBackend) -> Parts:
+        self._follow_the_group()
+        return super()._parts(backend)
+
+    def signature(self) -> tuple[Shapes, Any]:
+        self._follow_the_group()
+        return super().signature()
 
     def on_host(self) -> list[Any]:
         """This worker's pieces, as they were given."""
@@ -140,6 +160,7 @@ class HostPieces(Spread):
 
     @property
     def values(self) -> tuple[Any, ...]:
+        self._follow_the_group()
         if self._stays_on_host:
             return super().values
         with jax_tracing.use_trace(jax_tracing.EAGER):

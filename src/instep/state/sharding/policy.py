@@ -272,9 +272,9 @@ def reshard(variable: keras.Variable, policy: ShardingPolicy) -> None:
 def refresh(variable: keras.Variable) -> None:
     """Give the variable the sharding that its policy has come to since."""
     keeper = keras_state.keeper_of(variable)
-    if not isinstance(keeper, _Keeper) or not keeper.was_provisional or keeper.policy.is_provisional(variable):
+    if not isinstance(keeper, _Keeper) or not keeper.was_provisional:
         return
-    keeper.was_provisional = False
+    keeper.was_provisional = keeper.policy.is_provisional(variable)
     if (sharding := keeper.policy.sharding_for(variable)) == sharding_of(variable):
         return
     if isinstance(keras_state.held(variable), Uninitialized) and sharding is not None:

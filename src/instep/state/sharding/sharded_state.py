@@ -60,6 +60,10 @@ class ShardedState(ShardingPolicy):
     """
 
     def __init__(self, parallelism: Parallelism, mesh: DeviceMesh) -> None:
+        self.follow(parallelism, mesh)
+
+    def follow(self, parallelism: Parallelism, mesh: DeviceMesh) -> None:
+        """Take these options, in place of any `parallel="auto"`."""
         self.parallelism, self._shard, self._mesh = parallelism, parallelism.shard, mesh.shard_group
         self.shards_weights = self._shard == "parameters"
         self.cuts_weights = bool(parallelism.model_axes.keys() - {CONTEXT_AXIS})
@@ -68,7 +72,7 @@ class ShardedState(ShardingPolicy):
         return is_shardable(variable)
 
     def is_provisional(self, variable: keras.Variable) -> bool:
-        return self.cuts_weights and self._decision(variable).policy is None
+        return bool(self.parallelism.parallel) or (self.cuts_weights and self._decision(variable).policy is None)
 
     def decide(self, variable: keras.Variable, cut: Cut, stage: int) -> None:
         vars(variable)[_DECISION] = _Decision(self, cut, stage)

@@ -130,6 +130,19 @@ def _mistral(config: _Config) -> dict[str, Any]:
     return _stretch(rope)
 
 
+def _mixtral(config: _Config) -> dict[str, Any]:
+    config.fill(max_position_embeddings=131_072, num_key_value_heads=8, sliding_window=None, rms_norm_eps=1e-5)
+    config.fill(num_local_experts=8, num_experts_per_tok=2, output_router_logits=False, rope_theta=1e6)
+    config.sizes("num_local_experts", "num_experts_per_tok")
+    _rotary(config)
+    config.allow("hidden_act", "silu", "swish")
+    config.allow("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    config.allow("router_jitter_noise", 0)
+    for key in ("tie_word_embeddings", "output_router_logits"):
+        config.allow(key, False)
+    return {}
+
+
 def _qwen(config: _Config) -> dict[str, Any]:
     """On JAX, KerasHub's Qwen ignores its sliding window."""
     config.fill(max_position_embeddings=32_768, num_key_value_heads=32, sliding_window=4096, max_window_layers=28)
@@ -168,6 +181,7 @@ FAMILIES: dict[str, Callable[[_Config], dict[str, Any]]] = {
     "gpt2": _gpt2,
     "llama": _llama,
     "mistral": _mistral,
+    "mixtral": _mixtral,
     "qwen2": _qwen,
     "qwen3": _qwen,
     "gemma": _gemma,

@@ -19,6 +19,7 @@ import numpy as np
 _HEAD = "lm_head.weight"
 # Older files hold these constants beside the weights. The last are the heads of other tasks.
 _NO_WEIGHTS = re.compile(r"(\.attn\.(masked_)?bias|\.inv_freq)$|^(score|classifier|qa_outputs|multiple_choice_head)\.")
+_BANKS = 3  # in a block of experts
 _Hook = Callable[[np.ndarray, list[int]], np.ndarray]
 
 
@@ -33,12 +34,18 @@ class _Port(NamedTuple):
     variable: keras.Variable
     key: str
     hook: _Hook | None
+    place: tuple[int, ...] = ()  # of one expert in the variable
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of what it fills."""
+        return tuple(self.variable.shape[len(self.place) :])
 
     def view(self, tensor: np.ndarray) -> np.ndarray:
         """The variable's part of a tensor, in the variable's shape and in the tensor's memory."""
         if self.hook is None:
             return tensor
-        return self.hook(tensor.view(_Unrounded), list(self.variable.shape)).view(type(tensor))
+        return self.hook(tensor.view(_Unrounded), list(self.shape)).view(type(tensor))
 
 
 class Weights:
@@ -51,6 +58,7 @@ class Weights:
         self._source = source
         self._stored = {name: own for path in source.weight_files for name, own in list_tensors(path).items()}
         self._ports: dict[str, list[_Port]] = {}
+        self._experts = hub_models.experts_of(backbone)
         hub_models.converter_for(architecture.config).convert_weights(backbone, self, architecture.config)
         left = {name for name in self._stored.keys() - self._ports.keys() if not _NO_WEIGHTS.search(name)}
         if _HEAD in left and self._is_a_copy_of_the_embedding(self._stored[_HEAD]):
@@ -60,24 +68,33 @@ class Weights:
 
     def port_weight(self, keras_variable: keras.Variable, hf_weight_key: str, hook_fn: _Hook | None = None) -> None:
         """The converter calls this for each variable."""
+        self._add(keras_variable, hf_weight_key, hook_fn)
+
+    def get_tensor(self, hf_weight_key: str) -> np.ndarray:
+        """It calls this for each expert, and itself assigns a block's experts together."""
+        variable, expert = self._experts[hf_weight_key]
+        return self._stored[self._add(variable, hf_weight_key, lambda own, _: own.T, expert)].mapped()
+
+    def _add(self, keras_variable: keras.Variable, hf_weight_key: str, hook_fn: _Hook | None, *place: int) -> str:
         bare = hf_weight_key.removeprefix("model.")
         key = next((own for own in (bare, f"model.{bare}", f"transformer.{bare}") if own in self._stored), None)
         if key is None:
             raise self._misfit(f"lacks the tensor {hf_weight_key}")
-        port, stored = _Port(keras_variable, key, hook_fn), self._stored[key]
+        port, stored = _Port(keras_variable, key, hook_fn, place), self._stored[key]
         tensor = stored.mapped()
         try:
-            fits = port.view(tensor).shape == keras_variable.shape and "F" in stored.code
+            fits = port.view(tensor).shape == port.shape and "F" in stored.code
         except ValueError:
             fits = False
         if not fits:
             raise self._misfit(f"has {key} as {stored.code} of shape {stored.shape}, which does not fit the model")
         self._ports.setdefault(key, []).append(port)
+        return key
 
     def load(self) -> None:
         """Each worker reads its own shards."""
         for key, ports in self._ports.items():
-            for port in ports:
+            for port in (own for own in ports if not own.place):
                 port.variable.assign(port.view(self._stored[key].mapped()))
             progress.report_progress()
 
@@ -91,10 +108,21 @@ class Weights:
         """The present values, with LoRA merged, under the names and in the shapes of the source."""
         factors = hub_models.lora_factors(backbone)
 
+        latest: dict[int, np.ndarray] = {}  # of the variables with experts, which come in turns
+
+        def read(port: _Port) -> np.ndarray:
+            if not port.place:
+                return np.asarray(port.variable)
+            if id(port.variable) not in latest:
+                if len(latest) == _BANKS:
+                    latest.clear()
+                latest[id(port.variable)] = np.asarray(port.variable)
+            return np.asarray(latest[id(port.variable)][port.place])
+
         def make(key: str) -> np.ndarray:
             tensor = np.empty(self._stored[key].shape, jnp.dtype(dtype))
             for port in self._ports[key]:
-                value = np.asarray(port.variable)
+                value = read(port)
                 if id(port.variable) in factors:
                     scale, a, b = factors[id(port.variable)]
                     value = value + scale * (np.asarray(a) @ np.asarray(b))

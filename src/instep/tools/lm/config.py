@@ -11,7 +11,7 @@ from instep.base.errors import InputError
 from instep.base.storage import AnyPath, as_path, in_bucket
 from instep.tools.zoo.config import flag
 
-PARALLELISM = ("shard", "tensor", "shard_group", "micro_batch", "remat")
+PARALLELISM = ("shard", "tensor", "pipeline", "context", "expert", "shard_group", "micro_batch", "remat")
 USUAL_LENGTH = 1024
 
 
@@ -41,6 +41,9 @@ class Config:
     seed: int = 0
     shard: str | None = None
     tensor: int | None = None
+    pipeline: int | None = None
+    context: int | None = None
+    expert: int | None = None
     shard_group: int | None = None
     micro_batch: int | None = None
     remat: bool | None = None

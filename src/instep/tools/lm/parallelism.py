@@ -9,16 +9,15 @@ from instep.base.checks import in_words
 from instep.base.errors import InputError
 from instep.cluster.process_group import ProcessGroup
 from instep.state.dtensor.mesh import job_devices
-from instep.state.parallelism import SHARDS, Parallelism
+from instep.state.parallelism import Parallelism
 from instep.tools.hub.families import Architecture
 from instep.tools.lm.config import Config
 from instep.tools.planning import hook, report  # noqa: F401 - The hook explains a lack of memory.
-from instep.tools.planning.options import Option
-from instep.tools.planning.planner import Plan, plan
+from instep.tools.planning.options import preferred
+from instep.tools.planning.planner import plan
 from instep.tools.zoo.config import flag
 
 _FILE = "plan.json"
-_TINY_BYTES, _AS_FAST = 2**26, 1.05
 
 
 class Choice(NamedTuple):
@@ -46,6 +45,11 @@ def check(config: Config, architecture: Architecture) -> None:
             f"--tensor is {tensor}, and the {heads} attention heads of {config.pretrained} are {heads // tensor} x "
             f"{tensor} + {heads % tensor}. Each device takes whole heads, so use {sizes}."
         )
+    experts, expert = architecture.config.get("num_local_experts", 1), config.expert or 1
+    if experts % expert:
+        sizes = in_words([str(n) for n in range(1, experts + 1) if not experts % n], "or")
+        has, repair = (f"{experts} experts", f"Use {sizes}.") if experts > 1 else ("no experts", "Leave it out.")
+        raise InputError(f"--expert is {expert}, and {config.pretrained} has {has}. {repair}")
     dataclasses.replace(Parallelism("parameters"), **config.parallelism).mesh_of(job_devices(None))
 
 
@@ -70,7 +74,7 @@ def choose(config: Config, length: int, workers: ProcessGroup, resumes: bool, sa
 def _planned(config: Config, length: int, say: Callable[[str], None]) -> Choice:
     model: dict[str, Any] = {"sequence_length": length, "dtype": config.dtype, "lora_rank": config.lora_rank}
     found = plan(config.pretrained, config.batch_size, **model, **config.parallelism)
-    best = _best(found)
+    best = preferred(found.options)
     if not best.fits:
         more = f"{found.devices_needed} devices, " * bool(found.devices_needed)
         text = (
@@ -81,20 +85,3 @@ def _planned(config: Config, length: int, say: Callable[[str], None]) -> Choice:
             raise InputError(f"{text}. To try it anyway, give --shard parameters.")
         say(f"{text} if it fails, or leave out {in_words(list(map(flag, config.parallelism)), 'and')}.")
     return Choice(best.settings, found.devices, best.total_bytes, found.model_flops, found.peak_flops)
-
-
-def _best(found: Plan) -> Option:
-    """Timings vary, and a slight lead should not decide how a run rounds. So the plainest of the fastest wins."""
-
-    def plainness(option: Option) -> tuple[int, ...]:
-        own = option.parallelism
-        return own.tensor, own.remat, own.micro_batch is not None, own.shard_group is not None
-
-    if (fastest := found.recommended) is None:
-        return min(found.options, key=lambda option: option.total_bytes)
-    fitting = [option for option in found.options if option.fits]
-    plainest = min(fitting, key=lambda option: (plainness(option), SHARDS.index(option.parallelism.shard)))
-    if plainest.total_bytes < _TINY_BYTES:
-        return plainest
-    near = (option for option in fitting if option.step_seconds <= _AS_FAST * fastest.step_seconds)
-    return min(near, key=lambda option: (plainness(option), option.total_bytes))

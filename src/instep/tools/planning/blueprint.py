@@ -1,6 +1,7 @@
 """What the planner knows of a model: its state, and the graph of one training step on one device."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 from instep.base.adapters import keras_names, keras_state, keras_trainer
 from instep.base.adapters.jaxprs import Slot
 from instep.base.errors import InputError
-from instep.engine.graph import Graph
-from instep.engine.replicas.traced import join
+from instep.engine.graph import Graph, sources_of
+from instep.engine.passes.dimensions import follow_rows
+from instep.engine.replicas.traced import JOIN, join
+from instep.engine.step import Step
 from instep.engine.tracing import Recording
 from instep.state.sharding.keras_objects import reference_of
 from instep.state.sharding.sharded_state import is_shardable
@@ -47,6 +50,11 @@ class Blueprint:
     optimizer: str = ""
     generated_names: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)  # what had to be assumed
+
+    @property
+    def shardable(self) -> list[Slot]:
+        """The weights that the options apply to."""
+        return [weight.slot for weight in self.weights if weight.is_shardable]
 
 
 def state_among(variables: dict[Slot, keras.Variable], weights: Sequence[Weight]) -> dict[Slot, Slot | None]:
@@ -89,6 +97,29 @@ def draw_up(source: Any, rows: int, input_shape: Any, batch: Any, machine: Machi
     name = type(optimizer).__name__ if optimizer else "Adam, assumed since the model is not compiled"
     state = state_among(graph.variables, weights)
     return Blueprint(graph, graph.arguments, rows, weights, state, model.name, name, generated, notes)
+
+
+def of_step(step: Step) -> Blueprint:
+    """That of a step that the engine has compiled. In plain JAX, the state is among the arguments."""
+    graph = step.recording.graph
+    updated = [graph.arguments[position] for position in step.updates.values()]
+    batch = list(itertools.compress(graph.arguments, step.signature.stacked))
+    if not batch and (plain := [slot for slot in graph.arguments if slot.shape and slot not in updated]):
+        batch = [slot for slot in plain if slot.shape[0] == plain[-1].shape[0]]
+    batch = [slot for slot in batch if slot.shape]
+    joined = [operation.outputs[0] for operation in graph.operations if operation.name == JOIN]
+    rows = follow_rows(graph.operations, batch)
+    used = sources_of(graph.operations, lambda operation: not rows.keys().isdisjoint(operation.inputs))
+    weights = [
+        Weight(variable.path, slot, variable.trainable, is_shardable(variable))
+        for slot, variable in graph.variables.items()
+        if slot in used and reference_of(variable) is None
+    ]
+    weights += [
+        Weight("", slot, True, slot in updated) for slot in graph.arguments if slot in used and slot not in batch
+    ]
+    state = state_among(graph.variables, weights) | {slot: slot for slot in updated if slot not in used}
+    return Blueprint(graph, batch, max((slot.shape[0] for slot in joined or batch), default=1), weights, state)
 
 
 class _Trainer(keras.Model):

@@ -1,17 +1,21 @@
 """Group a step's operations as XLA fuses them. Only what passes between two kernels is ever in memory."""
 
 import collections
-import math
 from dataclasses import dataclass, field
 
 from instep.base.adapters.jaxprs import Operation, Slot
 from instep.engine.kernels.products import is_large
+from instep.engine.passes.dimensions import product_flops
+from instep.engine.passes.resharding import RESHARD
 from instep.engine.replicas.traced import JOIN
 from instep.tools.planning import machines
 from instep.tools.planning.attention import ATTENTION
 from instep.tools.planning.flow import Flow, size_of
 
-_VIEWS = {"reshape", "squeeze", "transpose", "copy", "stop_gradient", "name", "sharding_constraint", "random_wrap"}
+_VIEWS = {
+    *("reshape", "squeeze", "transpose", "copy", "stop_gradient", "name", "sharding_constraint", "random_wrap"),
+    RESHARD,
+}
 _MOVES = {"broadcast_in_dim", "iota", "slice", "dynamic_slice", "split", "concatenate", "pad", "rev", "tile", "stack"}
 _ARITHMETIC = {
     *("add", "add_any", "sub", "mul", "neg", "abs", "sign", "max", "min", "square", "integer_pow", "clamp", "select_n"),
@@ -130,22 +134,9 @@ def work_of(operation: Operation) -> tuple[str, float] | None:
 
 def flops_of(operation: Operation, kind: str = "depth") -> float:
     """Those of a product, a convolution or attention. The rest of a step has too few to count."""
-    name = operation.name
-    if name not in ("dot_general", "conv_general_dilated", ATTENTION):
-        return 0
-    params, shape = operation.params, operation.inputs[1].shape
-    if name == ATTENTION:
-        depth = params[kind]
-    elif name == "dot_general":
-        depth = 2 * math.prod(shape[d] for d in params["dimension_numbers"][0][1])
-    else:
-        depth = (
-            2
-            * math.prod(shape)
-            / max(shape[params["dimension_numbers"].rhs_spec[0]], 1)
-            / math.prod(params["lhs_dilation"])
-        )
-    return float(depth * size_of(operation.outputs[0]))
+    if operation.name == ATTENTION:
+        return float(operation.params[kind] * size_of(operation.outputs[0]))
+    return product_flops(operation)
 
 
 def _masks(flow: Flow) -> set[Slot]:

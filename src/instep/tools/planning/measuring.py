@@ -14,6 +14,7 @@ from instep.base.adapters import jax_arrays
 from instep.cluster import job, program_cache, progress
 from instep.cluster.devices import Device, worker_of
 from instep.cluster.heap import allocator_settings
+from instep.cluster.process_group import ProcessGroup
 from instep.engine.kernels import transfers
 from instep.engine.kernels.rewriting import with_kernels
 from instep.engine.kernels.sums import MOST_REPLICAS
@@ -35,12 +36,11 @@ _WIDTH = 512  # of the arrays
 _Turn = Callable[[jax.Array, jax.Array], jax.Array]
 
 
-def measure(devices: Sequence[Device]) -> Machine:
+def measure(devices: Sequence[Device], workers: ProcessGroup) -> Machine:
     """All workers must call this. The chief keeps the least disturbed figures, and one product is timed each time."""
-    workers = job.workers()
     hosts = workers.gather("the planner's measurement", socket.gethostname())
-    first_host = [device for device in devices if hosts[worker_of(device)] == hosts[0]]
-    kind, probes = devices[0].device_kind, _Probes(DeviceMesh.of(devices))
+    first_host = [device for device in devices if workers.count == 1 or hosts[worker_of(device)] == hosts[0]]
+    kind, probes = devices[0].device_kind, _Probes(DeviceMesh.of(devices), workers)
     key = json.dumps([instep.__version__, jax.__version__, kind, len(devices), hosts, allocator_settings()])
     key += str(Path(__file__).stat().st_mtime)
     folder = program_cache.own_folder() if workers.is_chief else None
@@ -87,8 +87,8 @@ def _layer(x: jax.Array, y: jax.Array) -> jax.Array:
 class _Probes:
     """Each times a loop whose turn is one kind of work, and takes off what an empty run costs."""
 
-    def __init__(self, mesh: DeviceMesh) -> None:
-        self._mesh = mesh
+    def __init__(self, mesh: DeviceMesh, workers: ProcessGroup) -> None:
+        self._mesh, self._workers = mesh, workers
         self._scale = 1 if mesh.platform == "cpu" else 4
         self._rows = 8192 * self._scale
         self._layers = [(512 * self._scale**2, 768 * self._scale), (96, 1536 * self._scale)]
@@ -224,7 +224,7 @@ class _Probes:
         with jax_arrays.in_lockstep() if self._mesh.spans_workers else contextlib.nullcontext():
             run(0).block_until_ready()
             end = time.monotonic() + lasting
-            while all(job.workers().gather("a timing of the planner's", time.monotonic() < end)) or len(times) < _TRIES:
+            while all(self._workers.gather("a timing of the planner's", time.monotonic() < end)) or len(times) < _TRIES:
                 start = time.perf_counter()
                 run(turns).block_until_ready()
                 times.append(time.perf_counter() - start)

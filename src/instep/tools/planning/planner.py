@@ -8,9 +8,9 @@ from instep.base.checks import in_words, whole_number
 from instep.base.errors import InputError
 from instep.cluster import progress
 from instep.state.parallelism import Parallelism
-from instep.tools.planning import report
+from instep.tools.planning import drawing, report
 from instep.tools.planning.blueprint import draw_up
-from instep.tools.planning.options import Option
+from instep.tools.planning.options import Option, best_of_each
 from instep.tools.planning.published import Published, is_published
 from instep.tools.planning.room import beside_a_compilation
 from instep.tools.planning.search import MOST_DEVICES, Search
@@ -31,6 +31,7 @@ class Plan:
     devices: int
     memory: int
     machine: str
+    devices_per_host: int
     model_flops: float  # of one step on all devices, without what `remat` computes again
     peak_flops: float  # of one device in a second, in the type that the model computes in
     notes: list[str]  # what had to be assumed
@@ -84,6 +85,7 @@ class Plan:
             return "\n".join([*lines, self._shortfall()])
         share = self.model_flops / (best.step_seconds * self.devices * self.peak_flops)
         pace = f"About {report.duration(best.step_seconds)} a step, at {share:.0%} of peak FLOPs"
+        lines += [*pictures[1:], ""] if (pictures := drawing.draw(best, self.devices_per_host)) else []
         return "\n".join([*lines, f"Recommended: {best.name}", f"{pace}:", "", f"    {best.code}"])
 
 
@@ -123,7 +125,7 @@ def plan(
         sequence_length: The tokens in a row of a language model.
         lora_rank: For a published model, the rank of its LoRA.
         dtype: For a published model, "fp32" or "bf16". The default is "bf16" on accelerators.
-        **settings: Any of `shard`, `tensor`, `shard_group`, `micro_batch` and `remat` that are not to be searched.
+        **settings: Those options of `create_strategy` that are not to be searched, such as `shard` or `pipeline`.
     """
     batch_size = whole_number("batch_size", batch_size, 1, 2**31 - 1)
     fixed = _checked(settings)
@@ -133,6 +135,8 @@ def plan(
     published = Published(model, sequence_length, lora_rank, dtype) if is_published(model) else None
     if published and given and sequence_length is None:
         raise InputError(f"{given[0]} does not apply to {model}. Give its tokens in a row, as sequence_length.")
+    if published and "split_points" in fixed:
+        raise InputError("split_points is for a model of your own. A published one's stages are balanced by cost.")
     if not published and (lora_rank is not None or dtype is not None):
         raise InputError("lora_rank and dtype are for a published model. Set them in the function that builds yours.")
     machine, count, limit, notes = find_target(devices, memory, accelerator, link, devices_per_host)
@@ -144,17 +148,14 @@ def plan(
             shape = input_shape if sequence_length is None else (whole_number("sequence_length", sequence_length, 1),)
             blueprints, reach, own = [draw_up(model, rows, shape, batch, machine)], 0, []
         search, first = Search(blueprints, reach, machine, batch_size, limit, fixed), blueprints[0]
-        if not (options := search.options(count)):
-            kept = ", ".join(f"{name}={fixed[name]}" for name in ("tensor", "shard_group") if name in fixed)
-            raise InputError(
-                f"{count} device(s) cannot have {kept}. tensor must divide the devices, and shard_group the replicas, "
-                "which are the devices / tensor."
-            )
+        options = search.all_options(count)
         if memory is None and machine.platform == "cpu":
             least = min(option.total_bytes for option in options)
             limit = search.memory = beside_a_compilation(limit, count, search.kernels, least)
             options = [dataclasses.replace(option, fits=option.total_bytes <= limit) for option in options]
         needed = None if any(option.fits for option in options) else search.devices_needed(count)
+    best = set(map(id, best_of_each(options, lambda own: (own.shard, own.remat, *own.model_axes.items()))))
+    options = [own for own in options if own.parallelism.replica_size == own.parallelism.tensor or id(own) in best]
     return Plan(
         published.source.name if published else first.name,
         search.parameters,
@@ -163,6 +164,7 @@ def plan(
         count,
         limit,
         machine.name,
+        machine.devices_per_host,
         search.flops,
         machine.peak_flops[search.product],
         [*own, *first.notes, *search.notes, *notes],
@@ -172,7 +174,7 @@ def plan(
 
 
 def _checked(settings: dict[str, Any]) -> dict[str, Any]:
-    names = [field.name for field in dataclasses.fields(Parallelism)]
+    names = [field.name for field in dataclasses.fields(Parallelism) if field.name != "parallel"]
     if unknown := [name for name in settings if name not in names]:
         raise InputError(
             f"plan has no argument {unknown[0]}. The settings that it can keep are {in_words(names, 'and')}."

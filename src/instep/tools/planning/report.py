@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from instep.tools.planning.options import Option
+from instep.tools.planning.options import Option, best_of_each
 
 _MOST_LINES = 8
 
@@ -25,16 +25,18 @@ def printable(text: str) -> str:
 
 
 def table(options: Sequence[Option]) -> list[str]:
-    """For each kind of sharding and each tensor degree, the fastest option that fits, or else the smallest."""
-    kinds: dict[tuple[int, str], Option] = {}
-    for option in sorted(options, key=lambda own: (not own.fits, own.step_seconds if own.fits else own.total_bytes)):
-        kinds.setdefault((option.parallelism.tensor, option.parallelism.shard), option)
+    """For each kind of sharding and each mesh, the fastest option that fits, or else the smallest."""
     rows = [["On each device", "weights", "optimizer", "temporaries", "total", "step", "in collectives", ""]]
-    for option in list(kinds.values())[:_MOST_LINES]:
+    for option in best_of_each(options, lambda own: (own.shard, *own.model_axes.items()))[:_MOST_LINES]:
         sizes = (option.weight_bytes, option.optimizer_bytes, option.temporary_bytes, option.total_bytes)
         share = f"{option.communication_seconds / option.step_seconds:.0%}"
         verdict = "too large" if not option.fits else "fits" if rows[1:] else "fastest"
         rows.append([option.name, *map(size, sizes), duration(option.step_seconds), share, verdict])
+    return columns(rows)
+
+
+def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first and the last are set to the left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:]), row[-1]]) for row in rows]
     return list(map(str.rstrip, lines))

@@ -2,7 +2,6 @@
 
 import bisect
 import dataclasses
-import itertools
 import math
 import re
 from collections.abc import Iterable
@@ -10,16 +9,11 @@ from collections.abc import Iterable
 from instep.base.adapters.jaxprs import Slot
 from instep.cluster.devices import Device
 from instep.data.keras_input import rows_in
-from instep.engine.graph import sources_of
-from instep.engine.passes.dimensions import follow_rows
-from instep.engine.replicas.traced import JOIN
 from instep.engine.shortage import Unbuilt
 from instep.engine.step import Step
-from instep.state.parallelism import Parallelism
-from instep.state.sharding.keras_objects import reference_of
-from instep.state.sharding.sharded_state import is_shardable
+from instep.state.parallelism import MODEL_AXES, Parallelism
 from instep.tools.planning import machines
-from instep.tools.planning.blueprint import Blueprint, Weight, draw_up, state_among
+from instep.tools.planning.blueprint import draw_up, of_step
 from instep.tools.planning.options import Option
 from instep.tools.planning.report import size
 from instep.tools.planning.room import memory_for_a_step
@@ -38,15 +32,16 @@ def explain(step: Step | Unbuilt, message: str) -> str:
     devices = group.mesh.devices if group else jax.local_devices()[:1]
     machine = _machine(devices[0])
     if isinstance(step, Step):
-        name, blueprint, batch = step.name, _blueprint(step), step.signature.batch
+        name, blueprint, batch = step.name, of_step(step), step.signature.batch
         rows = batch.rows if batch else blueprint.rows
-        fixed.update({} if batch else {"micro_batch": None})
+        fixed.update({} if batch else {"micro_batch": None, "pipeline": 1, "context": 1, "expert": 1})
     else:
         name, rows = "Training", rows_in(step.batch)
         blueprint = draw_up(step.model, rows, None, step.batch, machine)
-    settings = group.parallelism if group else Parallelism()
-    if group and (tensor := len(devices) // group.size) != settings.tensor:  # The user has laid out the mesh.
-        fixed["tensor"], settings = tensor, dataclasses.replace(settings, tensor=tensor)
+    settings = dataclasses.replace(group.parallelism, parallel=None) if group else Parallelism()
+    if group and (tensor := len(devices) // group.size) != settings.replica_size:  # The user has laid out the mesh.
+        fixed.update(dict.fromkeys(MODEL_AXES, 1), tensor=tensor)
+        settings = dataclasses.replace(settings, tensor=tensor)
     search = Search([blueprint], 0, machine, rows, 0, fixed)
     # XLA asks for all of a step's temporaries at once, so its message may show that the estimates are too low.
     if isinstance(step, Step) and (asked := _ASKED.search(message)):
@@ -89,29 +84,6 @@ def _repairs(search: Search, now: Option, options: list[Option], rows: int, has_
         best = min((option for option in search.options(needed) if option.fits), key=changes)
         lines.append(f"It would fit on {needed} devices, under instep.create_strategy({best.arguments}).")
     return lines
-
-
-def _blueprint(step: Step) -> Blueprint:
-    """In plain JAX, the state is among the arguments."""
-    graph = step.recording.graph
-    updated = [graph.arguments[position] for position in step.updates.values()]
-    batch = list(itertools.compress(graph.arguments, step.signature.stacked))
-    if not batch and (plain := [slot for slot in graph.arguments if slot.shape and slot not in updated]):
-        batch = [slot for slot in plain if slot.shape[0] == plain[-1].shape[0]]
-    batch = [slot for slot in batch if slot.shape]
-    joined = [operation.outputs[0] for operation in graph.operations if operation.name == JOIN]
-    rows = follow_rows(graph.operations, batch)
-    used = sources_of(graph.operations, lambda operation: not rows.keys().isdisjoint(operation.inputs))
-    weights = [
-        Weight(variable.path, slot, variable.trainable, is_shardable(variable))
-        for slot, variable in graph.variables.items()
-        if slot in used and reference_of(variable) is None
-    ]
-    weights += [
-        Weight("", slot, True, slot in updated) for slot in graph.arguments if slot in used and slot not in batch
-    ]
-    state = state_among(graph.variables, weights) | {slot: slot for slot in updated if slot not in used}
-    return Blueprint(graph, batch, max((slot.shape[0] for slot in joined or batch), default=1), weights, state)
 
 
 def _held(step: Step, slots: Iterable[Slot]) -> int:

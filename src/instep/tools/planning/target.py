@@ -36,7 +36,7 @@ def find_target(devices: Any, memory: Any, accelerator: Any, link: Any, devices_
                 f"devices is {count}, and this job has {len(own)} to measure. Name the accelerator, as in "
                 'accelerator="h100" or --accelerator h100, or leave devices out.'
             )
-        machine = measure(own[:count])
+        machine = measure(own[:count], job.workers())
         return Target(machine, count or len(own), limit or free_memory(own[:count]), [])
     if count is None:
         raise InputError(f"accelerator is {accelerator!r}. Say how many there are, with devices= or --devices.")

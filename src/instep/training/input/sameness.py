@@ -26,7 +26,8 @@ def share_seeds(dataset: Dataset | None, workers: ProcessGroup) -> None:
 
 def own_share(items: Iterable[Any], group: ReplicaGroup) -> Iterator[Any]:
     """A pass of a `Dataset`, in which each worker makes only its own replicas' rows."""
-    return divided(items, Division(group.workers, group.local, lambda rows: split_rows(rows, group.size)))
+    size = group.size  # The planner may change it during the pass.
+    return divided(items, Division(group.workers, group.local, lambda rows: split_rows(rows, size)))
 
 
 def compared(batches: Iterable[Any], workers: ProcessGroup, dataset: Dataset | None = None) -> Iterator[Any]:

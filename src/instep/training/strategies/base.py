@@ -20,7 +20,7 @@ from instep.engine.replicas.replica_context import ReplicaContext
 from instep.state import context
 from instep.state.mesh import CONTEXT_AXIS, DeviceMesh
 from instep.state.options import Bucketing, OuterSteps
-from instep.state.parallelism import Parallelism
+from instep.state.parallelism import MODEL_AXES, Parallelism
 from instep.state.replica_group import ReplicaGroup
 from instep.state.sharding import safe_forms
 from instep.state.sharding.checks import meshes_of
@@ -74,10 +74,15 @@ class Strategy(abc.ABC):
                 f'gradient_dtype is {gradient_dtype!r}. Use "bfloat16" to halve the traffic, or None for the numbers '
                 "of one device."
             )
-        if outer_steps and parallelism and (parallelism.shard != "none" or parallelism.model_axes):
+        if (
+            outer_steps
+            and parallelism
+            and (parallelism.shard != "none" or parallelism.model_axes or parallelism.parallel)
+        ):
+            others = [*parallelism.model_axes, *["parallel"] * bool(parallelism.parallel)] or ["tensor"]
             raise InputError(
-                "With sync_every each worker keeps a whole model of its own. Leave shard and "
-                f"{in_words(list(parallelism.model_axes) or ['tensor'], 'and')} out."
+                "With sync_every each worker keeps a whole model of its own. Leave "
+                f"{in_words(['shard', *others], 'and')} out."
             )
         if outer_steps:
             supervised.terms.compares = False  # The workers' weights differ by design.
@@ -88,6 +93,7 @@ class Strategy(abc.ABC):
         )
         self._home, self._bucketing, self._cluster_resolver = home, bucketing or Bucketing(), cluster_resolver
         self._workers = ProcessGroup()
+        self._kept: dict[str, Any] = {}  # the options that are not the planner's to choose
         if not self._yields_to_others:
             job.prepare()
 
@@ -128,6 +134,7 @@ class Strategy(abc.ABC):
         """
         if self._outer_steps:
             raise self._outer_steps.refuse("strategy.run")
+        self._keep_replicas()
         if keras_state.current_scope() is None:
             progress.count_steps(1)
             self._parallelism.warn_if_idle("strategy.run is outside instep.function")
@@ -157,10 +164,12 @@ class Strategy(abc.ABC):
         A replica whose data has ended gets empty batches until all data has. `dataset_fn` may also return a function
         that gives one batch at each call, until it raises StopIteration.
         """
+        self._keep_replicas()
         return OwnBatches(self._group, dataset_fn, options, self.steps_per_run)
 
     def distribute_values_from_function(self, value_fn: Callable[[ValueContext], Any]) -> Any:
         """A PerReplica of what `value_fn` returns for each replica."""
+        self._keep_replicas()
         return results.from_function(self._group, value_fn)
 
     @functools.cached_property
@@ -188,18 +197,31 @@ class Strategy(abc.ABC):
     def _divide(self, devices: Sequence[Device]) -> None:
         """Make replicas of these devices, as the options say."""
         self._mesh = self._parallelism.mesh_of(devices)
+        if self._parallelism.parallel:  # Until the choice, nothing needs more room than it must.
+            self._kept = {name: own for name, own in self._parallelism.settings.items() if name != "parallel"}
+            self._mesh, self._parallelism = None, Parallelism("parameters", parallel="auto")
         self._devices = devices if self._mesh is None else self._mesh.leaders
         if self._mesh is not None:
             for mesh in (self._mesh, *(self._mesh.stages[:1] if self._parallelism.pipeline > 1 else ())):
                 safe_forms.protect(mesh.jax_mesh)
-        if self._parallelism.pipeline > 1 and self._workers.count > 1:
-            job.open_stage_links()
+            if self._parallelism.pipeline > 1 and self._workers.count > 1:
+                job.stage_links(self._mesh.columns)
+
+    def _keep_replicas(self) -> None:
+        """The program counts on them, so the planner must leave one on each device."""
+        if self._parallelism.parallel and (axes := [axis for axis in MODEL_AXES if self._kept.setdefault(axis, 1) > 1]):
+            raise InputError(
+                f'With parallel="auto", {axes[0]} takes effect at the first training step, and this program needs its '
+                "replicas before that. Leave parallel out."
+            )
 
     def _lay_out(self, group: ReplicaGroup) -> None:
         """Give the replica group its sharding policy."""
-        options = self._parallelism
-        if options.model_axes.keys() - {CONTEXT_AXIS} or (options.shard != "none" and group.size > 1):
-            group.policy = ShardedState(options, group.mesh)
+        options, earlier = self._parallelism, group.policy
+        if earlier is not None:
+            earlier.follow(options, group.mesh)
+        is_sharded = options.model_axes.keys() - {CONTEXT_AXIS} or (options.shard != "none" and group.size > 1)
+        group.policy = (earlier or ShardedState(options, group.mesh)) if is_sharded else None
 
     @property
     def _local_devices(self) -> list[Device]:
@@ -232,6 +254,19 @@ def workers_of(strategy: Strategy) -> ProcessGroup:
 def mesh_of(strategy: Strategy) -> DeviceMesh:
     """The strategy's devices, for the parts of instep that prepare their rows."""
     return strategy._group.mesh
+
+
+def kept_settings(strategy: Strategy) -> dict[str, Any]:
+    """The options that `parallel="auto"` must leave as they are."""
+    return dict(strategy._kept)
+
+
+def rearrange(strategy: Strategy, options: Parallelism) -> None:
+    """Put the planner's choice in place of `parallel="auto"`. Variables and batches move when they are next used."""
+    group, strategy._parallelism = strategy._group, options
+    strategy._divide(group.mesh.devices)
+    group.rearrange(strategy._devices, strategy._mesh, options)
+    strategy._lay_out(group)
 
 
 _has_a_model = False  # Once a strategy has, a model that trains without one may well be meant to.

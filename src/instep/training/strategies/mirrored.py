@@ -27,6 +27,7 @@ class MirroredStrategy(Strategy):
         context: So many devices divide each sequence.
         expert: So many devices divide the experts of each mixture. One replica has the product of these four.
         split_points: The names of the layers with which the later stages begin. By default their costs are balanced.
+        parallel: "auto" has the planner choose, at the first training step, those of these options that are not given.
         shard_group: Shard within groups of so many replicas, and give each group a whole copy. By default, one group.
         micro_batch: Run a step in slices of at most so many rows on each replica. It still equals the whole batch.
         remat: Keep few activations, and compute the others again in the backward pass, block by block.
@@ -49,6 +50,7 @@ class MirroredStrategy(Strategy):
         context: int = 1,
         expert: int = 1,
         split_points: Sequence[str] | None = None,
+        parallel: str | None = None,
         shard_group: int | None = None,
         micro_batch: int | None = None,
         remat: bool = False,
@@ -66,7 +68,7 @@ class MirroredStrategy(Strategy):
             gradient_dtype=gradient_dtype,
             outer_steps=OuterSteps.of(sync_every, outer_learning_rate, outer_momentum),
             parallelism=Parallelism(
-                shard, tensor, shard_group, micro_batch, remat, pipeline, context, expert, split_points
+                shard, tensor, shard_group, micro_batch, remat, pipeline, context, expert, split_points, parallel
             ),
         )
         self._divide(resolve_devices(devices))

@@ -41,6 +41,7 @@ class MultiWorkerMirroredStrategy(Strategy):
         context: int = 1,
         expert: int = 1,
         split_points: Sequence[str] | None = None,
+        parallel: str | None = None,
         shard_group: int | None = None,
         micro_batch: int | None = None,
         remat: bool = False,
@@ -60,7 +61,7 @@ class MultiWorkerMirroredStrategy(Strategy):
             gradient_dtype=gradient_dtype,
             outer_steps=OuterSteps.of(sync_every, outer_learning_rate, outer_momentum),
             parallelism=Parallelism(
-                shard, tensor, shard_group, micro_batch, remat, pipeline, context, expert, split_points
+                shard, tensor, shard_group, micro_batch, remat, pipeline, context, expert, split_points, parallel
             ),
             cluster_resolver=resolver,
         )
