@@ -9,6 +9,7 @@ import json
 import math
 import operator
 import os
+import re
 import select
 import statistics
 import struct
@@ -148,13 +149,16 @@ def measure(name: str, model: str, **variables: str) -> dict[str, float]:
             subprocess.Popen(
                 ["ip", "netns", "exec", host, "taskset", "-c", str(cores[0]), contender.python(), *launch, *program],
                 env=os.environ | COMMON | own | {"MASTER_ADDR": addresses[0], "GLOO_SOCKET_IFNAME": host} | variables,
-                stderr=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
             )
             for host, cores, own in zip(HOSTS, share_cores(2), contender.processes(2) * 2, strict=False)
         ]
-        errors = [worker.communicate(timeout=900)[1] for worker in workers]
+        errors = [worker.communicate(timeout=900)[0] for worker in workers]
         if any(worker.returncode for worker in workers):
             sys.exit(f"{name} has failed:\n{b''.join(errors).decode(errors='replace')}")
+        for choice in re.findall('parallel="auto" chose .*', errors[0].decode()):
+            print(f"  {choice}", flush=True)
         return max(
             (json.loads(path.read_bytes()) for path in Path(folder).glob("*.json")), key=lambda own: own["step_ms"]
         )
@@ -211,6 +215,20 @@ def latency(delay_ms: float, rounds: int) -> None:
     for chain in (NORMALISATIONS, 2 * NORMALISATIONS):
         times[f"instep and {chain} delays"] = [own + chain * delay_ms for own in times["instep"]]
     _show(times, "instep")
+
+
+@main.command()
+@click.option("--mbits", type=click.FloatRange(1), default=200, show_default=True, help="A second, each way.")
+@click.option("--rounds", type=click.IntRange(1), default=2, show_default=True)
+def pipeline(mbits: float, rounds: int) -> None:
+    """The deep transformer on a slow link: in stages, with replicas, and as the planner chooses."""
+    times = collections.defaultdict(list)
+    with two_hosts() as link:
+        link.limit = lambda: mbits * 1e6 / 8
+        for _ in range(rounds):
+            for name in ("instep-pipeline", "instep-auto", "instep-parameters", "instep", "pipelining"):
+                times[name].append(measure(name, "deep", BENCHMARK_BATCH="32")["step_ms"])
+    _show(times, "instep-pipeline")
 
 
 def _show(times: dict[str, list[float]], base: str) -> None:

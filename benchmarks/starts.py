@@ -5,6 +5,7 @@ import importlib.metadata
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -40,6 +41,7 @@ class Contender:
     processes: Callable[[int], list[Variables]] = lambda workers: [{}]
     arguments: Sequence[str] = ()
     runs: int = 1  # The last counts. The first finds no compiled programs.
+    is_one_worker: bool = False  # one process, on one worker's share of the cores
 
     @property
     def is_launched(self) -> bool:
@@ -49,7 +51,7 @@ class Contender:
         """The interpreter, in an environment that is made on first use."""
         if not self.requirements or os.environ.get(INSTALLED):
             return Path(sys.executable)
-        folder = HERE / ".envs" / Path(self.script).stem.removeprefix("with_")
+        folder = HERE / ".envs" / re.sub(r"\W+", "-", " ".join(self.requirements)).strip("-")
         python, record = folder / "bin" / "python", folder / "requirements.txt"
         wanted = "\n".join(self.requirements)
         if not record.is_file() or record.read_text(encoding="utf-8") != wanted:
@@ -62,7 +64,8 @@ class Contender:
     def measure(self, model: str, workers: int) -> dict[str, float]:
         """Train once, and return the worst worker's value of each figure."""
         launcher = ("-m", "instep", "launch", "--workers", str(workers)) if self.is_launched else ()
-        command = [self.python(), *launcher, HERE / "contenders" / self.script, model, str(workers)]
+        pin = ("taskset", "-c", ",".join(map(str, share_cores(workers)[0]))) if self.is_one_worker else ()
+        command = [*pin, self.python(), *launcher, HERE / "contenders" / self.script, model, str(workers)]
         with tempfile.TemporaryDirectory() as folder:
             caches = {name: f"{folder}/{name}" for name in ("INSTEP_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
             for left in reversed(range(self.runs)):
@@ -148,6 +151,10 @@ CONTENDERS = {
     "instep-global": Contender("with_instep.py", arguments=["global", "none"]),
     "instep-optimizer": Contender("with_instep.py", arguments=["replica", "optimizer"]),
     "instep-parameters": Contender("with_instep.py", arguments=["replica", "parameters"]),
+    "instep-pipeline": Contender("with_instep.py", arguments=["pipeline=2"]),
+    "instep-auto": Contender("with_instep.py", arguments=['parallel="auto"']),
+    "instep-one": Contender("alone.py", arguments=["instep", "whole"], is_one_worker=True),
+    "instep-one-in-slices": Contender("alone.py", arguments=["instep", "whole", "micro_batch=4"], is_one_worker=True),
     "instep-mesh": Contender("with_instep.py", arguments=["mesh"]),
     "instep-loop": Contender("with_instep_loop.py", arguments=["global"]),
     "instep-run": Contender("with_instep_loop.py", arguments=["run"]),
@@ -158,6 +165,7 @@ CONTENDERS = {
     "ddp-compiled": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], ranks, ["compiled"]),
     "ddp-global": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], ranks, ["global"]),
     "fsdp": Contender("with_ddp.py", ["torch==2.13.0", "numpy"], ranks, ["fsdp"]),
+    "pipelining": Contender("with_pipelining.py", ["torch==2.13.0", "numpy"], ranks),
     "tensorflow": Contender("with_tensorflow.py", ["tensorflow==2.22.*", "tf_keras==2.22.*"], _tensorflow),
     "keras-distribution": Contender("with_keras_distribution.py", _SAME_KERAS, ranks),
 }

@@ -11,7 +11,8 @@ def build(keras: Any, name: str) -> Any:
     """The compiled model."""
     keras.mixed_precision.set_global_policy("mixed_bfloat16" if workload.IS_MIXED else "float32")
     inputs = keras.Input(workload.SHAPES[name], dtype=workload.WHOLE_NUMBERS.get(name, (0, "float32"))[1])
-    bodies = {"cnn": _cnn, "resnet20": _resnet20, "resnet50": _resnet50, "transformer": _transformer}
+    bodies = {"cnn": _cnn, "resnet20": _resnet20, "resnet50": _resnet50}
+    bodies |= {own: functools.partial(_transformer, *sizes) for own, sizes in workload.TRANSFORMERS.items()}
     bodies |= {"lstm": _lstm, "recommender": _recommender}
     body = bodies.get(name) or functools.partial(_mlp, widths=workload.HIDDEN.get(name))
     model = keras.Model(
@@ -121,10 +122,10 @@ def _gpt2(keras: Any, tokens: Any) -> Any:
     return embedding(layers.LayerNormalization()(x), reverse=True)
 
 
-def _transformer(layers: Any, tokens: Any) -> Any:
-    width, heads = workload.WIDTH, workload.HEADS
+def _transformer(width: int, blocks: int, layers: Any, tokens: Any) -> Any:
+    heads = workload.HEADS
     x = _with_positions(layers, layers.Embedding(workload.TOKENS, width)(tokens))
-    for _ in range(workload.BLOCKS):
+    for _ in range(blocks):
         normalised = layers.LayerNormalization()(x)
         x = x + layers.MultiHeadAttention(heads, width // heads)(normalised, normalised)
         x = x + layers.Dense(width)(layers.Dense(4 * width, activation="gelu")(layers.LayerNormalization()(x)))

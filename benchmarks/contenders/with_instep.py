@@ -1,4 +1,4 @@
-"""A worker of `instep launch`. The last arguments are the strategy's options, or "mesh"."""
+"""A worker of `instep launch`. The last arguments are the strategy's options, in order or as name=JSON, or "mesh"."""
 
 import sys
 
@@ -13,7 +13,7 @@ if sys.argv[5] == "mesh":
     strategy = instep.MeshStrategy(instep.dtensor.create_mesh({"batch": -1, "model": 1}))
 else:
     options = zip(("batch_statistics", "shard", "gradient_dtype"), sys.argv[5:], strict=False)
-    strategy = instep.MultiWorkerMirroredStrategy(**dict(options))
+    strategy = instep.MultiWorkerMirroredStrategy(**workload.options() or dict(options))
 with strategy.scope():
     model = keras_models.build(keras, run.model)
 x, y = run.data()

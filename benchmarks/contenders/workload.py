@@ -21,6 +21,7 @@ SHAPES = {
     "cnn": (28, 28, 1),
     "resnet20": (32, 32, 3),
     "transformer": (64,),
+    "deep": (128,),
     "wide": (784,),
     "resnet50": (224, 224, 3),
     "lstm": (64,),
@@ -29,21 +30,27 @@ SHAPES = {
 }
 # In an epoch.
 STEPS = {"mlp": 200, "cnn": 20, "resnet20": 8, "transformer": 8, "wide": 2, "resnet50": 2, "lstm": 16}
-STEPS |= {"recommender": 100, "gpt2": 2}
+STEPS |= {"recommender": 100, "gpt2": 2, "deep": 2}
 GPU_STEPS = 20  # times as many
 STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))  # ResNet-50's filters and blocks
-TOKENS, WIDTH, HEADS, BLOCKS = 1000, 128, 4, 2  # of the transformer
+TOKENS, WIDTH, HEADS = 1000, 128, 4
+TRANSFORMERS = {"transformer": (WIDTH, 2), "deep": (256, 8)}  # their widths and blocks
 UNITS = 256  # of the LSTM, whose embedding is the transformer's
 TABLE, RANKER = (1_000_000, 64), [256, 128]  # The recommender's rows, and the layers that follow. It takes Adagrad.
 WHOLE_NUMBERS = {"resnet50": (256, "uint8"), "recommender": (TABLE[0], "int32")}  # Other inputs are floats.
 GPT2 = {"tokens": 50304, "width": 768, "blocks": 12, "heads": 12}  # Each place has a label.
-WHOLE_NUMBERS |= dict.fromkeys(("transformer", "lstm"), (TOKENS, "int32")) | {"gpt2": (GPT2["tokens"], "int32")}
+WHOLE_NUMBERS |= dict.fromkeys((*TRANSFORMERS, "lstm"), (TOKENS, "int32")) | {"gpt2": (GPT2["tokens"], "int32")}
 HIDDEN = {"mlp": [512] * 2, "wide": [4096] * 7}
 
 
 def peak_mib() -> float:
     """The most memory that this process has held."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def options() -> dict[str, object]:
+    """The arguments of the form name=JSON."""
+    return {name: json.loads(value) for name, _, value in (own.partition("=") for own in sys.argv[5:]) if value}
 
 
 class Run:

@@ -25,7 +25,7 @@ def __getattr__(name: str) -> Any:
     home = getattr(value, "__module__", None) or getattr(value, "__name__", "")
     if not home.removeprefix("instep.").startswith(_WITHOUT_KERAS):
         # These add to other classes: the old spellings, the layers that a saved model may name, and the planner's
-        # account of a step that has run out of memory.
+        # hooks.
         for addition in ("compat.aliases", "layers", "tools.planning.hook"):
             importlib.import_module(f"instep.{addition}")
     globals()[name] = value

@@ -76,14 +76,14 @@ def set_epsilons(backbone: keras.Model, epsilon: float) -> None:
 
 def experts_of(backbone: keras.Model) -> dict[str, tuple[keras.Variable, int]]:
     """For each tensor that Mixtral's converter transposes and stacks, the variable and the place in it."""
-    blocks = (getattr(layer, "_sparse_moe_block", None) for layer in backbone.transformer_layers)
+    blocks = [layer._sparse_moe_block for layer in backbone.transformer_layers if hasattr(layer, "_sparse_moe_block")]
     return {
         f"model.layers.{number}.block_sparse_moe.experts.{expert}.{key}.weight": (
             getattr(block.expert_bank, f"_expert_feedforward_{name}_dense"),
             expert,
         )
         for number, block in enumerate(blocks)
-        for expert in range(block.num_experts if block else 0)
+        for expert in range(block.num_experts)
         for key, name in (("w1", "gate"), ("w2", "output"), ("w3", "intermediate"))
     }
 

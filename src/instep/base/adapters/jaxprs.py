@@ -140,7 +140,7 @@ def copy_of(slot: Slot) -> Operation:
 
 
 @functools.cache
-def _copying() -> core.JaxprEqn:
+def _copying() -> Any:
     return jax.make_jaxpr(jax.lax.copy_p.bind)(0).eqns[0]
 
 

@@ -25,9 +25,9 @@ _ONCE = {*COLLECTIVES, CHOOSE, ID, JOIN}
 _SLACK = 1.25  # A shorter block gathers fewer weights at once, which is worth this much more memory for activations.
 
 
-def with_remat(graph: Graph, batches: Iterable[Slot]) -> Graph:
-    """Rows lead each of `batches`."""
-    rewrite = _Rewrite(graph, list(batches))
+def with_remat(graph: Graph, batches: Iterable[Slot], waits: bool = False) -> Graph:
+    """Rows lead each of `batches`. Unless the backward pass `waits` for other work, the last block is kept."""
+    rewrite = _Rewrite(graph, list(batches), waits)
     for is_backward, run in itertools.groupby(graph.operations, lambda operation: operation.is_backward):
         (rewrite.backward if is_backward else rewrite.forward)(list(run))
     return graph.with_operations(rewrite.operations, graph.outputs)
@@ -43,8 +43,9 @@ def learned_from(graph: Graph, batches: Iterable[Slot]) -> set[Slot]:
 
 
 class _Rewrite:
-    def __init__(self, graph: Graph, batches: Sequence[Slot]) -> None:
+    def __init__(self, graph: Graph, batches: Sequence[Slot], waits: bool) -> None:
         self.operations: list[Operation] = []
+        self._waits = waits
         self._rows, self._learned = follow_rows(graph.operations, batches), learned_from(graph, batches)
         self._from_data = set(batches)
         for operation in graph.operations:
@@ -75,7 +76,7 @@ class _Rewrite:
                     crossing[number + 1] += slot.nbytes
                     crossing[last_use[slot] + 1] -= slot.nbytes
         ends = _ends(crossing.cumsum(), saved.cumsum())
-        for start, end in itertools.pairwise([0, *ends]):  # The last block's backward pass follows at once.
+        for start, end in itertools.pairwise([0, *ends, *[len(operations)] * self._waits]):
             dropped: dict[Any, list[Slot]] = collections.defaultdict(list)
             for operation in operations[start:end]:
                 for slot in () if operation.has_effects or operation.name in _ONCE else operation.outputs:
@@ -108,6 +109,7 @@ class _Rewrite:
         # The barrier keeps XLA from using the first results, and from beginning before the gradient has come this far.
         gradients = [slot for slot in self._gradients if self._owners.get(slot) == self._owners.get(dropped[0])]
         start = barrier([*kept, *(self._again.get(slot, slot) for slot in gradients)])
+        start.is_backward = True
         own = dict(zip(kept, start.outputs, strict=False))
         self._again.update(zip(gradients, start.outputs[len(kept) :], strict=True))
         self.operations += [start] * bool(start.inputs)

@@ -53,7 +53,7 @@ def layers_of(
     """The forward pass's work on data, and its stretches."""
     from_data, late = set(data), set[Slot]()
     sources: dict[Slot, list[Slot]] = {slot: [slot] for slot in weights}  # of what is made of weights alone
-    forward, layers, seen, made_at = [], list[Layer](), set[Slot](), dict[Slot, int]()
+    forward, layers, seen, made_at = list[Operation](), list[Layer](), set[Slot](), dict[Slot, int]()
     start = 0  # of the operations that have this one's path
     for operation in operations:
         own = list(dict.fromkeys(weight for slot in operation.inputs for weight in sources.get(slot, ())))

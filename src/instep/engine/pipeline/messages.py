@@ -69,12 +69,12 @@ class Message:
             worker: self._views(self._incoming[worker], _awaited(own, worker))[0] for worker, own in coming.items()
         }
         far = [(worker_of(sender), receiver) for sender, receiver in self._pairs if not is_local(sender)]
-        found = []
+        found: list[jax.Array] = []
         for position, (array, near) in enumerate(zip(self._arrays, copies, strict=True)):
             blocks, devices = [views[w][self._piece(position, device)] for w, device in far], [own for _, own in far]
             if near:
-                blocks = [*near.values(), *jax.device_put(blocks, devices)]
-                found.append(jax.make_array_from_single_device_arrays(array.shape, array.sharding, blocks))
+                placed = [*near.values(), *jax.device_put(blocks, devices)]
+                found.append(jax.make_array_from_single_device_arrays(array.shape, array.sharding, placed))
             else:
                 found.append(from_host_blocks(blocks, devices, array.shape, array.sharding))
         return found

@@ -44,7 +44,7 @@ def place(
 
 def _homes_of_layers(operations: Sequence[Operation], homes: Mapping[Slot, int], rows: Collection[Slot]) -> _Stages:
     """Those of the weights that each layer applies to rows."""
-    weights, found = dict(homes), collections.defaultdict(set)
+    weights, found = dict(homes), collections.defaultdict[tuple[str, ...], set[int]](set)
     for operation in (own for own in operations if not own.is_backward):
         stages = {weights[slot] for slot in operation.inputs if slot in weights}
         if stages and _has_rows(operation, rows):

@@ -140,15 +140,15 @@ def _in_runs(
     order, made = {op: n for n, op in enumerate(operations)}, {s for op in operations for s in op.outputs} | set(inputs)
     runs: list[Run] = []
     wanted = set(outputs)
-    for (_, stage), own in sorted(groups.items(), reverse=True):
+    for (_, stage), group in sorted(groups.items(), reverse=True):
         if stage < 0:
-            found = [run for loop in own for run in loop.runs]  # type: ignore[attr-defined]
+            found = [run for loop in group if isinstance(loop, Loop) for run in loop.runs]
         else:
-            results = [slot for operation in own for slot in operation.outputs if slot in wanted]
-            own = sorted([*own, *prune(free, [slot for op in own for slot in op.inputs])], key=order.__getitem__)
-            inner = {slot for operation in own for slot in operation.outputs}
-            used = dict.fromkeys(slot for op in own for slot in op.inputs if slot in made and slot not in inner)
-            found = [Run(Task(stage, own, list(used), results), list(used), results)]
+            results = [slot for operation in group for slot in operation.outputs if slot in wanted]
+            work = sorted([*group, *prune(free, [slot for op in group for slot in op.inputs])], key=order.__getitem__)
+            inner = {slot for operation in work for slot in operation.outputs}
+            used = dict.fromkeys(slot for op in work for slot in op.inputs if slot in made and slot not in inner)
+            found = [Run(Task(stage, work, list(used), results), list(used), results)]
         wanted.update(slot for run in found for slot in run.inputs)
         runs = found + runs
     return runs

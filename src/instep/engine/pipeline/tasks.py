@@ -330,12 +330,13 @@ class _Body:
         forward, backward = tasks
         operations = [*forward.operations, *backward.operations]
         carry(operations, self._shardings.rows)
+        waits = forward.stage < self._options.pipeline - 1
         if self._options.remat:
             inputs = [*forward.inputs, *(slot for slot in backward.inputs if slot not in forward.outputs)]
             graph = Graph(operations, [], [], inputs, [*forward.outputs, *backward.outputs])
             batch = [slot for slot in forward.inputs if slot in self._shardings.rows]
-            backward.operations = [op for op in with_remat(graph, batch).operations if op.is_backward]
-        if forward.stage < self._options.pipeline - 1:
+            backward.operations = [op for op in with_remat(graph, batch, waits).operations if op.is_backward]
+        if waits:
             backward.operations = with_fewer_residuals(forward.operations, backward.operations)
 
 

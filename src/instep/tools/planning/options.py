@@ -14,7 +14,7 @@ from instep.tools.planning.rules import Specs
 from instep.training.strategies.base import Strategy
 from instep.training.strategies.factory import create_strategy
 
-_TINY_BYTES, _AS_FAST = 2**26, 1.05
+_TINY_BYTES, _BRIEF_SECONDS, _AS_FAST = 2**26, 0.05, 1.05
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def preferred(options: Sequence[Option]) -> Option:
     if not (fitting := [option for option in options if option.fits]):
         return min(options, key=lambda option: option.total_bytes)
     plainest = min(fitting, key=lambda option: (plainness(option), SHARDS.index(option.parallelism.shard)))
-    if plainest.total_bytes < _TINY_BYTES:
+    if plainest.total_bytes < _TINY_BYTES and plainest.communication_seconds < _BRIEF_SECONDS:
         return plainest
     fastest = min(option.step_seconds for option in fitting)
     near = (option for option in fitting if option.step_seconds <= _AS_FAST * fastest)
