@@ -41,10 +41,11 @@ nav:
       - Text and tables: text.md
       - Verifying a program: verify.md
       - Testing: testing.md
-  - Layouts:
+  - Large models:
       - Sharding: sharding.md
-      - Meshes and layouts: layouts.md
+      - Pipelines, long sequences and experts: parallelism.md
       - Planning: plan.md
+      - Meshes and layouts: layouts.md
   - Clusters:
       - Launching: launch.md
       - Elastic jobs: elastic.md

@@ -1,9 +1,11 @@
-"""KerasHub's language models give one device's losses under each option, and under all together."""
+"""KerasHub's language models and a U-Net give one device's losses and weights under each option, and under several."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import assert_same, launch, run
 
@@ -19,12 +21,26 @@ SETTINGS = {
 }
 
 
+def compare(model, workers, devices, settings):
+    run([sys.executable, PROGRAM, model, 0, "{}"])
+    launch(workers, PROGRAM, model, devices, *map(json.dumps, settings), timeout=1800)
+    expected, *found = (json.loads(path.read_text()) for path in sorted(Path().glob("*.json")))
+    assert_same([own["losses"] for own in found], [expected["losses"]] * len(settings), rtol=2e-5)
+    for own in found:
+        assert_same(*([np.array(weight) for weight in side["weights"]] for side in (own, expected)))
+
+
 @pytest.mark.every_count
 @pytest.mark.parametrize("model", ["gpt2", "llama"])
 @pytest.mark.parametrize(("workers", "devices"), [(1, 4), (1, 5), (1, 6), (2, 2)])
 def test_twenty_steps_match_stock_keras(model, workers, devices):
-    settings = list(map(json.dumps, SETTINGS[workers * devices]))
-    run([sys.executable, PROGRAM, model, 0, "{}"])
-    launch(workers, PROGRAM, model, devices, *settings, timeout=1800)
-    expected, *found = (json.loads(path.read_text()) for path in sorted(Path().glob("*.json")))
-    assert_same(found, [expected] * len(settings), rtol=2e-5)
+    compare(model, workers, devices, SETTINGS[workers * devices])
+
+
+@pytest.mark.every_count
+@pytest.mark.parametrize("model", ["gpt2", "llama", "mixtral", "unet"])
+@pytest.mark.parametrize(("workers", "devices"), [(1, 8), (2, 2)])
+def test_the_model_axes_match_stock_keras_alone_and_in_pairs(model, workers, devices):
+    axes = ["pipeline", "tensor", *["context"] * (model != "unet"), *["expert"] * (model == "mixtral")]
+    settings = [dict.fromkeys(own, 2) for count in (1, 2) for own in itertools.combinations(axes, count)]
+    compare(model, workers, devices, [*settings, {**TOGETHER, **dict.fromkeys([axes[0], axes[-1]][: devices // 2], 2)}])

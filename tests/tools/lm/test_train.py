@@ -45,7 +45,12 @@ def mean_nats(folder, pairs):
 
 
 @pytest.mark.parametrize(
-    "kind, flags", [("gpt2", "--tensor 2 --micro-batch 1 --remat --shard parameters"), ("llama", "--lora-rank 2")]
+    "kind, flags",
+    [
+        ("gpt2", "--tensor 2 --micro-batch 1 --remat --shard parameters"),
+        ("llama", "--lora-rank 2"),
+        ("llama", "--pipeline 2 --context 2"),
+    ],
 )
 @pytest.mark.every_count(cases="llama")
 def test_losses_and_perplexity_are_those_of_the_documents_alone(kind, flags):
@@ -122,6 +127,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(workers):
     [
         (f"{TRAIN} --tensor 3", "the 4 attention heads of model are 1 x 3 + 1"),
         (f"{TRAIN} --tensor 2 --shard-group 3", "4 devices / tensor 2 = 2 replica(s)"),
+        (f"{TRAIN} --expert 2", "--expert is 2, and model has no experts"),
         (f"{TRAIN} --sequence-length 65", "the context of model is 64"),
         (f"{TRAIN} --sequence-length 4", "data.jsonl, line 1 is a document of"),
         (f"{TRAIN} --warmup-steps 5 --train-steps 5", "the run has 5 step(s)"),

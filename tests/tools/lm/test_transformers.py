@@ -30,6 +30,7 @@ TINY = {
     "gpt2": {**SIZES, "n_positions": CONTEXT, "n_inner": 24},
     "llama": {**ROTARY, "rope_parameters": {**LLAMA3, "original_max_position_embeddings": 16}},
     "mistral": {**ROTARY, **LINEAR, "sliding_window": 5, "head_dim": 16},
+    "mixtral": {**ROTARY, "num_local_experts": 4, "sliding_window": 5},
     "qwen2": {**ROTARY, **LINEAR, "tie_word_embeddings": True},
     "qwen3": {**ROTARY, **LINEAR, "head_dim": 16},
     "gemma": {**ROTARY, "head_dim": 16},
@@ -100,11 +101,14 @@ def test_packed_documents_have_their_own_logits_and_the_export_continues_them(re
     assert json.loads(Path("made.jsonl").read_text())["completion"].replace("<|start|>", "") == expected
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
-def test_training_has_the_losses_of_pytorch(reference, kind):
+@pytest.mark.parametrize(
+    ("kind", "setting"),
+    [("gpt2", "--shard parameters"), ("llama", "--pipeline 2 --context 2"), ("mixtral", "--expert 4")],
+)
+def test_training_has_the_losses_of_pytorch(reference, kind, setting):
     texts, folder = sentences(9), tiny(reference, kind)
     write_lines("data.jsonl", [{"text": text} for text in texts])
-    flags = "--train-steps 8 --warmup-steps 2 --learning-rate 0.01 --dropout 0 --shard parameters"
+    flags = f"--train-steps 8 --warmup-steps 2 --learning-rate 0.01 --dropout 0 {setting}"
     command(f"train lm --pretrained {kind} --data data.jsonl --model-dir run {flags}")
     rates = [0.01 / 3, 0.02 / 3, *(0.001 + 0.009 * (1 + math.cos(math.pi * step / 5)) / 2 for step in range(6))]
     expected = reference("losses", folder, [[*tokenizer_of(kind).encode(text).ids, 0] for text in texts], rates)

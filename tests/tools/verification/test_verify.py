@@ -41,8 +41,11 @@ if strategy.is_chief:
 
 
 @pytest.mark.every_count
-def test_one_device_runs_without_the_options_that_need_several():
-    options = 'create_strategy(shard="parameters", tensor=2, micro_batch=1, remat=True)'
+@pytest.mark.parametrize(
+    "settings", ['shard="parameters", tensor=2, micro_batch=1, remat=True', "pipeline=2", 'parallel="auto", pipeline=2']
+)
+def test_one_device_runs_without_the_options_that_need_several(settings):
+    options = f"create_strategy({settings})"
     assert "create_strategy()" in FIT
     assert run(
         [*INSTEP, "verify", "--replicas", 4, script(FIT.replace("create_strategy()", options))]

@@ -64,7 +64,9 @@ class Snapshots:
     def prepare(self, state: Mapping[str, Any]) -> dict[str, Any] | None:
         """Copy this worker's state to a slot, and return what the others must hear. None means there is no room."""
         owners, text = self._capture_owners(state)
+        reading = time.perf_counter()
         values = {name: parts.Value.of(own) for name, own in owners.arrays.items()}
+        moving = 2 * (time.perf_counter() - reading)  # A pipeline's state leaves its stages, and must go back.
         jax.block_until_ready([value.array for value in itertools.islice(reversed(values.values()), 1)])
         self._began = time.perf_counter()
         others = {name: own for name, own in state.items() if name not in owners.nodes["state"]}
@@ -78,8 +80,8 @@ class Snapshots:
             self._layout = layout
         self._view = self._slots[self._taken % 2].begin(self._layout.size)
         names, odd = self._layout.fill(self._view, values)
-        pace = (self._began - self._ended) / max(self._every - self._left, 1)
-        return {"nodes": json.dumps(rest.nodes), "parts": names, "odd": odd, "cost": self._cost, "pace": pace}
+        pace = max(self._began - self._ended - moving, 0) / max(self._every - self._left, 1)
+        return {"nodes": json.dumps(rest.nodes), "parts": names, "odd": odd, "cost": self._cost + moving, "pace": pace}
 
     def commit(self, offers: Sequence[Any], step: int, leaving: Collection[int]) -> bool:
         """Complete it with each worker's offer, and return whether that could be done. Some ranks are `leaving`."""

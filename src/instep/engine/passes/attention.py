@@ -78,6 +78,7 @@ def in_blocks(
     own, count = set(attention.operations), attention.scores.shape[attention.queries]
     used = {*outputs, *(slot for operation in operations if operation not in own for slot in operation.inputs)}
     slicing = Slicing(attention.operations, list(used), {attention.scores: attention.queries}, count)
+    used.update(slot for operation in own if operation not in slicing.splits for slot in operation.inputs)
     results = [slot for operation in slicing.splits for slot in operation.outputs if slot in used]
     before: dict[Operation, list[Operation]] = collections.defaultdict(list)
     entered: dict[Slot, Slot] = {}

@@ -30,10 +30,11 @@ def with_context(
     """Rows lead each of `batch`, and its sequences follow. Also says where whole sequences are on each device."""
     operations = graph.with_operations(with_counted_positions(graph.operations), graph.outputs).operations
     activations, rows = reached_from(operations, batch) & set(learned), follow_rows(operations, batch)
-    rewrite = _Rewrite(options, activations, rows)
-    for attention in list(attentions(operations, activations, rows)):
-        at_a_time = min((options.micro_batch or math.inf) * replicas, len_of_rows := batch[0].shape[0])
-        devices = options.context * options.tensor * max(replicas * len_of_rows // int(at_a_time), 1)
+    rewrite, count = _Rewrite(options, activations, rows), batch[0].shape[0]
+    turns = math.ceil(count / ((options.micro_batch or count) * replicas))
+    devices = options.context * options.tensor * replicas * turns
+    # After a reshape, a single row cannot be told from its sequence.
+    for attention in list(attentions(operations, activations, rows if count > 1 else {})):
         at_once = queries_at_once(attention, devices, options.context, _MOST_SCORES[is_cpu])
         operations = rewrite.attend(attention, operations, graph.outputs, at_once)
     operations = graph.with_operations(operations, graph.outputs).operations

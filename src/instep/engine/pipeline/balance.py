@@ -130,8 +130,10 @@ def named_cuts(forward: Sequence[Operation], layers: Sequence[Layer], names: Seq
     for name in names:
         start = next((n for n, path in enumerate(paths) if f"/{name.strip('/')}/" in path), None)
         if start is None:
-            known = dict.fromkeys("/".join(forward[layer.start].path[1:2]) for layer in layers[1:])
-            examples = ", ".join(list(filter(None, known))[:6]) or "one that the step calls"
+            own = [forward[layer.start].path for layer in layers]
+            shared = next((n for n, names in enumerate(zip(*own, strict=False)) if len(set(names)) > 1), 0)
+            known = [name for path in dict.fromkeys(path[shared : shared + 1] for path in own) for name in path][1:]
+            examples = ", ".join(known[:6]) or "one that the step calls"
             raise InputError(
                 f"split_points has {name!r}, and the step runs no such layer. Use a name such as {examples}."
             )
