@@ -22,6 +22,7 @@ SHAPES = {
     "resnet20": (32, 32, 3),
     "transformer": (64,),
     "deep": (128,),
+    "deep-wide": (128,),
     "wide": (784,),
     "resnet50": (224, 224, 3),
     "lstm": (64,),
@@ -30,11 +31,11 @@ SHAPES = {
 }
 # In an epoch.
 STEPS = {"mlp": 200, "cnn": 20, "resnet20": 8, "transformer": 8, "wide": 2, "resnet50": 2, "lstm": 16}
-STEPS |= {"recommender": 100, "gpt2": 2, "deep": 2}
+STEPS |= {"recommender": 100, "gpt2": 2, "deep": 2, "deep-wide": 1}
 GPU_STEPS = 20  # times as many
 STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))  # ResNet-50's filters and blocks
 TOKENS, WIDTH, HEADS = 1000, 128, 4
-TRANSFORMERS = {"transformer": (WIDTH, 2), "deep": (256, 8)}  # their widths and blocks
+TRANSFORMERS = {"transformer": (WIDTH, 2), "deep": (256, 8), "deep-wide": (512, 8)}  # their widths and blocks
 UNITS = 256  # of the LSTM, whose embedding is the transformer's
 TABLE, RANKER = (1_000_000, 64), [256, 128]  # The recommender's rows, and the layers that follow. It takes Adagrad.
 WHOLE_NUMBERS = {"resnet50": (256, "uint8"), "recommender": (TABLE[0], "int32")}  # Other inputs are floats.

@@ -1,8 +1,10 @@
 """Keep glibc's heap from growing to twice a step's scratch memory, where freed memory stays in the process."""
 
+import collections
 import contextlib
 import ctypes
 import functools
+import math
 import os
 import platform
 import resource
@@ -17,8 +19,9 @@ _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 <
 _NO_SMALL_CACHES, _FEW_CORES = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}, 4
 _OPTIONS = {"mmap_max": (-4, 0), "trim_threshold": (-1, -1), "arena_max": (-8, 1), "mxfast": (1, 0)}  # mallopt's
 _HOLES, _HOLE_BYTES = 16, 8 << 20
-_LEAST_GROWTH, _WATCH_SECONDS = 16 << 20, 0.05
+_LEAST_GROWTH, _WATCH_SECONDS, _MOST_TRIMS = 16 << 20, 0.05, 4
 _keeps_memory = os.environ.get("MALLOC_MMAP_MAX_") == "0"
+_tidied_at = 0.0
 _fences: list[int] = []
 _lock = threading.Lock()
 
@@ -47,8 +50,10 @@ def tidy() -> None:
     Between two steps, a small object could land where the scratch memory was, and the next step would need all of it
     again elsewhere. glibc takes the smallest free chunk that fits, so free chunks that were never touched prevent that.
     """
+    global _tidied_at
     if _keeps_memory and (libc := _glibc()) is not None:
         with _lock:
+            _tidied_at = time.monotonic()
             _make_holes(libc)
             _start_watching()
         libc.malloc_trim(0)
@@ -66,8 +71,12 @@ def _start_watching() -> None:
 
 
 def _watch() -> None:
-    """If the scratch memory moves all the same, give back its old place as soon as the process outgrows its peak."""
-    peak, page = 0, resource.getpagesize()
+    """If the scratch memory moves all the same, give back its old place as soon as the process outgrows its peak.
+
+    A pipeline's many arrays leave gaps at each step, which it would fault in again and again. So after a compilation,
+    memory is given back only a few times.
+    """
+    peak, page, times = 0, resource.getpagesize(), collections.deque([-math.inf], maxlen=_MOST_TRIMS)
 
     def resident() -> int:
         return int(os.pread(status, 64, 0).split()[1]) * page
@@ -75,8 +84,10 @@ def _watch() -> None:
     with contextlib.suppress(OSError):  # There may be no /proc.
         status = os.open("/proc/self/statm", os.O_RDONLY)
         while True:
-            if resident() > peak + max(_LEAST_GROWTH, peak // 32):
-                _glibc().malloc_trim(0)
+            if (before := resident()) > peak + max(_LEAST_GROWTH, peak // 32):
+                if times[0] < _tidied_at:
+                    _glibc().malloc_trim(0)
+                    times.extend([time.monotonic()] * (resident() < before - _LEAST_GROWTH))
                 peak = max(peak, resident())
             time.sleep(_WATCH_SECONDS)
 

@@ -3,6 +3,7 @@
 Within one program XLA would compute a cheap value again where it is needed. Between two it must be told.
 """
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 
@@ -29,6 +30,20 @@ def with_fewer_residuals(forward: Sequence[Operation], backward: Sequence[Operat
             if sum(slot.nbytes for slot in more) <= operation.outputs[0].nbytes:
                 kept = kept - {operation.outputs[0]} | more
                 again.append(operation)
+    again = _worthwhile(again[::-1], backward, kept)
     new = {own.outputs[0]: Slot(own.outputs[0].shape, own.outputs[0].dtype) for own in again}
-    copies = [dataclasses.replace(own, outputs=[new[own.outputs[0]]], is_backward=True) for own in reversed(again)]
+    copies = [dataclasses.replace(own, outputs=[new[own.outputs[0]]], is_backward=True) for own in again]
     return renamed([*copies, *backward], new)
+
+
+def _worthwhile(again: Sequence[Operation], backward: Sequence[Operation], kept: set[Slot]) -> list[Operation]:
+    """Without those, such as the addition of a bias, for whose sake alone an operand as large would be kept."""
+    uses = collections.Counter(slot for operation in (*again, *backward) for slot in set(operation.inputs))
+    found = []
+    for operation in again:
+        own = sum(slot.nbytes for slot in kept.intersection(operation.inputs) if uses[slot] == 1)
+        if own >= operation.outputs[0].nbytes:
+            kept.add(operation.outputs[0])
+        else:
+            found.append(operation)
+    return found
