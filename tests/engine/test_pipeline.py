@@ -7,7 +7,7 @@ from engine import models
 from engine.parts import loop, twins
 from engine.transformer import fitted, tokens, transformer
 from instep.base.adapters import keras_state
-from instep.engine.pipeline import executable
+from instep.engine.pipeline import executable, totals
 
 import jax
 import keras
@@ -75,6 +75,22 @@ def test_a_stage_holds_only_its_own_weights_and_their_state(points, stages):
     assert [holders(kernel) for kernel in model.weights[::2]] == [[stage] for stage in stages]
     assert [holders(momentum) for momentum in model.optimizer.variables[2::4]] == [[stage] for stage in stages]
     assert_same(model.get_weights(), stock.get_weights())
+
+
+def test_large_gradients_are_added_up_within_their_products(monkeypatch):
+    def make():
+        x = start = keras.Input((64, 256))
+        x = keras.layers.EinsumDense("btd,dhk->bthk", (64, 4, 64))(keras.layers.Dense(256, "tanh")(x))
+        (model := keras.Model(start, keras.layers.EinsumDense("bthk,dhk->btd", (64, 256))(x))).compile(
+            keras.optimizers.SGD(1.0), "mse"
+        )
+        return [model]
+
+    added, stock_add = [], totals.add_product
+    monkeypatch.setattr(totals, "add_product", lambda *own, **how: added.append(own[0].shape) or stock_add(*own, **how))
+    model, stock = twins(mirrored(2, pipeline=2, micro_batch=2), make)
+    assert_same(*(fitted(own, normal(4, 64, 256), normal(4, 64, 256), None) for own in (model, stock)), atol=1e-6)
+    assert sorted(added) == [(256, 4, 64), (256, 4, 64), (256, 256)]
 
 
 def test_the_activations_do_not_grow_with_the_micro_batches(monkeypatch):

@@ -53,6 +53,7 @@ class Problem(NamedTuple):
     after: Sequence[int] = ()
     reads: str = "float32"  # the type of both operands
     writes: str = "float32"
+    adds: bool = False  # to a third operand, whose memory the result takes. Only `Gemm` can.
 
     @property
     def types(self) -> list[int]:
@@ -181,6 +182,7 @@ class Gemm:
         ((rows, depth), _, (_, columns)), (left, right, out) = problem.sizes, problem.steps
         self._threads, self._steps = problem.threads, [c_int64(own) for own in (max(left), right[0], out[0])]
         kinds = (ctypes.c_char(kind) for kind in (b"N" if left[1] == 1 else b"T", b"N"))
+        self._kept = ctypes.c_float(problem.adds)
         self._start = (*kinds, *map(c_int64, (rows, columns, depth)), ctypes.c_float(1))
 
     @staticmethod
@@ -193,7 +195,7 @@ class Gemm:
     def run(self, addresses: Sequence[int]) -> None:
         library().omp_set_num_threads(self._threads)
         left, right, out = zip(map(c_void_p, addresses), self._steps, strict=False)
-        _call("sgemm", *self._start, *left, *right, ctypes.c_float(0), *out)
+        _call("sgemm", *self._start, *left, *right, self._kept, *out)
 
 
 _ready: dict[tuple[int, bytes], Prepared | Gemm] = {}
@@ -209,11 +211,13 @@ def has_bfloat16() -> bool:
     return bool(library()) and _has(_AVX512_WITH_BFLOAT16)
 
 
-def call(problem: Problem, shape: Sequence[int], reads: Any, writes: Any) -> Callable[[Any, Any], Any] | None:
+def call(problem: Problem, shape: Sequence[int], reads: Any, writes: Any) -> Callable[..., Any] | None:
     """A function from two operands of one type to a result of another. None if oneDNN cannot do the problem well.
 
     Sums are taken in float32. So is the rest, unless the operands are bfloat16 and the processor has that.
     """
+    if problem.adds and not Gemm.serves(problem):
+        return None
     narrow = [problem._replace(reads="bfloat16", writes="bfloat16" if writes == "bfloat16" else "float32")]
     for own in [*narrow * (reads == "bfloat16" and has_bfloat16()), problem]:
         with contextlib.suppress(Unsupported):
@@ -225,7 +229,9 @@ def call(problem: Problem, shape: Sequence[int], reads: Any, writes: Any) -> Cal
 def _bind(problem: Problem, shape: Sequence[int], scratch: int, dtype: Any, *operands: Any) -> Any:
     results = (jax.ShapeDtypeStruct(shape, problem.writes), jax.ShapeDtypeStruct((scratch,), "uint8"))
     cast = [operand.astype(problem.reads) for operand in operands]
-    return jax.ffi.ffi_call(TARGET, results)(*cast, problem=problem.encode())[0].astype(dtype)
+    return jax.ffi.ffi_call(TARGET, results, input_output_aliases={2: 0} if problem.adds else None)(
+        *cast, problem=problem.encode()
+    )[0].astype(dtype)
 
 
 def _run(problem: bytes, addresses: Sequence[int]) -> None:

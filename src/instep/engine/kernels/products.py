@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from instep.base.adapters.jax_lowerings import Devices
+from instep.base.adapters.jax_lowerings import Devices, on_cpu_or
 from instep.engine.kernels import onednn
 
 import jax
@@ -47,6 +47,23 @@ def multiply(
     return stock(lhs, rhs)
 
 
+def add_product(total: Any, lhs: Any, rhs: Any, numbers: Any, order: Sequence[int]) -> Any:
+    """In a program for one device, `total` plus a float32 product that is transposed by `order`, in one pass."""
+
+    def stock(total: Any, lhs: Any, rhs: Any) -> list[Any]:
+        return [total + jax.lax.dot_general(lhs, rhs, numbers).transpose(order)]
+
+    def on_cpu(total: Any, lhs: Any, rhs: Any) -> list[Any]:
+        result = jax.ShapeDtypeStruct([total.shape[d] for d in np.argsort(order)], total.dtype)
+        groups, threads = _groups(lhs.ndim, rhs.ndim, numbers), onednn.threads_for(1)
+        for in_place in (True, False) if onednn.library() else ():
+            if (found := _product(lhs, rhs, result, groups, order, threads, in_place, total)) is not None:
+                return [found.transpose(order)]
+        return stock(total, lhs, rhs)
+
+    return on_cpu_or(on_cpu, stock, [total, lhs, rhs], [total.shape])[0]
+
+
 def _product(
     lhs: Any,
     rhs: Any,
@@ -55,6 +72,7 @@ def _product(
     order: Sequence[int],
     threads: int,
     in_place: bool,
+    total: Any = None,
 ) -> Any:
     """None if oneDNN has no fast code for the arrays as they lie, or with `in_place` false, for copies in order."""
     (left, right, out), shape = groups, result.shape
@@ -62,14 +80,15 @@ def _product(
     (lhs, lhs_steps), (rhs, rhs_steps) = _as_matrices(lhs, left, in_place), _as_matrices(rhs, right, in_place)
     out_steps = order and _steps([shape[d] for d in order], [[order.index(d) for d in group] for group in out])
     if not (in_place and out_steps):
+        total = total if total is None else total.transpose(np.argsort(order).tolist())
         order, out_steps = range(len(shape)), _steps(shape, out)
     steps: Sequence[Sequence[int]] = [lhs_steps, rhs_steps, out_steps]
     if out_steps[-1] != 1:  # oneDNN writes along rows, so it computes the transpose.
         lhs, rhs = rhs, lhs
         sizes, steps = ([[*own[n][:-2], own[n][-1], own[n][-2]] for n in (1, 0, 2)] for own in (sizes, steps))
-    problem, reads = onednn.Problem(onednn.PRODUCT, sizes, steps, threads), jax.numpy.result_type(lhs, rhs)
-    compute = onednn.call(problem, [shape[d] for d in order], reads, result.dtype)
-    return compute and compute(lhs, rhs).transpose(np.argsort(order).tolist())
+    problem, operands = onednn.Problem(onednn.PRODUCT, sizes, steps, threads, adds=total is not None), [lhs, rhs, total]
+    compute = onednn.call(problem, [shape[d] for d in order], jax.numpy.result_type(lhs, rhs), result.dtype)
+    return compute and compute(*operands[: 2 + problem.adds]).transpose(np.argsort(order).tolist())
 
 
 def _is_plain(precision: Any) -> bool:

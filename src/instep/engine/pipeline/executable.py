@@ -16,6 +16,7 @@ from instep.engine.passes.sharded_loops import run_sharded
 from instep.engine.pipeline.messages import Message
 from instep.engine.pipeline.plan import Plan
 from instep.engine.pipeline.tasks import Task
+from instep.engine.pipeline.totals import with_added_products
 from instep.state.mesh import PIPELINE_AXIS, DeviceMesh, dimension_of
 from instep.state.replica_group import ReplicaGroup
 from instep.state.sharding import stages
@@ -179,7 +180,9 @@ def _compiled(task: Task, plan: Plan, group: ReplicaGroup, name: str) -> Program
             for own, slot in zip(arrays, task.inputs, strict=True)
         ]
         if len(mesh.devices) == 1 and not group.parallelism.remat:
-            values = replay(graph.operations, graph.inputs, graph.outputs, values)
+            is_cpu, operations = mesh.platform == "cpu", graph.operations
+            operations = with_added_products(operations, task.reuses, graph.outputs) if is_cpu else operations
+            values = replay(operations, graph.inputs, graph.outputs, values)
         else:
             model = {axis: dict(own) for axis, own in known.model.items()}
             own = dataclasses.replace(known, mesh=mesh, rows=dict(known.rows), shards={}, model=model)
