@@ -1,6 +1,7 @@
 """`pipeline`: one device's numbers, what each stage holds, and the steps that cannot run in micro-batches."""
 
 import math
+import re
 
 import instep
 from engine import models
@@ -186,6 +187,32 @@ def test_so_do_two_hosts():
     assert [(own.returncode, own.stderr[-2000:] * own.returncode) for own in on_hosts(2, script(ON_WORKERS))] == [
         (0, "")
     ] * 2
+
+
+@pytest.mark.every_count
+def test_a_killed_stage_is_replaced_and_the_job_goes_on_from_memory():
+    body = """
+        import instep, os
+        strategy = instep.create_strategy(pipeline=2)
+        import keras, numpy as np
+
+        def die(step, _):
+            if step == 3 and not strategy.is_chief and os.environ["INSTEP_RESTARTS"] == "0":
+                os.kill(os.getpid(), 9)
+
+        keras.utils.set_random_seed(0)
+        x = np.random.normal(size=(48, 8))
+        with strategy.scope():
+            model = keras.Sequential([keras.layers.Dense(8), keras.layers.Dropout(0.1), keras.layers.Dense(8)])
+            model.compile("adam", "mse")
+        killer = keras.callbacks.LambdaCallback(on_train_batch_end=die)
+        model.fit(x, x, batch_size=8, epochs=2, verbose=0, callbacks=[killer])
+        print("weights", [own.tolist() for own in model.get_weights()])
+    """
+    broken = launch(2, "--max-restarts", 1, script(body))
+    unbroken = launch(2, script(body.replace("step == 3", "False")))
+    assert "memory" in broken.stdout + broken.stderr
+    assert sorted(re.findall(".*weights.*", broken.stdout)) == sorted(re.findall(".*weights.*", unbroken.stdout)) != []
 
 
 def test_the_stages_are_balanced_by_their_work():

@@ -160,7 +160,7 @@ def test_times_follow_the_published_figures():
 
 
 def test_settings_that_are_given_stay():
-    plan = instep.plan(transformer, 32, 4, "1GB", tensor=2, remat=True, micro_batch=None)
+    plan = instep.plan(transformer, 32, 4, "1GB", tensor=2, pipeline=1, remat=True, micro_batch=None)
     expected = [{"tensor": 2, "remat": True} | shard for shard in ({}, {"shard": "optimizer"}, {"shard": "parameters"})]
     assert [option.settings for option in plan.options] == expected
 

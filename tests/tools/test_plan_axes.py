@@ -24,12 +24,12 @@ def small():
 
 
 def test_a_slow_network_gets_the_pipeline_and_the_drawing_shows_it():
-    fast, slow = (instep.plan(deep, 2**16, 16, accelerator="a100", link=link) for link in ("3200gbit", "1gbit"))
+    fast, slow = (instep.plan(deep, 2**13, 16, accelerator="a100", link=link) for link in ("3200gbit", "1gbit"))
     assert "pipeline" not in fast.recommended.settings
     best = slow.recommended
     assert best.settings["pipeline"] == 2
     assert best.idle_seconds < best.step_seconds / (best.micro_batches + 1) * 1.01
-    assert best.traffic["pipeline"] == 2**16 // best.mesh["batch"] * 4096 * 4
+    assert best.traffic["pipeline"] == 2**13 // best.mesh["batch"] * 4096 * 4
     lines = [line.split() for line in str(slow).splitlines()]
     assert [line[-1] for line in lines if line[:1] in (["pipeline"], ["replica"]) and line[1].isdigit()] == [
         "network",

@@ -34,6 +34,16 @@ def test_llama_3_8b_fits_on_eight_devices_and_its_step_lowers_for_cuda():
     assert float(re.search(r"took at most (\S+) GiB", text)[1]) < 2  # Its one layer's state would take 14.
 
 
+@pytest.mark.every_count
+def test_llama_3_405b_fits_on_8192_devices():
+    sizes = {"hidden_size": 16_384, "intermediate_size": 53_248, "num_hidden_layers": 126, "num_attention_heads": 128}
+    path = config(**sizes, num_key_value_heads=8, vocab_size=128_256, max_position_embeddings=8192)
+    plan = instep.plan(path, 2048, 8192, accelerator="h100", sequence_length=8192)
+    assert plan.parameters == 405_853_388_800
+    assert {"pipeline", "context", "tensor", "shard_group"} <= {name for own in plan.options for name in own.settings}
+    assert plan.recommended.settings["tensor"] <= 8
+
+
 def test_a_few_blocks_tell_what_all_cost(monkeypatch):
     def plan():
         return instep.plan(config(num_hidden_layers=5), 8, 2, accelerator="h100", tensor=1, remat=False, micro_batch=2)
