@@ -52,6 +52,37 @@ def test_grouped_queries_and_padding_between_two_sequences():
     assert_same(*(fitted(own, x, normal(4, 8, 8), None, batch_size=4) for own in (model, stock)))
 
 
+def attending(x):
+    return layers.MultiHeadAttention(2, 4)(x, x)
+
+
+def over_the_queries(x):
+    return layers.Dot((2, 1))([layers.Softmax(1)(layers.Dot(2)([layers.Dense(4)(x), layers.Dense(4)(x)])), x])
+
+
+def pairs_of_features(x):
+    return layers.Dense(3)(layers.Flatten()(layers.Dot(2)([x, layers.Dense(6)(x)])))
+
+
+def two_kinds(x):
+    return layers.Attention()([x, x]) + layers.AdditiveAttention()([x, x])
+
+
+@pytest.mark.filterwarnings("ignore:context is 2, and the attention in (dot|additive)")
+@pytest.mark.filterwarnings("error:context is 2, and the attention in .*(multi_head|muon)")
+@pytest.mark.parametrize("body", [attending, over_the_queries, pairs_of_features, two_kinds])
+def test_keras_remat_muon_and_products_that_only_look_like_attention(body):
+    def make():
+        with keras.RematScope("full" if body is attending else None):
+            model = keras.Model(start := keras.Input((10, 5)), body(layers.Dense(6, "tanh")(start)))
+        model.compile(keras.optimizers.Muon(epsilon=1e-2) if body is attending else keras.optimizers.SGD(0.1), "mse")
+        return [model]
+
+    model, stock = twins(mirrored(2, context=2), make)
+    y = normal(4, *model.output.shape[1:])
+    assert_same(*(fitted(own, normal(4, 10, 5), y, None) for own in (model, stock)))
+
+
 def test_what_runs_along_the_sequence_is_named_once():
     def make():
         model = keras.Sequential(
@@ -83,6 +114,5 @@ def test_four_devices_need_under_a_third_of_the_memory_and_no_scores_at_8192_tok
             model = models.language_model(name, 8192)
         program = first_program(monkeypatch, model, *models.text(1, 8192))
         sizes.append(program.memory_analysis().temp_size_in_bytes)
-    print(sizes)
     assert sizes[1] <= 0.3 * sizes[0]
     assert not re.findall(r"\[[\d,]*(?:8192,(?:\d+,)*(?:8192|2048)|2048,(?:\d+,)*8192)[\d,]*\]", program.as_text())

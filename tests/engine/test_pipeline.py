@@ -159,6 +159,13 @@ def test_stages_that_cannot_be_are_refused(options, message):
         compiled_mlp(4, 4, 4, 4)[0].train_on_batch(normal(4, 4), normal(4, 4))
 
 
+def test_a_further_model_takes_the_stages_that_it_can():
+    strategy = mirrored(2, pipeline=2, split_points=["d2"])
+    for widths in ((4, 4, 4), (4, 4)):
+        model, stock = twins(strategy, lambda widths=widths: compiled_mlp(*widths))
+        assert_same(*(fitted(own, normal(8, 4), normal(8, 4), None) for own in (model, stock)))
+
+
 def test_a_checkpoint_goes_from_any_setting_to_any_other():
     x, y = normal(8, 8), normal(8, 8)
     settings = [
@@ -196,7 +203,7 @@ def test_a_killed_stage_is_replaced_and_the_job_goes_on_from_memory():
         strategy = instep.create_strategy(pipeline=2)
         import keras, numpy as np
 
-        def die(step, _):
+        def die(step, logs):
             if step == 3 and not strategy.is_chief and os.environ["INSTEP_RESTARTS"] == "0":
                 os.kill(os.getpid(), 9)
 

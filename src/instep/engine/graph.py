@@ -3,6 +3,7 @@
 import dataclasses
 import graphlib
 import heapq
+import itertools
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -101,7 +102,10 @@ def reached_from(operations: Sequence[Operation], slots: Iterable[Slot], until: 
     """These values, and those that depend on them other than through `until`."""
     found = set(slots)
     for operation in operations:
-        if any(slot in found and slot not in until for slot in operation.inputs):
+        given = [slot in found and slot not in until for slot in operation.inputs]
+        if operation.name == "optimization_barrier":
+            found.update(itertools.compress(operation.outputs, given))
+        elif any(given):
             found.update(operation.outputs)
     return found
 

@@ -8,7 +8,7 @@ from instep.engine.graph import Graph
 from instep.engine.passes.experts import expert_cuts, no_experts
 from instep.engine.passes.tensor import tensor_cuts
 from instep.engine.pipeline.balance import stages_of_weights
-from instep.state.mesh import EXPERT_AXIS, TENSOR_AXIS, dimension_of
+from instep.state.mesh import EXPERT_AXIS, PIPELINE_AXIS, TENSOR_AXIS, dimension_of
 from instep.state.sharding.policy import policy_of, refresh, sharding_of
 
 import keras
@@ -28,17 +28,19 @@ def with_layouts(graph: Graph) -> Graph:
 
 
 def _decide(graph: Graph, weights: Mapping[Slot, keras.Variable], waiting: set[Slot]) -> None:
-    options, operations = policy_of(weights[next(iter(waiting))]).parallelism, graph.operations
+    policy = policy_of(weights[next(iter(waiting))])
+    options, operations = policy.parallelism, graph.operations
     decided = {slot: variable for slot, variable in weights.items() if slot not in waiting}
     is_training = any(operation.is_backward for operation in operations)
     known = {slot: dimension_of(sharding_of(variable), [TENSOR_AXIS]) for slot, variable in decided.items()}
-    has_experts = any(dimension_of(sharding_of(own), [EXPERT_AXIS]) is not None for own in decided.values())
     experts = expert_cuts(operations, graph.arguments, weights, options.expert) if options.expert > 1 else {}
-    if options.expert > 1 and is_training and not (experts or has_experts):
+    if options.expert > 1 and is_training and not experts and EXPERT_AXIS not in policy.used_axes:
         raise no_experts(options.expert)
     tensors = tensor_cuts(operations, graph.arguments, weights, options.tensor, known, experts)
     homes = {slot: policy_of(variable).stage_of(variable) for slot, variable in decided.items()}
-    stages = stages_of_weights(operations, graph.arguments, weights, options, homes)
+    stages = stages_of_weights(
+        operations, graph.arguments, weights, options, homes, PIPELINE_AXIS not in policy.used_axes
+    )
     trained = {slot for slot, _ in graph.changes if is_training}
     for slot in waiting & {*tensors, *stages, *trained}:
         cut = {TENSOR_AXIS: tensors.get(slot) if options.tensor > 1 else None, EXPERT_AXIS: experts.get(slot)}

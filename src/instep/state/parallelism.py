@@ -53,6 +53,8 @@ class Parallelism:
                 f'shard_group is {self.shard_group}, and nothing is sharded. Add shard="parameters" or "optimizer", '
                 "or leave shard_group out."
             )
+        if self.parallel and self.pipeline == 1 and isinstance(self.split_points, list | tuple):
+            object.__setattr__(self, "pipeline", len(self.split_points) + 1)
         if self.split_points is not None:
             object.__setattr__(self, "split_points", _names(self.split_points, self.pipeline))
 
@@ -71,9 +73,14 @@ class Parallelism:
         size, words = self.replica_size, " x ".join(self.model_axes)
         replicas, left = divmod(len(devices), size)
         if left:
+            repair = (
+                f"make that product {_divisors(len(devices))}"
+                if " " in words
+                else f"use {words}={_divisors(len(devices))}"
+            )
             raise UnevenError(
                 f"{words} is {size}, and {len(devices)} device(s) are {replicas} x {size} + {left}. Each replica takes "
-                f"{size} devices, so use {words}={_divisors(len(devices))}, or {(replicas + 1) * size} devices."
+                f"{size} devices, so {repair}, or {'use ' * (' ' in words)}{(replicas + 1) * size} devices."
             )
         group = self.shard_group or replicas
         if replicas % group:

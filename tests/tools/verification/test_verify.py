@@ -52,6 +52,12 @@ def test_one_device_runs_without_the_options_that_need_several(settings):
     ).stdout.startswith("SAME")
 
 
+@pytest.mark.every_count
+def test_options_that_need_more_devices_are_no_difference():
+    program = script(FIT.replace("create_strategy()", "create_strategy(pipeline=2, tensor=2)"))
+    assert "or use 4 devices. Give verify a number of devices" in run([*INSTEP, "verify", program], code=2).stderr
+
+
 def contents():
     return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
 

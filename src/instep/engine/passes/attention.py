@@ -50,11 +50,13 @@ class Attention:
 
 
 def attentions(operations: Sequence[Operation], activations: Collection[Slot], rows: Dimensions) -> Iterator[Attention]:
-    """In the order of their scores."""
+    """In the order of their scores, which are `activations` too."""
     makers = {slot: operation for operation in operations for slot in operation.outputs}
     order, taken = {operation: number for number, operation in enumerate(operations)}, set[Operation]()
     for operation in operations:
-        is_candidate = operation.name == "dot_general" and all(slot in activations for slot in operation.inputs)
+        is_candidate = operation.name == "dot_general" and all(
+            slot in activations for slot in (*operation.inputs, *operation.outputs)
+        )
         if is_candidate and operation not in taken and (pair := _free_pair(operation, rows)):
             square, own = _downstream(operations[order[operation] :], pair)
             if (summed := _first_summed(own, square)) is not None:
@@ -75,14 +77,16 @@ def in_blocks(
 
     `enter` gives an operation for each input of a loop, and `leave` one for each result, given the value that it was.
     """
-    own, count = set(attention.operations), attention.scores.shape[attention.queries]
-    used = {*outputs, *(slot for operation in operations if operation not in own for slot in operation.inputs)}
+    count, present = attention.scores.shape[attention.queries], set(operations)
+    if not present.issuperset(attention.operations):  # It shares its scores with an earlier one.
+        return None
+    used = {*outputs, *(slot for op in present.difference(attention.operations) for slot in op.inputs)}
     slicing = Slicing(attention.operations, list(used), {attention.scores: attention.queries}, count)
-    used.update(slot for operation in own if operation not in slicing.splits for slot in operation.inputs)
+    used.update(slot for op in attention.operations if op not in slicing.splits for slot in op.inputs)
     results = [slot for operation in slicing.splits for slot in operation.outputs if slot in used]
     before: dict[Operation, list[Operation]] = collections.defaultdict(list)
     entered: dict[Slot, Slot] = {}
-    for wanted in _rounds(operations, own, results):
+    for wanted in _rounds(operations, slicing.splits, results):
         loop, like = SliceLoop(slicing, wanted, count, at_once, _QUERIES), slicing.makers[wanted[-1]]
         if slicing.mixing or any(map(slicing.is_made_in_slices, loop.inputs)):
             return None

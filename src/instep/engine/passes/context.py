@@ -29,7 +29,8 @@ def with_context(
 ) -> tuple[Graph, list[str]]:
     """Rows lead each of `batch`, and its sequences follow. Also says where whole sequences are on each device."""
     operations = graph.with_operations(with_counted_positions(graph.operations), graph.outputs).operations
-    activations, rows = reached_from(operations, batch) & set(learned), follow_rows(operations, batch)
+    rows = follow_rows(operations, batch)
+    activations = reached_from(operations, batch) & set(learned) & rows.keys()
     rewrite, count = _Rewrite(options, activations, rows), batch[0].shape[0]
     turns = math.ceil(count / ((options.micro_batch or count) * replicas))
     devices = options.context * options.tensor * replicas * turns
@@ -40,7 +41,8 @@ def with_context(
     operations = graph.with_operations(operations, graph.outputs).operations
     sequences = [slot for slot in batch if slot.shape[1:] and slot.shape[1] >= options.context]
     graph = graph.with_operations(rewrite.follow(operations, sequences), graph.outputs)
-    return graph, rewrite.notes()
+    is_short = any(slot.shape[1:] for slot in batch if slot not in sequences) and not sequences
+    return graph, [] if is_short else rewrite.notes()
 
 
 class _Rewrite:

@@ -34,16 +34,21 @@ def stages_of_weights(
     weights: Collection[Slot],
     options: Parallelism,
     known: Mapping[Slot, int],
+    is_first: bool,
 ) -> dict[Slot, int]:
-    """For each of the `weights` that meets the `data`. Where some are `known`, the others join their neighbours."""
+    """For each of the `weights` that meets the `data`. Where some are `known`, the others join their neighbours.
+
+    The options are meant for the strategy's first model. A later one takes as many stages as it can.
+    """
     forward, layers = layers_of(operations, data, weights) if options.pipeline > 1 else ([], [])
     homes = [next((known[slot] for slot in layer.weights if slot in known), None) for layer in layers]
     if any(home is not None for home in homes):
         stages = np.maximum.accumulate([home or 0 for home in homes])
-    elif options.split_points and layers:
+    elif options.split_points and layers and is_first:
         stages = np.searchsorted(named_cuts(forward, layers, options.split_points), range(len(layers)), "right")
     else:
-        stages = np.searchsorted(balanced(layers, options.pipeline) if layers else [], range(len(layers)), "right")
+        count = options.pipeline if is_first else min(options.pipeline, len(layers))
+        stages = np.searchsorted(balanced(layers, count) if layers and count > 1 else [], range(len(layers)), "right")
     return {slot: int(stage) for layer, stage in zip(layers, stages, strict=True) for slot in layer.weights}
 
 
@@ -94,9 +99,10 @@ def cost_of(operation: Operation) -> float:
 def balanced(layers: Sequence[Layer], count: int) -> list[int]:
     """The first layer of each later stage, so that the slowest is fast, none holds too much, and little crosses."""
     if len(layers) < count:
+        repair = f"Use pipeline={len(layers)} or less" if layers[1:] else "Leave pipeline out"
         raise InputError(
             f"pipeline is {count}, and the model has {len(layers)} layer(s) with weights of their own, of which each "
-            f"stage needs one. Use pipeline={len(layers)} or less, and shard= or tensor= for the rest."
+            f"stage needs one. A loop or a branch counts as one. {repair}, and use shard= or tensor= for the rest."
         )
     work = np.cumsum([0, *(layer.cost for layer in layers)])
     state = np.cumsum([0, *(sum(slot.nbytes for slot in layer.weights) for layer in layers)])

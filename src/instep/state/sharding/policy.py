@@ -26,6 +26,7 @@ class ShardingPolicy:
 
     variable_class: type | None = None  # what its variables become
     parallelism = Parallelism()  # Where it has model axes, their cuts are found from a step.
+    used_axes: frozenset[str] = frozenset()  # those of them along which it has divided a model
     is_explicit = False  # whether the user chose it for these very variables, so that no strategy may change it
 
     @property

@@ -76,6 +76,7 @@ class ShardedState(ShardingPolicy):
 
     def decide(self, variable: keras.Variable, cut: Cut, stage: int) -> None:
         vars(variable)[_DECISION] = _Decision(self, cut, stage)
+        self.used_axes |= {*cut, *[PIPELINE_AXIS] * bool(stage)}
 
     def stage_of(self, variable: keras.Variable) -> int:
         return self._decision(variable).stage

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from instep.base.checks import whole_number
-from instep.base.errors import InputError
+from instep.base.errors import InputError, UnevenError
 from instep.cluster.launch.environment import MAX_WORKERS
 from instep.cluster.launch.payload import pickle_call
 from instep.tools.verification import figures
@@ -105,6 +105,9 @@ def compare(settings: Settings, timeout: float, call: bytes = b"") -> Report:
             return compare(dataclasses.replace(settings, has_long_passes=True), timeout, call)
         if together.failure and "does not span workers" in together.failure.message:
             raise InputError(f"Nothing to compare: {together.failure.message}")
+        if together.failure and together.failure.kind.endswith(UnevenError.__name__):
+            advice = "Give verify a number of devices that fits, with --replicas or --workers."
+            raise InputError(f"Nothing to compare: {together.failure.message} {advice}")
         if together.failure is None:
             _check_spread(together, settings)
         alone = _run(journal, settings, "alone", timeout)
