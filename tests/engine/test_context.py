@@ -53,7 +53,7 @@ def test_grouped_queries_and_padding_between_two_sequences():
 
 
 def attending(x):
-    return layers.MultiHeadAttention(2, 4)(x, x)
+    return layers.MultiHeadAttention(2, 4, use_bias=False)(x, x)
 
 
 def over_the_queries(x):

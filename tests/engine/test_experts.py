@@ -40,6 +40,13 @@ def test_each_of_four_devices_holds_a_quarter_of_the_experts_and_of_their_state(
         assert [4 * own.data.size for own in bank.value.addressable_shards] == [math.prod(bank.shape)] * 4, bank.path
 
 
+@pytest.mark.every_count
+def test_rows_that_the_axis_does_not_divide_are_reported():
+    model, stock = twins(mirrored(2, expert=2), lambda: mixture("Mixtral"))
+    with pytest.warns(UserWarning, match="a replica has 3 row.*multiple of 2"):
+        assert_same(*(fitted(own, *models.text(3), batch_size=3) for own in (model, stock)))
+
+
 def test_a_count_that_does_not_divide_the_experts_is_refused():
     model, _ = twins(mirrored(3, expert=3), lambda: mixture("Mixtral"))
     with pytest.raises(instep.InputError, match=r"divide the 4 experts in .*experts.*Use expert=1, 2 or 4"):

@@ -26,8 +26,7 @@ def compare(model, workers, devices, settings):
     launch(workers, PROGRAM, model, devices, *map(json.dumps, settings), timeout=1800)
     expected, *found = (json.loads(path.read_text()) for path in sorted(Path().glob("*.json")))
     assert_same([own["losses"] for own in found], [expected["losses"]] * len(settings), rtol=2e-5)
-    for own in found:
-        assert_same(*([np.array(weight) for weight in side["weights"]] for side in (own, expected)))
+    return [[np.array(weight) for weight in own["weights"]] for own in (expected, *found)]
 
 
 @pytest.mark.every_count
@@ -40,7 +39,10 @@ def test_twenty_steps_match_stock_keras(model, workers, devices):
 @pytest.mark.every_count
 @pytest.mark.parametrize("model", ["gpt2", "llama", "mixtral", "unet"])
 @pytest.mark.parametrize(("workers", "devices"), [(1, 8), (2, 2)])
-def test_the_model_axes_match_stock_keras_alone_and_in_pairs(model, workers, devices):
+def test_the_model_axes_match_stock_keras_alone_and_in_pairs(monkeypatch, model, workers, devices):
+    monkeypatch.setenv("RATE", "0.001")  # At ten times that, rounding alone sends a token to another expert.
     axes = ["pipeline", "tensor", *["context"] * (model != "unet"), *["expert"] * (model == "mixtral")]
     settings = [dict.fromkeys(own, 2) for count in (1, 2) for own in itertools.combinations(axes, count)]
-    compare(model, workers, devices, [*settings, {**TOGETHER, **dict.fromkeys([axes[0], axes[-1]][: devices // 2], 2)}])
+    settings.append({**TOGETHER, **dict.fromkeys([axes[0], axes[-1]][: devices // 2], 2)})
+    expected, *found = compare(model, workers, devices, settings)
+    assert_same(found, [expected] * len(settings))

@@ -1,10 +1,12 @@
 """`python twenty_steps.py MODEL DEVICES SETTINGS...` writes the losses and the weights of 20 steps under each.
 
-MODEL is "unet", or what `models.language_model` takes. With 0 devices it is stock Keras.
+MODEL is "unet", or what `models.language_model` takes. With 0 devices it is stock Keras. The variable RATE
+sets a tiny language model's learning rate.
 """
 
 import contextlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -22,7 +24,9 @@ for setting in settings:
     strategy = instep.create_strategy(**options) if int(devices) else None
     keras.utils.set_random_seed(0)
     with strategy.scope() if strategy else contextlib.nullcontext():
-        model = models.unet() if name == "unet" else models.language_model(name)
+        model = (
+            models.unet() if name == "unet" else models.language_model(name, rate=float(os.environ.get("RATE", 1e-2)))
+        )
     losses = []
     for step in range(20):
         batch = (models.pictures if name == "unet" else models.text)(ROWS, seed=step)

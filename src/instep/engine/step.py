@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -127,6 +128,7 @@ class Step:
 
     def compile(self, values: Sequence[Any], show: Any = as_local) -> None:
         """Make the executor, and give the variables that the trace has made their first values from `values`."""
+        is_first = any(policy_of(own).is_provisional(own) for own in self.recording.graph.variables.values())
         graph = with_layouts(self.recording.graph)
         outer = self.group.outer_steps if self.group else None
         if outer and graph.written and any(operation.is_backward for operation in graph.operations):
@@ -142,7 +144,7 @@ class Step:
         if self.updates and self.group is not None and self.group.policy is not None:
             sharded = with_sharded_state(partitioner, self.updates, self.group.policy)
             graph = dataclasses.replace(graph, shardings=sharded.shardings, targets=sharded.targets)
-        graph = self._with_tokens_cut(graph)
+        graph = self._with_tokens_cut(graph, is_first)
         plan = self._plan_pipeline(graph, partitioner)
         if (graph := graph if plan else self._with_sparse_gradients(self._with_less_memory(graph))) is not traced:
             partitioner = self._partition(graph, self.results)
@@ -229,8 +231,8 @@ class Step:
     def _batches(self, graph: Graph) -> list[Slot]:
         return list(itertools.compress(graph.arguments, self.signature.with_rows))
 
-    def _with_tokens_cut(self, graph: Graph) -> Graph:
-        """Along the expert axis and the context axis."""
+    def _with_tokens_cut(self, graph: Graph, is_first: bool) -> Graph:
+        """Along the expert axis and the context axis. A step that is not the model's first may be a short one."""
         group, batches = self.group, self._batches(graph)
         if group is None or not batches or group.parallelism.expert == group.parallelism.context == 1:
             return graph
@@ -242,6 +244,12 @@ class Step:
             for note in notes if graph.variables else ():
                 group.warn_once(f"context is {options.context}, and {note}.")
         banks = {s: d for s, d in given(graph, [EXPERT_AXIS]).items() if options.expert > 1}
+        rows = min(options.micro_batch or math.inf, batch[0].shape[0] / group.size) if batch else 0
+        if banks and is_first and rows % options.expert:
+            group.warn_once(
+                f"expert is {options.expert}, and a replica has {rows:g} row(s) at a time, so its devices repeat each "
+                f"other's work outside the experts. Give it a multiple of {options.expert} rows."
+            )
         return with_experts(graph, batch, banks) if banks else graph
 
     def _plan_pipeline(self, graph: Graph, partitioner: Partitioner) -> Plan | None:
