@@ -48,6 +48,11 @@ class Graph:
         """The old and the new value of each written variable."""
         return list(zip(self.inputs, self.outputs[: len(self.written)], strict=False))
 
+    @property
+    def is_training(self) -> bool:
+        """Whether it has a backward pass."""
+        return any(operation.is_backward for operation in self.operations)
+
     def with_operations(self, operations: list[Operation], outputs: list[Slot]) -> "Graph":
         """The same function, computed in another way."""
         return dataclasses.replace(self, operations=prune(operations, outputs), outputs=outputs)

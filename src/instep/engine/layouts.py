@@ -31,7 +31,7 @@ def _decide(graph: Graph, weights: Mapping[Slot, keras.Variable], waiting: set[S
     policy = policy_of(weights[next(iter(waiting))])
     options, operations = policy.parallelism, graph.operations
     decided = {slot: variable for slot, variable in weights.items() if slot not in waiting}
-    is_training = any(operation.is_backward for operation in operations)
+    is_training = graph.is_training
     known = {slot: dimension_of(sharding_of(variable), [TENSOR_AXIS]) for slot, variable in decided.items()}
     experts = expert_cuts(operations, graph.arguments, weights, options.expert) if options.expert > 1 else {}
     if options.expert > 1 and is_training and not experts and EXPERT_AXIS not in policy.used_axes:

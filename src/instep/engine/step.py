@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,21 +13,16 @@ from instep.base.errors import InputError
 from instep.base.imports import without_collections
 from instep.cluster import job
 from instep.cluster.process_group import ProcessGroup
-from instep.engine import shortage
+from instep.engine import rewrites, shortage
 from instep.engine.agreement import CallAgreement, note_origin
 from instep.engine.executor import Executor
 from instep.engine.graph import Graph
 from instep.engine.layouts import with_layouts
-from instep.engine.passes.context import with_context
 from instep.engine.passes.each_replica import EachReplica
-from instep.engine.passes.experts import with_experts
 from instep.engine.passes.global_batch import GlobalBatch
-from instep.engine.passes.micro_batches import batches_in, with_micro_batches
 from instep.engine.passes.partitioner import Partitioner
-from instep.engine.passes.remat import learned_from, with_remat
-from instep.engine.passes.shardings import given
 from instep.engine.passes.tables import with_sparse_gradients
-from instep.engine.pipeline.plan import Plan, plan_step
+from instep.engine.pipeline.plan import Plan
 from instep.engine.replicas.traced import JOIN
 from instep.engine.replicas.values import Spread, keep_pieces
 from instep.engine.residents import as_argument, as_local, as_result
@@ -36,7 +30,7 @@ from instep.engine.signatures import Signature, split_results
 from instep.engine.tracing import Recorder, Recording
 from instep.engine.updates import find_updates, trained_among, watch_objects, with_sharded_state, without_unreturned
 from instep.state import context
-from instep.state.mesh import EXPERT_AXIS, PIPELINE_AXIS, DeviceMesh
+from instep.state.mesh import DeviceMesh
 from instep.state.options import Bucketing
 from instep.state.replica_group import ReplicaGroup
 from instep.state.sharding.checks import meshes_of, one_mesh
@@ -131,7 +125,7 @@ class Step:
         is_first = any(policy_of(own).is_provisional(own) for own in self.recording.graph.variables.values())
         graph = with_layouts(self.recording.graph)
         outer = self.group.outer_steps if self.group else None
-        if outer and graph.written and any(operation.is_backward for operation in graph.operations):
+        if outer and graph.written and graph.is_training:
             raise outer.refuse(self.name)
         self._provisional = [v for v in graph.variables.values() if policy_of(v).is_provisional(v)]
         self._where, self._show = self._find_mesh(), show
@@ -144,9 +138,8 @@ class Step:
         if self.updates and self.group is not None and self.group.policy is not None:
             sharded = with_sharded_state(partitioner, self.updates, self.group.policy)
             graph = dataclasses.replace(graph, shardings=sharded.shardings, targets=sharded.targets)
-        graph = self._with_tokens_cut(graph, is_first)
-        plan = self._plan_pipeline(graph, partitioner)
-        if (graph := graph if plan else self._with_sparse_gradients(self._with_less_memory(graph))) is not traced:
+        graph, plan = self._with_options(graph, is_first, calls_run=not isinstance(partitioner, GlobalBatch))
+        if (graph := graph if plan else self._with_sparse_gradients(graph)) is not traced:
             partitioner = self._partition(graph, self.results)
         self.partitioner, graph = partitioner, partitioner.graph
         self._shardings = list(map(graph.shardings.get, graph.arguments))
@@ -167,8 +160,7 @@ class Step:
             programs = agreement.meet([values]) if agreement else ()
             executor([self.place(values)], programs)
         self.recording.release()
-        is_waiting = self._options and self._options.parallel and self._batches(graph)
-        if is_waiting and any(operation.is_backward for operation in graph.operations):
+        if self._options and self._options.parallel and self._batches(traced) and traced.is_training:
             assert choose_parallelism is not None
             choose_parallelism(self)
 
@@ -231,60 +223,17 @@ class Step:
     def _batches(self, graph: Graph) -> list[Slot]:
         return list(itertools.compress(graph.arguments, self.signature.with_rows))
 
-    def _with_tokens_cut(self, graph: Graph, is_first: bool) -> Graph:
-        """Along the expert axis and the context axis. A step that is not the model's first may be a short one."""
-        group, batches = self.group, self._batches(graph)
-        if group is None or not batches or group.parallelism.expert == group.parallelism.context == 1:
-            return graph
-        options = group.parallelism
-        batch = [slot for slots, _ in batches_in(graph, batches, group.size) for slot in slots]
-        if options.context > 1 and batch:
-            is_cpu = group.mesh.platform == "cpu"
-            graph, notes = with_context(graph, batch, learned_from(graph, batches), options, group.size, is_cpu)
-            for note in notes if graph.variables else ():
-                group.warn_once(f"context is {options.context}, and {note}.")
-        banks = {s: d for s, d in given(graph, [EXPERT_AXIS]).items() if options.expert > 1}
-        rows = min(options.micro_batch or math.inf, batch[0].shape[0] / group.size) if batch else 0
-        if banks and is_first and rows % options.expert:
-            group.warn_once(
-                f"expert is {options.expert}, and a replica has {rows:g} row(s) at a time, so its devices repeat each "
-                f"other's work outside the experts. Give it a multiple of {options.expert} rows."
-            )
-        return with_experts(graph, batch, banks) if banks else graph
-
-    def _plan_pipeline(self, graph: Graph, partitioner: Partitioner) -> Plan | None:
-        group, batches = self.group, self._batches(graph)
-        variables = {slot: variable for slot, variable in graph.variables.items() if slot in graph.shardings}
-        if group is None or group.parallelism.pipeline == 1 or not batches:
-            return None
-        if (
-            variables
-            and isinstance(partitioner, GlobalBatch)
-            and given(graph, [PIPELINE_AXIS]).keys() <= variables.keys()
-        ):
-            homes = {slot: policy_of(variable).stage_of(variable) for slot, variable in variables.items()}
-            return plan_step(graph, batches, homes, group)
-        if variables or any(operation.is_backward for operation in graph.operations):
-            cause = "calls strategy.run" if not isinstance(partitioner, GlobalBatch) else "has its weights in arguments"
-            group.warn_once(
-                f"{self.name} {cause}, so it runs on all devices at once and not in stages, which is slower. For a "
-                "pipeline, compute on the distributed batch as one array, with weights that are variables."
-            )
-        return None
-
-    def _with_less_memory(self, graph: Graph) -> Graph:
+    def _with_options(self, graph: Graph, is_first: bool, calls_run: bool) -> tuple[Graph, Plan | None]:
         batches, group = self._batches(graph), self.group
         if group is None or not batches:
             owner = group or next(filter(None, (getattr(v, "_instep_group", None) for v in graph.written)), None)
-            if owner is not None and any(operation.is_backward for operation in graph.operations):
+            if owner is not None and graph.is_training:
                 owner.parallelism.warn_if_idle(f"{self.name} gets no batch from strategy.distribute_dataset")
-            return graph
-        options = group.parallelism
-        if options.remat:
-            graph = with_remat(graph, batches)
-        if options.micro_batch:
-            graph = with_micro_batches(graph, batches, group.size, options.micro_batch)
-        return graph
+            return graph, None
+        graph = rewrites.with_tokens_cut(graph, batches, group, is_first)
+        if group.parallelism.pipeline > 1 and (plan := rewrites.in_stages(graph, batches, group, self.name, calls_run)):
+            return graph, plan
+        return rewrites.with_less_memory(graph, batches, group), None
 
     def _with_sparse_gradients(self, graph: Graph) -> Graph:
         """Parameter servers and model axes divide a table in ways of their own."""

@@ -111,7 +111,7 @@ class Parallelism:
 
     def warn_if_idle(self, reason: str) -> None:
         """Say which of the options that save activations do nothing for a step."""
-        if idle := [name for name in ("micro_batch", "remat") if getattr(self, name)]:
+        if idle := [name for name in (PIPELINE_AXIS, CONTEXT_AXIS, "micro_batch", "remat") if name in self.settings]:
             warn(f"{reason}, so it runs without {in_words(idle, 'and')}, and takes more memory.")
 
     @property

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from instep.base.errors import InputError
 from instep.base.frames import warn
 from instep.base.numbering import Numbering
 from instep.cluster.devices import Device, is_local
 from instep.cluster.process_group import ProcessGroup
 from instep.state.mesh import DeviceMesh
 from instep.state.options import Bucketing, OuterSteps
-from instep.state.parallelism import Parallelism
+from instep.state.parallelism import MODEL_AXES, Parallelism
 
 
 @dataclass(eq=False)
@@ -32,6 +33,7 @@ class ReplicaGroup:
     policy: Any = None  # how its variables are sharded
     given_mesh: DeviceMesh | None = None  # unless it is one axis. Of each replica's devices, `devices` has one.
     parallelism: Parallelism = field(default_factory=Parallelism)
+    kept: dict[str, Any] = field(default_factory=dict)  # the options that `parallel="auto"` must leave as they are
     variables: Numbering[Any] = field(default_factory=Numbering)  # those made in its scope
     warnings: set[str] = field(default_factory=set)  # that it has given
 
@@ -67,6 +69,14 @@ class ReplicaGroup:
         return dataclasses.replace(
             self, devices=mesh.devices, workers=ProcessGroup(), given_mesh=mesh, outer_steps=None
         )
+
+    def keep_replicas(self) -> None:
+        """The program counts on them, so the planner must leave one on each device."""
+        if self.parallelism.parallel and (axes := [axis for axis in MODEL_AXES if self.kept.setdefault(axis, 1) > 1]):
+            raise InputError(
+                f'With parallel="auto", {axes[0]} takes effect at the first training step, and this program needs its '
+                "replicas before that. Leave parallel out."
+            )
 
     def rearrange(self, devices: Sequence[Device], mesh: DeviceMesh | None, parallelism: Parallelism) -> None:
         """Make other replicas of the same devices."""

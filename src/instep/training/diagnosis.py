@@ -53,6 +53,7 @@ def _advice(limit: str, group: ReplicaGroup | None, has_statistics: bool) -> str
             *['gradient_dtype="bfloat16"'] * bool(group and not group.gradient_dtype),
             *["a shard_group within one host"] * bool(options and options.shard != "none" and not options.shard_group),
             *["a tensor axis within one host"] * bool(options and options.tensor > 1),
+            *["a pipeline across the hosts"] * bool(options and options.pipeline == 1 and not has_statistics),
             "a faster link",
         ]
     return f"Try {', '.join(changes[:-1])}, or {changes[-1]}."

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 
 from instep.base.adapters.jaxprs import Operation, Slot
 from instep.base.checks import in_words
-from instep.engine.graph import Graph, is_float, reached_from, renamed
+from instep.engine.graph import Graph, is_float, reached_from, renamed, sources_of
 from instep.engine.passes.attention import Attention, attentions, in_blocks, queries_at_once, with_counted_positions
 from instep.engine.passes.dimensions import Dimensions, carry, follow, follow_rows
 from instep.engine.passes.resharding import RESHARD, reshard
@@ -30,11 +30,13 @@ def with_context(
     """Rows lead each of `batch`, and its sequences follow. Also says where whole sequences are on each device."""
     operations = graph.with_operations(with_counted_positions(graph.operations), graph.outputs).operations
     rows = follow_rows(operations, batch)
-    activations = reached_from(operations, batch) & set(learned) & rows.keys()
-    rewrite, count = _Rewrite(options, activations, rows), batch[0].shape[0]
+    activations, count = reached_from(operations, batch) & set(learned), batch[0].shape[0]
+    # An optimizer's products have no rows. But a single row is lost in a reshape, or taken for its sequence.
+    if count > 1 or graph.is_training:
+        activations &= rows.keys() if count > 1 else sources_of(operations, lambda own: own.is_backward)
+    rewrite = _Rewrite(options, activations, rows)
     turns = math.ceil(count / ((options.micro_batch or count) * replicas))
     devices = options.context * options.tensor * replicas * turns
-    # After a reshape, a single row cannot be told from its sequence.
     for attention in list(attentions(operations, activations, rows if count > 1 else {})):
         at_once = queries_at_once(attention, devices, options.context, _MOST_SCORES[is_cpu])
         operations = rewrite.attend(attention, operations, graph.outputs, at_once)

@@ -16,9 +16,10 @@ from instep.engine.passes.remat import learned_from, with_remat
 from instep.engine.passes.shardings import Shardings
 from instep.engine.passes.slice_loops import Slices
 from instep.engine.passes.slicing import Slicing
+from instep.engine.pipeline.loop import LoopBuilder
 from instep.engine.pipeline.placement import place
 from instep.engine.pipeline.schedule import rows_at_once
-from instep.engine.pipeline.tasks import Loop, LoopBuilder, Run, Task
+from instep.engine.pipeline.tasks import Loop, Run, Task
 from instep.state.mesh import DeviceMesh
 from instep.state.parallelism import Parallelism
 from instep.state.replica_group import ReplicaGroup

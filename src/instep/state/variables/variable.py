@@ -404,6 +404,7 @@ def _create(
         value = creation.from_the_chief(group, value)
         variable: Variable
         if on_read and group is not None:
+            group.keep_replicas()
             variable, rows = object.__new__(_SplitVariable), object.__new__(keras.Variable)
             creation.fill(rows, creation.repeated(value, group.size), settings, path)
             keras_state.rename(rows, path)

@@ -9,14 +9,14 @@ from instep.tools.planning.measuring import measure
 from instep.tools.planning.options import preferred
 from instep.tools.planning.room import memory_for_a_step
 from instep.tools.planning.search import Search
-from instep.training.strategies.base import kept_settings, rearrange
+from instep.training.strategies.base import rearrange
 
 
 def choose(step: Step) -> None:
     """All workers must call this. The chief's choice holds."""
     group, blueprint = step.group, of_step(step)
     assert group is not None
-    fixed, devices, workers = kept_settings(group.strategy), group.mesh.devices, group.workers
+    fixed, devices, workers = group.kept, group.mesh.devices, group.workers
     if not any(weight.path for weight in blueprint.weights):  # Those axes place variables, and not arguments.
         fixed = {PIPELINE_AXIS: 1, EXPERT_AXIS: 1} | fixed
     machine = measure(devices, workers)

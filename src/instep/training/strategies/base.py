@@ -20,7 +20,7 @@ from instep.engine.replicas.replica_context import ReplicaContext
 from instep.state import context
 from instep.state.mesh import CONTEXT_AXIS, DeviceMesh
 from instep.state.options import Bucketing, OuterSteps
-from instep.state.parallelism import MODEL_AXES, Parallelism
+from instep.state.parallelism import Parallelism
 from instep.state.replica_group import ReplicaGroup
 from instep.state.sharding import safe_forms
 from instep.state.sharding.checks import meshes_of
@@ -134,7 +134,7 @@ class Strategy(abc.ABC):
         """
         if self._outer_steps:
             raise self._outer_steps.refuse("strategy.run")
-        self._keep_replicas()
+        self._group.keep_replicas()
         if keras_state.current_scope() is None:
             progress.count_steps(1)
             self._parallelism.warn_if_idle("strategy.run is outside instep.function")
@@ -164,12 +164,12 @@ class Strategy(abc.ABC):
         A replica whose data has ended gets empty batches until all data has. `dataset_fn` may also return a function
         that gives one batch at each call, until it raises StopIteration.
         """
-        self._keep_replicas()
+        self._group.keep_replicas()
         return OwnBatches(self._group, dataset_fn, options, self.steps_per_run)
 
     def distribute_values_from_function(self, value_fn: Callable[[ValueContext], Any]) -> Any:
         """A PerReplica of what `value_fn` returns for each replica."""
-        self._keep_replicas()
+        self._group.keep_replicas()
         return results.from_function(self._group, value_fn)
 
     @functools.cached_property
@@ -189,7 +189,7 @@ class Strategy(abc.ABC):
         )
         group.batch_statistics, group.parallelism = self._batch_statistics, self._parallelism
         group.given_mesh, group.gradient_dtype = self._mesh, self._gradient_dtype
-        group.outer_steps = self._outer_steps
+        group.outer_steps, group.kept = self._outer_steps, self._kept
         self._lay_out(group)
         observer.current.created(group)
         return group
@@ -206,14 +206,6 @@ class Strategy(abc.ABC):
                 safe_forms.protect(mesh.jax_mesh)
             if self._parallelism.pipeline > 1 and self._workers.count > 1:
                 job.stage_links(self._mesh.columns)
-
-    def _keep_replicas(self) -> None:
-        """The program counts on them, so the planner must leave one on each device."""
-        if self._parallelism.parallel and (axes := [axis for axis in MODEL_AXES if self._kept.setdefault(axis, 1) > 1]):
-            raise InputError(
-                f'With parallel="auto", {axes[0]} takes effect at the first training step, and this program needs its '
-                "replicas before that. Leave parallel out."
-            )
 
     def _lay_out(self, group: ReplicaGroup) -> None:
         """Give the replica group its sharding policy."""
@@ -254,11 +246,6 @@ def workers_of(strategy: Strategy) -> ProcessGroup:
 def mesh_of(strategy: Strategy) -> DeviceMesh:
     """The strategy's devices, for the parts of instep that prepare their rows."""
     return strategy._group.mesh
-
-
-def kept_settings(strategy: Strategy) -> dict[str, Any]:
-    """The options that `parallel="auto"` must leave as they are."""
-    return dict(strategy._kept)
 
 
 def rearrange(strategy: Strategy, options: Parallelism) -> None:

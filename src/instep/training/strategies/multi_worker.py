@@ -25,8 +25,7 @@ class MultiWorkerMirroredStrategy(Strategy):
             `instep launch` sets, or else from Open MPI, Slurm or Kubernetes.
         communication_options: The bucketing of gradients, and how long to wait for another worker.
         batch_statistics: "global" or "replica", as for `MirroredStrategy`.
-        shard: "none", "optimizer" or "parameters", likewise, as are `tensor`, `shard_group`, `micro_batch`, `remat`,
-            `gradient_dtype`, `sync_every`, `outer_learning_rate` and `outer_momentum`.
+        shard: "none", "optimizer" or "parameters", likewise, as are all the later options.
     """
 
     def __init__(

@@ -44,8 +44,7 @@ class TPUStrategy(Strategy):
         steps_per_run: The `steps` of an `instep.function` that has none of its own, when it is called with an iterator
             over one of this strategy's datasets.
         batch_statistics: "global" or "replica", as for `MirroredStrategy`.
-        shard: "none", "optimizer" or "parameters", likewise, as are `tensor`, `shard_group`, `micro_batch`, `remat`,
-            `gradient_dtype`, `sync_every`, `outer_learning_rate` and `outer_momentum`.
+        shard: "none", "optimizer" or "parameters", likewise, as are all the later options.
     """
 
     def __init__(
