@@ -8,7 +8,7 @@ from engine import models
 from engine.parts import loop, twins
 from engine.transformer import fitted, tokens, transformer
 from instep.base.adapters import keras_state
-from instep.engine.pipeline import executable, totals
+from instep.engine.pipeline import executable, messages, totals
 
 import jax
 import keras
@@ -76,6 +76,36 @@ def test_a_stage_holds_only_its_own_weights_and_their_state(points, stages):
     assert [holders(kernel) for kernel in model.weights[::2]] == [[stage] for stage in stages]
     assert [holders(momentum) for momentum in model.optimizer.variables[2::4]] == [[stage] for stage in stages]
     assert_same(model.get_weights(), stock.get_weights())
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
+def test_a_tied_embedding_lies_with_the_logits_and_travels_once_each_way(monkeypatch, policy):
+    def make():
+        words, start = keras.layers.ReversibleEmbedding(128, 64, dtype=policy), keras.Input((8,), dtype="int32")
+        x = words(start)
+        for _ in range(4):
+            x = keras.layers.Dense(64, "tanh", dtype=policy)(x)
+        model = keras.Model(start, words(keras.layers.LayerNormalization(dtype=policy)(x), reverse=True))
+        model.compile(
+            keras.optimizers.Adam(epsilon=1e-3, global_clipnorm=1.0),
+            keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        )
+        return [model]
+
+    def start(message, values):
+        sent.extend(own.shape for own in values if own.size == 128 * 64)
+        return stock_start(message, values)
+
+    sent, stock_start = [], messages.Message.start
+    monkeypatch.setattr(messages.Message, "start", start)
+    model, stock = twins(mirrored(2, pipeline=2), make)
+    ids = np.arange(64).reshape(8, 8)
+    assert_same(
+        *(own.train_on_batch(ids, ids + 1) for own in (model, stock)), rtol=2e-4 if policy == "float32" else 1e-2
+    )
+    assert [holders(own) for own in model.weights if len(own.shape) == 2] == [[1], [0], [0], [0], [1]]
+    assert len(sent) == 2
+    assert_same(model.get_weights(), stock.get_weights(), atol=2e-5 if policy == "float32" else 1e-3)
 
 
 def test_large_gradients_are_added_up_within_their_products(monkeypatch):

@@ -14,6 +14,7 @@ import numpy as np
 _FLOPS_A_BYTE = 4  # what an operation costs for writing its result
 _OF_STATE = 0.92  # A stage's share of the weights counts so much, beside its share of the work.
 _OF_TRAFFIC = 0.05  # of a stage's time, which is worth a cut of the usual width
+_MUCH_MORE = 4  # times the work
 _MOST_WIDTHS = 8  # that are tried
 
 
@@ -23,7 +24,7 @@ class Layer:
 
     start: int
     weights: list[Slot] = field(default_factory=list)
-    reused: list[Slot] = field(default_factory=list)  # weights that an earlier layer has used first
+    reused: list[Slot] = field(default_factory=list)  # weights that belong to another layer
     cost: float = 0.0
     crossing: float = 0.0  # the bytes of activations that are alive at its start
 
@@ -86,7 +87,21 @@ def layers_of(
         alive[[made_at[slot] + 1, last + 1]] += slot.nbytes, -slot.nbytes
     for layer, end in zip(layers, [*(own.start for own in layers[1:]), len(forward)], strict=False):
         layer.cost, layer.crossing = costs[end] - costs[layer.start], alive[: layer.start + 1].sum()
+    _move_tied_weights(layers)
     return forward, layers
+
+
+def _move_tied_weights(layers: Sequence[Layer]) -> None:
+    """An embedding belongs with the logits that it also makes, so that a stage's state follows its work."""
+    owners = {weight: layer for layer in layers for weight in layer.weights}
+    for layer in layers:
+        for weight in dict.fromkeys(layer.reused):
+            if layer.cost > _MUCH_MORE * (owner := owners[weight]).cost:
+                owner.weights.remove(weight)
+                owner.reused.append(weight)
+                layer.reused = [other for other in layer.reused if other is not weight]
+                layer.weights.append(weight)
+                owners[weight] = layer
 
 
 def cost_of(operation: Operation) -> float:

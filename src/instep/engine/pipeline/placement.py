@@ -1,6 +1,7 @@
 """Give each operation the stage of the weights that it works with. A poor choice costs only traffic."""
 
 import collections
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 
 from instep.base.adapters.jaxprs import Operation, Slot
@@ -12,7 +13,9 @@ def place(
     operations: Sequence[Operation], homes: Mapping[Slot, int], rows: Collection[Slot], last: int
 ) -> dict[Operation, int]:
     """An operation that needs nothing from any stage is left out. Each stage that wants its result computes that."""
-    of_layers = _homes_of_layers(operations, homes, rows)
+    earliest = _first_needed(operations, homes, rows)
+    of_layers = _homes_of_layers(operations, earliest, rows)
+    tied = {slot.shape: stage for slot, stage in homes.items() if earliest[slot] < stage}
     of_forward: dict[tuple[str, ...], set[int]] = collections.defaultdict(set)
     where, found = dict(homes), dict[Operation, int]()
     at_hand = {slot: {stage} for slot, stage in homes.items()}  # for the forward pass's values
@@ -23,9 +26,12 @@ def place(
                 continue
             stage = last
         elif not _has_rows(operation, rows):
-            stage = min((-slot.nbytes, where[slot]) for slot in given)[1]
+            home = tied.get(operation.outputs[0].shape) if operation.outputs else None
+            stage = min((-slot.nbytes, where[slot] != home, where[slot]) for slot in given)[2]
+            if earliest.keys() >= set(given):
+                earliest.update(dict.fromkeys(operation.outputs, min(stage, max(map(earliest.__getitem__, given)))))
         elif not operation.is_backward:
-            stage = max(*(where[slot] for slot in given), _only(of_layers, operation.path) or 0)
+            stage = max(*(earliest.get(slot, where[slot]) for slot in given), _only(of_layers, operation.path) or 0)
             for length in range(1, len(operation.path) + 1):
                 of_forward[operation.path[:length]].add(stage)
             for slot in given:
@@ -40,6 +46,21 @@ def place(
         where.update(dict.fromkeys(operation.outputs, stage))
         at_hand.update({} if operation.is_backward else {slot: {stage} for slot in operation.outputs})
     return found
+
+
+def _first_needed(
+    operations: Sequence[Operation], homes: Mapping[Slot, int], rows: Collection[Slot]
+) -> dict[Slot, int]:
+    """A weight's home, unless rows meet it before the weights of an earlier stage, as they do a tied embedding."""
+    sources, order = {slot: [slot] for slot in homes}, dict[Slot, None]()
+    for operation in (own for own in operations if not own.is_backward):
+        weights = list(dict.fromkeys(weight for slot in operation.inputs for weight in sources.get(slot, ())))
+        if _has_rows(operation, rows):
+            order.update(dict.fromkeys(weights))
+        elif all(slot in sources or slot.value is not None or not slot.shape for slot in operation.inputs):
+            sources.update(dict.fromkeys(operation.outputs, weights))
+    backwards = list(order)[::-1]
+    return {**homes, **dict(zip(backwards, itertools.accumulate(map(homes.__getitem__, backwards), min), strict=True))}
 
 
 def _homes_of_layers(operations: Sequence[Operation], homes: Mapping[Slot, int], rows: Collection[Slot]) -> _Stages:

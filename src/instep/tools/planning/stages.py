@@ -32,8 +32,9 @@ class Stages:
         blocks = more[middle : middle + len(more) - len(few)]
         added = itertools.islice(itertools.cycle(blocks), round(len(blocks) * reach))
         self.layers: list[Layer] = [*few[:middle], *added, *few[middle:]]
-        early = {slot for layer in few[:middle] for slot in layer.weights}
-        self._tied_bytes = sum(slot.nbytes for slot in early.intersection(s for own in few[-1:] for s in own.reused))
+        first, last = few[:1], few[-1:]
+        tied = {s for a, b in zip(first + last, last + first, strict=True) for s in a.reused if s in b.weights}
+        self._tied_bytes = sum(slot.nbytes for slot in tied)
         self._shares = functools.cache(self._find_shares)
 
     def cost(self, whole: Cost, settings: Parallelism, devices: int, rows: int) -> Cost:
