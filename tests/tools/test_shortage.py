@@ -42,7 +42,8 @@ def test_the_error_of_fit_gives_the_parts_and_a_setting_that_does_fit():
 
 
 @pytest.mark.every_count
-def test_a_later_step_is_explained_too():
+def test_a_later_step_is_explained_too(monkeypatch):
+    monkeypatch.setenv("MALLOC_PERTURB_", "0")  # Otherwise the process may keep the first step's memory.
     body = """
         model, x = made(instep.create_strategy()), np.zeros((64, 2048, 16), "float32")
         model.fit(x, x, batch_size=64, verbose=0)
