@@ -26,3 +26,8 @@ def check_seconds(name: str, value: Any) -> None:
 def in_words(items: Sequence[str], last: str) -> str:
     """Such as "a, b or c", where `last` is "or"."""
     return f" {last} ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def divisors_in_words(count: int, most: int | None = None) -> str:
+    """Such as "1, 2 or 4". It lists only the smallest, if there are more than `most`."""
+    return in_words([str(n) for n in range(1, count + 1) if not count % n][:most], "or")

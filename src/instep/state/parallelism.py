@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from instep.base.checks import in_words, whole_number
+from instep.base.checks import divisors_in_words, in_words, whole_number
 from instep.base.errors import InputError, UnevenError
 from instep.base.frames import warn
 from instep.cluster.devices import Device
@@ -17,6 +17,7 @@ from jax.sharding import AxisType, Mesh
 
 SHARDS = ("none", "optimizer", "parameters")
 SHARD_AXIS = "shard"
+_LISTED = 8  # counts that a message suggests
 MODEL_AXES = (PIPELINE_AXIS, EXPERT_AXIS, CONTEXT_AXIS, TENSOR_AXIS)  # Each is also the name of its option.
 
 
@@ -73,21 +74,18 @@ class Parallelism:
         size, words = self.replica_size, " x ".join(self.model_axes)
         replicas, left = divmod(len(devices), size)
         if left:
-            repair = (
-                f"make that product {_divisors(len(devices))}"
-                if " " in words
-                else f"use {words}={_divisors(len(devices))}"
-            )
+            counts = divisors_in_words(len(devices), _LISTED)
+            repair = f"make that product {counts}, or use" if " " in words else f"use {words}={counts}, or"
             raise UnevenError(
                 f"{words} is {size}, and {len(devices)} device(s) are {replicas} x {size} + {left}. Each replica takes "
-                f"{size} devices, so {repair}, or {'use ' * (' ' in words)}{(replicas + 1) * size} devices."
+                f"{size} devices, so {repair} {(replicas + 1) * size} devices."
             )
         group = self.shard_group or replicas
         if replicas % group:
             origin = f"{len(devices)} devices / {words} {size} = " * (size > 1)
             raise UnevenError(
                 f"shard_group is {group}, which does not divide the {origin}{replicas} replica(s). Use "
-                f"shard_group={_divisors(replicas)}."
+                f"shard_group={divisors_in_words(replicas, _LISTED)}."
             )
         if size == 1 and group == replicas:
             return None
@@ -123,10 +121,6 @@ class Parallelism:
     def __str__(self) -> str:
         """Those that are set, each after a comma."""
         return "".join(f", {name}={value!r}" for name, value in self.settings.items()).replace("'", '"')
-
-
-def _divisors(count: int) -> str:
-    return in_words([str(n) for n in range(1, count + 1) if not count % n][:8], "or")
 
 
 def _names(given: object, stages: int) -> tuple[str, ...]:

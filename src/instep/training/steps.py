@@ -58,9 +58,8 @@ class ModelSteps:
         if not self._is_compiled:
             return self._run_eagerly(data)
         signature, values = split_arguments(((data,), {}))
-        if (found := self._steps.get(key := (signature, jax_tracing.settings_key()))) is None or not found[
-            0
-        ].has_its_options:
+        found = self._steps.get(key := (signature, jax_tracing.settings_key()))
+        if found is None or not found[0].has_its_options:
             step = Step(self._on_variables, f"{self._kind}_step", signature, self._group)
             step.trace()
             # Copies that are tied to this worker's devices could not meet sharded weights in one operation.

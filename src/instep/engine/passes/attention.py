@@ -19,6 +19,7 @@ from instep.engine.passes.slicing import Slicing
 
 import jax
 
+FUSED = "dot_product_attention"  # how the names of cuDNN's operations begin
 _QUERIES = "queries"  # the scope of the loops
 _PRODUCTS = ("dot_general", "conv_general_dilated", "scan", "while", "cond")
 _Square = dict[Slot, tuple[int, int]]  # values that run over two sequences, and those dimensions

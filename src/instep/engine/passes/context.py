@@ -8,10 +8,17 @@ queries, and gathers the keys and values.
 import math
 from collections.abc import Collection, Sequence
 
-from instep.base.adapters.jaxprs import Operation, Slot
+from instep.base.adapters.jaxprs import Operation, Slot, prune
 from instep.base.checks import in_words
 from instep.engine.graph import Graph, is_float, reached_from, renamed, sources_of
-from instep.engine.passes.attention import Attention, attentions, in_blocks, queries_at_once, with_counted_positions
+from instep.engine.passes.attention import (
+    FUSED,
+    Attention,
+    attentions,
+    in_blocks,
+    queries_at_once,
+    with_counted_positions,
+)
 from instep.engine.passes.dimensions import Dimensions, carry, follow, follow_rows
 from instep.engine.passes.resharding import RESHARD, reshard
 from instep.engine.passes.splits import splits
@@ -20,7 +27,6 @@ from instep.state.parallelism import Parallelism
 
 # Scores on one device at a time: what a CPU's cache holds, and what keeps an accelerator busy.
 _MOST_SCORES = {True: 2**20, False: 2**27}
-FUSED = "dot_product_attention"  # how the names of cuDNN's operations begin
 _ALONG = ("conv_general_dilated", "cum", "fft", "sort", "top_k", "reduce_window", "select_and_")
 
 
@@ -28,7 +34,7 @@ def with_context(
     graph: Graph, batch: Sequence[Slot], learned: Collection[Slot], options: Parallelism, replicas: int, is_cpu: bool
 ) -> tuple[Graph, list[str]]:
     """Rows lead each of `batch`, and its sequences follow. Also says where whole sequences are on each device."""
-    operations = graph.with_operations(with_counted_positions(graph.operations), graph.outputs).operations
+    operations = prune(with_counted_positions(graph.operations), graph.outputs)
     rows = follow_rows(operations, batch)
     activations, count = reached_from(operations, batch) & set(learned), batch[0].shape[0]
     # An optimizer's products have no rows. But a single row is lost in a reshape, or taken for its sequence.
@@ -40,10 +46,10 @@ def with_context(
     for attention in list(attentions(operations, activations, rows if count > 1 else {})):
         at_once = queries_at_once(attention, devices, options.context, _MOST_SCORES[is_cpu])
         operations = rewrite.attend(attention, operations, graph.outputs, at_once)
-    operations = graph.with_operations(operations, graph.outputs).operations
+    operations = prune(operations, graph.outputs)
     sequences = [slot for slot in batch if slot.shape[1:] and slot.shape[1] >= options.context]
     graph = graph.with_operations(rewrite.follow(operations, sequences), graph.outputs)
-    is_short = any(slot.shape[1:] for slot in batch if slot not in sequences) and not sequences
+    is_short = not sequences and any(slot.shape[1:] for slot in batch)
     return graph, [] if is_short else rewrite.notes()
 
 

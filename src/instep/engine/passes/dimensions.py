@@ -8,7 +8,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from instep.base.adapters.jaxprs import Operation, Slot, body_of
@@ -111,6 +111,11 @@ def carry_back(operations: Sequence[Operation], known: Dimensions, accepts: Call
 def follow_rows(operations: Sequence[Operation], inputs: Iterable[Slot]) -> Dimensions:
     """The dimension of each value that runs over rows, where those lead each of `inputs`."""
     return carry(operations, dict.fromkeys(inputs, 0))
+
+
+def touches(operation: Operation, values: Container[Slot]) -> bool:
+    """Whether it reads or makes any of these, such as those with rows."""
+    return any(slot in values for slot in (*operation.inputs, *operation.outputs))
 
 
 def _follow(operation: Operation, position: int, dimension: int, shape: Any, result: Any) -> int | None:

@@ -7,7 +7,7 @@ mixtures give each expert every token and weigh the results, so no expert has a 
 from collections.abc import Collection, Iterable, Sequence
 
 from instep.base.adapters.jaxprs import Operation, Slot
-from instep.base.checks import in_words
+from instep.base.checks import divisors_in_words
 from instep.base.errors import InputError
 from instep.engine.graph import Graph, reached_from, renamed
 from instep.engine.passes.dimensions import Dimensions, carry, carry_back, follow_rows
@@ -74,8 +74,7 @@ def no_experts(pieces: int) -> InputError:
 
 def _check_count(operation: Operation, experts: int, pieces: int) -> None:
     if experts % pieces:
-        counts = [str(n) for n in range(1, experts + 1) if not experts % n]
         raise InputError(
             f"expert is {pieces}, which does not divide the {experts} experts{operation.place}. Use "
-            f"expert={in_words(counts, 'or')}."
+            f"expert={divisors_in_words(experts)}."
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from instep.base.adapters.jaxprs import Operation, Slot
 from instep.engine.graph import Graph
-from instep.engine.passes.dimensions import Dimensions, carry_back
+from instep.engine.passes.dimensions import Dimensions, carry_back, touches
 from instep.engine.passes.resharding import RESHARD, carry_axis
 from instep.state.mesh import CONTEXT_AXIS, TOKEN_AXES, Cut, DeviceMesh, axes_of, dimension_of
 
@@ -24,7 +24,7 @@ class Shardings:
 
     def has_rows(self, operation: Operation) -> bool:
         """Whether it reads or makes any."""
-        return any(slot in self.rows for slot in (*operation.inputs, *operation.outputs))
+        return touches(operation, self.rows)
 
     def cut(self, slot: Slot) -> Cut:
         """The model axes that cut the value, as far as they divide it together."""

@@ -7,8 +7,9 @@ that the pair needs one sum. That gives an MLP and an attention block the layout
 from collections.abc import Iterable, Mapping, Sequence
 
 from instep.base.adapters.jaxprs import Operation, Slot, body_of
-from instep.base.checks import in_words
+from instep.base.checks import divisors_in_words
 from instep.base.errors import InputError
+from instep.engine.passes.attention import FUSED
 from instep.engine.passes.dimensions import Dimensions, carry, factors, follow
 
 _View = tuple[Slot, dict[int, int]]  # a weight, and its dimension for each of those of another form of it
@@ -135,7 +136,7 @@ class _Walk:
     def _attends(self, operation: Operation, heads: int) -> bool:
         """Whether it is a fused attention, or a product of activations for each row and head."""
         if operation.name != "dot_general" or not self.views.keys().isdisjoint(operation.inputs):
-            return operation.name.startswith("dot_product_attention")
+            return operation.name.startswith(FUSED)
         return any(not operation.inputs[0].shape[d] % heads for d in operation.params["dimension_numbers"][1][0][1:])
 
     def _note_misfit(self, slot: Slot, groups: int) -> None:
@@ -143,9 +144,8 @@ class _Walk:
             self._misfits[slot] = groups
 
     def _heads(self, operation: Operation, heads: int) -> InputError:
-        counts = [str(n) for n in range(1, heads + 1) if not heads % n]
         return InputError(
             f"tensor is {self._pieces}, which does not divide the {heads} attention heads{operation.place}: "
             f"{heads} = {self._pieces} x {heads // self._pieces} + {heads % self._pieces}. Use "
-            f"tensor={in_words(counts, 'or')}, and shard= for the rest."
+            f"tensor={divisors_in_words(heads)}, and shard= for the rest."
         )

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 
 from instep.base.adapters.jaxprs import Operation, Slot
+from instep.engine.passes.dimensions import touches
 
 _Stages = Mapping[tuple[str, ...], set[int]]  # by the path of a layer
 
@@ -25,7 +26,7 @@ def place(
             if not operation.has_effects:
                 continue
             stage = last
-        elif not _has_rows(operation, rows):
+        elif not touches(operation, rows):
             home = tied.get(operation.outputs[0].shape) if operation.outputs else None
             stage = min((-slot.nbytes, where[slot] != home, where[slot]) for slot in given)[2]
             if earliest.keys() >= set(given):
@@ -55,7 +56,7 @@ def _first_needed(
     sources, order = {slot: [slot] for slot in homes}, dict[Slot, None]()
     for operation in (own for own in operations if not own.is_backward):
         weights = list(dict.fromkeys(weight for slot in operation.inputs for weight in sources.get(slot, ())))
-        if _has_rows(operation, rows):
+        if touches(operation, rows):
             order.update(dict.fromkeys(weights))
         elif all(slot in sources or slot.value is not None or not slot.shape for slot in operation.inputs):
             sources.update(dict.fromkeys(operation.outputs, weights))
@@ -68,7 +69,7 @@ def _homes_of_layers(operations: Sequence[Operation], homes: Mapping[Slot, int],
     weights, found = dict(homes), collections.defaultdict[tuple[str, ...], set[int]](set)
     for operation in (own for own in operations if not own.is_backward):
         stages = {weights[slot] for slot in operation.inputs if slot in weights}
-        if stages and _has_rows(operation, rows):
+        if stages and touches(operation, rows):
             for length in range(1, len(operation.path) + 1):
                 found[operation.path[:length]] |= stages
         elif stages:
@@ -80,7 +81,3 @@ def _only(stages: _Stages, path: tuple[str, ...]) -> int | None:
     """That of the innermost layer that has any, unless it has several."""
     own = next((stages[path[:length]] for length in range(len(path), 0, -1) if path[:length] in stages), set())
     return next(iter(own)) if len(own) == 1 else None
-
-
-def _has_rows(operation: Operation, rows: Collection[Slot]) -> bool:
-    return any(slot in rows for slot in (*operation.inputs, *operation.outputs))

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from instep.base.checks import in_words
+from instep.base.checks import divisors_in_words, in_words
 from instep.base.errors import InputError
 from instep.cluster.process_group import ProcessGroup
 from instep.state.dtensor.mesh import job_devices
@@ -40,14 +40,14 @@ def check(config: Config, architecture: Architecture) -> None:
     """Refuse flags that do not go with the model or the devices, before the data is read."""
     heads, tensor = architecture.heads, config.tensor or 1
     if heads % tensor:
-        sizes = in_words([str(n) for n in range(1, heads + 1) if not heads % n], "or")
+        sizes = divisors_in_words(heads)
         raise InputError(
             f"--tensor is {tensor}, and the {heads} attention heads of {config.pretrained} are {heads // tensor} x "
             f"{tensor} + {heads % tensor}. Each device takes whole heads, so use {sizes}."
         )
     experts, expert = architecture.config.get("num_local_experts", 1), config.expert or 1
     if experts % expert:
-        sizes = in_words([str(n) for n in range(1, experts + 1) if not experts % n], "or")
+        sizes = divisors_in_words(experts)
         has, repair = (f"{experts} experts", f"Use {sizes}.") if experts > 1 else ("no experts", "Leave it out.")
         raise InputError(f"--expert is {expert}, and {config.pretrained} has {has}. {repair}")
     dataclasses.replace(Parallelism("parameters"), **config.parallelism).mesh_of(job_devices(None))

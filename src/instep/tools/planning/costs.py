@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from instep.base.adapters.jaxprs import Slot
 from instep.engine.graph import Graph
+from instep.engine.passes.attention import FUSED
 from instep.engine.passes.buffers import BUCKET_BYTES
-from instep.engine.passes.context import FUSED, with_context
+from instep.engine.passes.context import with_context
 from instep.engine.passes.dimensions import Dimensions
 from instep.engine.passes.experts import expert_cuts
 from instep.engine.passes.micro_batches import batches_in

@@ -7,7 +7,7 @@ from typing import Any
 
 from instep.base.adapters.jaxprs import Operation, Slot, trace
 from instep.engine.graph import Graph, sources_of
-from instep.engine.passes.dimensions import Dimensions, carry, carry_back, follow_rows
+from instep.engine.passes.dimensions import Dimensions, carry, carry_back, follow_rows, touches
 from instep.engine.passes.remat import learned_from
 from instep.engine.passes.scheduling import phases
 from instep.tools.planning.blueprint import Blueprint
@@ -43,7 +43,7 @@ class Flow:
 
     def has_rows(self, operation: Operation) -> bool:
         """Whether it reads or makes any."""
-        return any(slot in self.rows for slot in (*operation.inputs, *operation.outputs))
+        return touches(operation, self.rows)
 
     def _made_of_state(self) -> set[Slot]:
         """The large weights, and what is computed from them alone without growing."""
